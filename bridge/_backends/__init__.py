@@ -1,0 +1,1 @@
+"""One backend for each framework. They import the core, and never each other."""

@@ -1,0 +1,177 @@
+"""Flax NNX."""
+
+from __future__ import annotations
+
+import inspect
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from bridge._core.registry import require
+
+require("flax.nnx", "flax")
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from bridge._backends.nnx import graphdef as graphs
+from bridge._backends.nnx import parts
+from bridge._core.backend import Backend, Call, Native, Parts, entry_point, signature_of
+from bridge._core.errors import BridgeTypeError, BridgeValueError, MissingKeyError
+from bridge._core.leaves import is_key
+from bridge._core.model import Model
+from bridge._core.path import Keys, as_key, write
+from bridge._core.tree import Builder, Rule, Scope, Walker
+
+_NODES = (nnx.Pytree, nnx.Variable, nnx.State)
+
+
+def _variables(node: Any) -> dict[Keys, Any]:
+    _, state = graphs.flatten(node)
+    return dict(zip(map(tuple, state.paths), state.leaves, strict=True))
+
+
+def _lend_keys(variables: dict[Keys, Any], call: Call) -> list[tuple[Any, Any]]:
+    """Reseed the stored streams for one call. Returns what to put back."""
+    stored = []
+    for path, variable in variables.items():
+        if not isinstance(variable, nnx.RngKey | nnx.RngCount):
+            continue
+        key = call.stream(variable.get_metadata().get("tag", "default"))
+        if key is None:
+            continue
+        old = graphs.raw_value(variable)
+        stored.append((variable, old))
+        if isinstance(variable, nnx.RngKey):
+            key = key if is_key(key) else jax.random.wrap_key_data(key)
+            key = jax.random.fold_in(key, zlib.crc32(write(map(as_key, path)).encode()))
+            graphs.set_raw_value(variable, jax.random.split(key, old.shape) if old.shape else key)
+        else:
+            graphs.set_raw_value(variable, jnp.zeros_like(old))
+    return stored
+
+
+def _sown(variables: dict[Keys, Any]) -> dict[Keys, int]:
+    """The length of each tuple-valued Variable, which is how `sow` stores."""
+    values = {p: graphs.raw_value(v) for p, v in variables.items() if isinstance(v, nnx.Variable)}
+    return {path: len(value) for path, value in values.items() if type(value) is tuple}
+
+
+class NnxBackend(Backend):
+    name = "nnx"
+
+    def accepts(self, obj: Any, *held: Any) -> bool:
+        if type(obj) in (list, tuple, dict) and obj and not held:
+            # Modules that are walked together keep the ties between them.
+            return all(isinstance(x, _NODES) for x in (obj.values() if type(obj) is dict else obj))
+        return isinstance(obj, _NODES)
+
+    def split(self, obj: Any, *held: Any) -> Parts:
+        if held:
+            raise BridgeTypeError("An NNX module holds its own weights. Use view(module) alone.")
+        return parts.split(obj)
+
+    def signature(self, native: Native, method: str | None) -> inspect.Signature:
+        return signature_of(entry_point(native[0], method))
+
+    def set_mode(self, native: Native, mode: str) -> Native:
+        root = native[0]
+        for node in (
+            [root] if isinstance(root, nnx.Module) else [n for _, n in nnx.iter_graph(root)]
+        ):
+            if isinstance(node, nnx.Module):
+                getattr(node, mode)()
+        return native
+
+    def call(self, native: Native, call: Call) -> tuple[Any, Native]:
+        (module,) = native
+        function, kwargs = entry_point(module, call.method), call.kwargs
+        before = _variables(module)
+        stored = []
+        if call.key is not None:
+            stored = _lend_keys(before, call)
+            signature = signature_of(function)
+            if "rngs" in signature.parameters and not call.gives(signature, "rngs"):
+                streams = call.key if isinstance(call.key, Mapping) else {"default": call.key}
+                kwargs = {**kwargs, "rngs": nnx.Rngs(**streams)}
+        unserved = {
+            path: graphs.raw_value(variable)
+            for path, variable in (before.items() if call.key is not None else ())
+            if isinstance(variable, nnx.RngCount) and not any(variable is v for v, _ in stored)
+        }
+        lengths = _sown(before)
+        stale = {p: v for p, v in before.items() if isinstance(v, nnx.Intermediate)}
+        for path in stale.keys() & lengths.keys():
+            graphs.set_raw_value(stale[path], ())
+            lengths[path] = 0
+        fixed = {p: graphs.raw_value(v) for p, v in stale.items() if p not in lengths}
+
+        output = function(*call.args, **kwargs)
+
+        for variable, value in stored:
+            graphs.set_raw_value(variable, value)
+        for path, count in unserved.items():
+            if graphs.raw_value(before[path]) is not count:
+                raise MissingKeyError(
+                    f"key= names no key for the stream at {write(path[:-1])}. "
+                    f'Add "{before[path].tag}" or "default" to it.'
+                )
+        for path, length in lengths.items():
+            value = graphs.raw_value(before[path])
+            if type(value) is tuple and len(value) > length:
+                graphs.set_raw_value(before[path], value[length:])
+        if "intermediates" not in (call.mutable or ()):
+            _drop_intermediates(module, before, fixed)
+        return output, native
+
+    def _rule(self, kind: type) -> Rule | None:
+        return self._walk_embedded if issubclass(kind, _NODES) else None
+
+    def _walk_embedded(self, walker: Walker, node: Any, path: Keys, scope: Scope) -> Builder:
+        seen = walker.notes.setdefault("nnx variables", {})
+        for keys, variable in _variables(node).items():
+            here = write((*path, *map(as_key, keys)))
+            if isinstance(variable, nnx.Variable) and seen.setdefault(id(variable), here) != here:
+                raise BridgeValueError(
+                    f"{seen[id(variable)]} and {here} are one NNX Variable in two separate "
+                    "modules, a tie that would be lost. Put both inside one nnx.Module."
+                )
+        if "mode" in walker.notes:
+            (node,) = self.set_mode((node,), walker.notes["mode"])
+        walker.embedded.append((self, node))
+        inner = parts.split(node)
+        static = inner.static
+        return walker.embed(inner, path, lambda arrays: self.merge(static, arrays)[0])
+
+    def _write_back(self, old: Any, new: Any) -> None:
+        before, changed = _variables(old), []
+        for path, after in _variables(new).items():
+            if isinstance(after, nnx.Param):
+                continue
+            if isinstance(after, nnx.Variable) and path in before:
+                if graphs.raw_value(after) is not graphs.raw_value(before[path]):
+                    graphs.set_raw_value(before[path], graphs.raw_value(after))
+            elif after is not before.get(path):
+                changed.append((path, after))
+        if changed:
+            nnx.update(old, nnx.from_flat_state(changed))
+
+    def _host(self, model: Model, name: str | None, rngs: Any) -> Any:
+        from bridge._backends.nnx.host import NnxWrapper
+
+        return NnxWrapper(model, rngs)
+
+    def _guest(self, obj: Any, *held: Any) -> Model | None:
+        return obj._bridge_guest() if hasattr(type(obj), "_bridge_guest") else None
+
+
+def _drop_intermediates(module: Any, before: dict[Keys, Any], fixed: dict[Keys, Any]) -> None:
+    for path, value in fixed.items():
+        graphs.set_raw_value(before[path], value)
+    for path, variable in _variables(module).items():
+        if isinstance(variable, nnx.Intermediate) and path not in fixed:
+            graphs.remove(module, path)
+
+
+BACKENDS = {"nnx": NnxBackend()}

@@ -1,0 +1,127 @@
+"""The one place that reads inside NNX's `GraphDef`, which Flax does not promise to keep."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Hashable
+from typing import Any
+
+from flax import nnx
+
+from bridge._core.errors import BridgeTypeError
+from bridge._core.path import Keys, as_key
+from bridge._core.static import ATOMS, fingerprint, snapshot
+
+_GRAPH_MODE = {"graph": True} if "graph" in inspect.signature(nnx.flatten).parameters else {}
+_DATA_FLAGS = "_pytree__nodes"
+
+
+def flatten(node: Any) -> tuple[Any, Any]:
+    return nnx.flatten(node, **_GRAPH_MODE)
+
+
+def unflatten(graphdef: Any, values: list[Any]) -> Any:
+    flax_graph: Any = getattr(nnx, "graphlib", None) or nnx.graph
+    return flax_graph.unflatten(graphdef, values)
+
+
+def raw_value(variable: Any) -> Any:
+    """The stored value, with none of the Variable's hooks applied."""
+    if hasattr(nnx.Variable, "get_raw_value"):
+        return variable.get_raw_value()
+    return variable.raw_value
+
+
+def set_raw_value(variable: Any, value: Any) -> None:
+    if hasattr(nnx.Variable, "set_raw_value"):
+        variable.set_raw_value(value)
+    else:
+        variable.raw_value = value
+
+
+def summarise(graphdef: Any) -> tuple[list[Hashable], bool, bool]:
+    """A key for `graphdef`, whether it holds mutable values, and whether it has shared nodes.
+
+    NNX's own equality takes 1 for True, and fails on lists and arrays.
+    """
+    key: list[Hashable] = []
+    mutable = shared = False
+    known: dict[int, Hashable] = {}
+    for name, attribute in graphdef.attributes:
+        value = getattr(attribute, "value", type(attribute))
+        if type(value) in ATOMS and type(value) is not float:
+            key += (name, type(value), value)
+        elif name == _DATA_FLAGS:
+            key.append(frozenset(k for k, is_data in value.items() if is_data))
+        else:
+            if id(value) not in known:
+                known[id(value)] = fingerprint(value)
+                mutable = mutable or snapshot(value) is not value
+            key += (name, known[id(value)])
+    for node in graphdef.nodes:
+        kind = type(node).__name__
+        if kind == "NodeRef":
+            shared = True
+            key.append(node.index)
+        elif kind == "VariableDef" and node.array_refdef is None:
+            key.append(node.type)  # Its metadata is keyed with its entry.
+        elif kind == "NodeDef":
+            key += (node.type, node.num_attributes, _node_data_key(node.metadata))
+        else:
+            raise BridgeTypeError(
+                "This NNX model keeps its arrays in mutable references (jax.Ref), which an "
+                "immutable view cannot share. Convert it first: nnx.vars_as(model, ref=False)."
+            )
+    return key, mutable, shared
+
+
+def _node_data_key(data: Any) -> Hashable:
+    treedef = getattr(data, "treedef", None)
+    if treedef is not None and treedef.num_nodes == 1:
+        return treedef  # Every module has one such empty node, so this case must be quick.
+    return fingerprint(data, by_equality=True)
+
+
+def copied(graphdef: Any) -> Any:
+    """`graphdef` with its own copy of every mutable static value."""
+    attributes = [
+        (name, dataclasses.replace(item, value=snapshot(item.value)))
+        if hasattr(item, "value")
+        else (name, item)
+        for name, item in graphdef.attributes
+    ]
+    return dataclasses.replace(graphdef, attributes=attributes)
+
+
+def references(graphdef: Any) -> list[tuple[Keys, Keys]]:
+    """Each later path to a shared node, with the path where the node is stored."""
+    nodes, attributes = iter(graphdef.nodes), iter(graphdef.attributes)
+    stored: dict[int, Keys] = {}
+    found = []
+
+    def visit(path: Keys) -> None:
+        node = next(nodes)
+        if type(node).__name__ == "NodeRef":
+            found.append((path, stored[node.index]))
+            return
+        stored[node.index] = path
+        for _ in range(getattr(node, "num_attributes", 0)):
+            name, attribute = next(attributes)
+            if type(attribute).__name__ == "NodeAttr":
+                visit((*path, as_key(name)))
+
+    visit(())
+    return found
+
+
+def remove(root: Any, path: Keys) -> None:
+    """Delete an attribute without a trace, so that the module equals one that never had it."""
+    owner = root
+    for key in path[:-1]:
+        indexed = isinstance(key, int) or isinstance(owner, dict)
+        owner = owner[key] if indexed else getattr(owner, str(key))
+    del vars(owner)[path[-1]]
+    flags = vars(owner).get(_DATA_FLAGS)
+    if flags is not None:
+        vars(owner)[_DATA_FLAGS] = type(flags)({k: v for k, v in flags.items() if k != path[-1]})

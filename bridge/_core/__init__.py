@@ -1,0 +1,1 @@
+"""Paths, selection, the model and the backend protocol. Knows no framework."""

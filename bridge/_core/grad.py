@@ -1,0 +1,105 @@
+"""Gradients with respect to selected arrays, keyed by path."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from bridge._core.errors import BridgeTypeError, listing
+from bridge._core.leaves import is_inexact
+from bridge._core.model import Model
+from bridge._core.select import Collections, Selector, select
+from bridge._core.tree import Walker
+from bridge._core.view import as_model
+
+
+def _mutable_models(obj: Any) -> list[tuple[Any, Any]]:
+    """The models in `obj` that keep their state in place, each with its backend."""
+    walker = Walker()
+    if not isinstance(obj, Model):
+        viewed, _ = as_model(obj)
+        if viewed.backend == "nnx":
+            return [(viewed._structure.backend, obj)]
+        walker.walk(obj)
+    return walker.embedded
+
+
+def value_and_grad(
+    func: Callable[..., Any],
+    *,
+    collection: Collections = "params",
+    where: Selector | None = None,
+    exclude: Selector | None = None,
+    has_aux: bool = False,
+) -> Callable[..., Any]:
+    """Like `grad`, but gives `(value, grads)`, or `((value, aux), grads)` with `has_aux`."""
+
+    @functools.wraps(func)
+    def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        viewed, restore = as_model(model)
+        layout, arrays = viewed._layout, viewed._arrays
+        chosen = [
+            i for i in select(layout, arrays, collection, where, exclude) if is_inexact(arrays[i])
+        ]
+        if not chosen:
+            warnings.warn(
+                "grad selected no floating-point array, so it returns an empty dict. The model's "
+                f"collections are: {listing(viewed.collections)}.",
+                stacklevel=2,
+            )
+        mutable = _mutable_models(model)
+
+        def objective(values: list[Any]) -> tuple[Any, Any]:
+            merged = list(arrays)
+            for i, value in zip(chosen, values, strict=True):
+                merged[i] = value
+            inner = restore(Model(viewed._structure, merged))
+            result = func(inner, *args, **kwargs)
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise BridgeTypeError(
+                    "With has_aux=True the function must return a pair (value, aux), "
+                    f"not a {type(result).__name__}."
+                )
+            value, aux = result if has_aux else (result, None)
+            after = [as_model(obj)[0] for _, obj in _mutable_models(inner)] if mutable else []
+            return value, (aux, after)
+
+        (value, (aux, after)), gradients = jax.value_and_grad(objective, has_aux=True)(
+            [arrays[i] for i in chosen]
+        )
+        for (backend, old), new in zip(mutable, after, strict=True):
+            backend._write_back(old, new.unwrap())
+        by_path = {layout.names[i]: g for i, g in zip(chosen, gradients, strict=True)}
+        return ((value, aux) if has_aux else value), by_path
+
+    return differentiated
+
+
+def grad(
+    func: Callable[..., Any],
+    *,
+    collection: Collections = "params",
+    where: Selector | None = None,
+    exclude: Selector | None = None,
+    has_aux: bool = False,
+) -> Callable[..., Any]:
+    """Differentiate `func(model, *args, **kwargs)` with respect to the selected inexact arrays.
+
+    The result is keyed as `get_arrays` keys it; with `has_aux` it is `(grads, aux)`. Return the
+    new model as `aux` to keep its state. State that `func` writes into a native NNX module
+    reaches the caller's module. As in JAX, conjugate a complex gradient before a descent step.
+    """
+    both = value_and_grad(
+        func, collection=collection, where=where, exclude=exclude, has_aux=has_aux
+    )
+
+    @functools.wraps(func)
+    def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(model, *args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return differentiated

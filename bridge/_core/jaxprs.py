@@ -1,0 +1,183 @@
+"""All that bridge knows of how JAX lays out a jaxpr, which moves between releases."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+_CALLS = {
+    "jit": "jaxpr",
+    "pjit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "core_call": "call_jaxpr",
+    "eval_jaxpr": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
+# Primitives that leave every value as it is.
+IDENTITIES = frozenset(
+    {"copy", "copy_p", "stop_gradient", "optimization_barrier", "name", "device_put"}
+    | {"sharding_constraint", "reshard", "mesh_cast", "layout_constraint", "pvary"}
+    | {"nondifferentiable", "nonbatchable", "nondifferentiable_backward"}
+)
+
+
+class Body(NamedTuple):
+    constvars: Sequence[Any]
+    consts: Sequence[Any]
+    invars: Sequence[Any]
+    eqns: Sequence[Any]
+    outvars: Sequence[Any]
+
+
+class Scan(NamedTuple):
+    body: Body
+    consts: int
+    carries: int
+    length: int
+    reverse: bool
+
+
+_tracing: Any = core if hasattr(core, "set_current_trace") else jax.core
+at_trace = _tracing.set_current_trace
+
+
+def current_trace() -> Any:
+    with _tracing.take_current_trace() as trace:
+        return trace
+
+
+def is_batched(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer) and getattr(value, "batch_dim", None) is not None
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def body_of(jaxpr: Any) -> Body:
+    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    return Body(
+        inner.constvars, getattr(jaxpr, "consts", ()), inner.invars, inner.eqns, inner.outvars
+    )
+
+
+def called_body(eqn: Any) -> Body | None:
+    """The code of an equation that only calls other code: `jit`, `remat`, custom derivatives."""
+    if eqn.primitive.name not in _CALLS:
+        return None
+    names = (_CALLS[eqn.primitive.name], "call_jaxpr", "jaxpr")
+    return body_of(next(eqn.params[name] for name in names if name in eqn.params))
+
+
+def branches(eqn: Any) -> list[Body]:
+    return [body_of(branch) for branch in eqn.params["branches"]]
+
+
+def scan_of(eqn: Any) -> Scan:
+    params = eqn.params
+    if "num_consts" in params:
+        consts, carries = params["num_consts"], params["num_carry"]
+    else:
+        groups = params["ft_in"].update(range(len(eqn.invars))).unpack()
+        consts, carries = len(list(groups[0])), len(list(groups[1]))
+    return Scan(body_of(params["jaxpr"]), consts, carries, params["length"], params["reverse"])
+
+
+def bind(primitive: Any, params: dict[str, Any], args: Sequence[Any]) -> list[Any]:
+    """Run one equation on values."""
+    prepared = primitive.get_bind_params(params)
+    functions, keywords = prepared if isinstance(prepared, tuple) else ((), prepared)
+    result = primitive.bind(*functions, *args, **keywords)
+    return list(result) if primitive.multiple_results else [result]
+
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_FRAMEWORKS = ("jax", "jaxlib", "flax", "haiku", "equinox", "jaxtyping")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def source_line(eqn: Any) -> str | None:
+    """`file:line` of the user's code that made `eqn`, else of the framework's layer."""
+    traceback = eqn.source_info.traceback
+    layer = None
+    for frame in traceback.frames if traceback is not None else ():
+        file = frame.file_name
+        if file == os.path.join(_PACKAGE, "_port", "trace.py"):
+            break  # Frames further out are the caller's, not the model's.
+        package = file.rpartition("-packages" + os.sep)[2].partition(os.sep)[0]
+        if package in _FRAMEWORKS:
+            if package not in ("jax", "jaxlib"):
+                layer = layer or f"{file}:{frame.line_num}"
+        elif file.startswith(os.path.join(_PACKAGE, "_")) or file.startswith("<frozen"):
+            continue
+        elif "-packages" in file or not file.startswith(_STANDARD_LIBRARY):
+            return f"{file}:{frame.line_num}"
+    return layer
+
+
+# Which input a value is, and how its axes were permuted since.
+_Origin = tuple[int, tuple[int, ...]] | None
+
+
+def forwarded_inputs(jaxpr: Any) -> list[int | None]:
+    """For each output, the position of the input that it provably equals."""
+    body = body_of(jaxpr)
+    origins = _forward(body, [_unchanged(i, var) for i, var in enumerate(body.invars)])
+    return [o[0] if o and o[1] == tuple(sorted(o[1])) else None for o in origins]
+
+
+def _unchanged(position: int, var: Any) -> _Origin:
+    return position, tuple(range(len(getattr(var.aval, "shape", ()))))
+
+
+def _forward(body: Body, inputs: Sequence[_Origin]) -> list[_Origin]:
+    origins = dict(zip(body.invars, inputs, strict=True))
+
+    def read(atom: Any) -> _Origin:
+        return None if is_literal(atom) else origins.get(atom)
+
+    for eqn in body.eqns:
+        given = [read(atom) for atom in eqn.invars]
+        if any(given):
+            origins.update(zip(eqn.outvars, _forward_equation(eqn, given), strict=False))
+    return [read(atom) for atom in body.outvars]
+
+
+def _forward_equation(eqn: Any, given: list[_Origin]) -> list[_Origin]:
+    name = eqn.primitive.name
+    if name in IDENTITIES:
+        return given
+    if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.params["new_dtype"]:
+        return given
+    if name == "transpose" and given[0]:
+        return [(given[0][0], tuple(given[0][1][i] for i in eqn.params["permutation"]))]
+    if (body := called_body(eqn)) is not None:
+        return _forward(body, given)
+    if name == "cond":
+        results = zip(*(_forward(branch, given[1:]) for branch in branches(eqn)), strict=True)
+        return [each[0] if len(set(each)) == 1 else None for each in results]
+    if name == "while":
+        skipped, consts = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+        kept = forwarded_inputs(eqn.params["body_jaxpr"])
+        return [
+            given[skipped + consts + i] if k == consts + i else None for i, k in enumerate(kept)
+        ]
+    if name == "scan":
+        scan = scan_of(eqn)
+        first_sliced = scan.consts + scan.carries
+        return [
+            given[k]
+            if k is not None and (k == scan.consts + i if i < scan.carries else k >= first_sliced)
+            else None
+            for i, k in enumerate(forwarded_inputs(eqn.params["jaxpr"]))
+        ]
+    return []

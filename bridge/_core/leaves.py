@@ -1,0 +1,97 @@
+"""What counts as an array, and facts about one that hold for real, traced and abstract ones."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+NUMBERS = (bool, int, float, complex)
+
+
+def is_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return bool(jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool)
+    return isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_abstract(value: Any) -> bool:
+    return isinstance(value, jax.ShapeDtypeStruct)
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    return tuple(getattr(value, "shape", ()))
+
+
+def dtype_of(value: Any) -> Any:
+    """The dtype that JAX gives `value`."""
+    dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+
+
+def is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and bool(jnp.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
+def is_inexact(value: Any) -> bool:
+    return bool(jnp.issubdtype(dtype_of(value), jnp.inexact))
+
+
+def spec_of(value: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape_of(value), dtype_of(value))
+
+
+def describe(value: Any) -> str:
+    """Such as `float32[2,3]`."""
+    if not (is_array(value) or isinstance(value, NUMBERS)):
+        return f"a {type(value).__name__}"
+    return f"{dtype_of(value)}[{','.join(map(str, shape_of(value)))}]"
+
+
+def byte_size(value: Any) -> int:
+    return int(math.prod(shape_of(value)) * getattr(value, "dtype", dtype_of(value)).itemsize)
+
+
+def placement_of(value: Any) -> jax.sharding.Sharding | None:
+    """Where `value` is pinned, or `None` if JAX is free to put it anywhere."""
+    if is_abstract(value):
+        sharding = value.sharding
+        mesh = getattr(sharding, "mesh", None)
+        if isinstance(mesh, jax.sharding.AbstractMesh):
+            active = jax.sharding.get_mesh() if hasattr(jax.sharding, "get_mesh") else None
+            usable = active is not None and not active.empty and active.shape == mesh.shape
+            return jax.sharding.NamedSharding(active, sharding.spec) if usable else None
+        return sharding
+    if isinstance(value, jax.Array) and not is_traced(value) and value.committed:
+        return value.sharding
+    return None
+
+
+def place(value: Any, sharding: jax.sharding.Sharding | None) -> Any:
+    """`value` as a JAX array with `sharding`. Of a host array, each device gets only its slice."""
+    if sharding is None or isinstance(value, jax.Array):
+        return jax.device_put(value, sharding)
+    return jax.make_array_from_callback(value.shape, sharding, value.__getitem__, value.dtype)
+
+
+def to_host(value: Any) -> np.ndarray:
+    """The whole array in this process's memory; of typed keys, their data."""
+    if is_key(value):
+        value = jax.random.key_data(value)
+    if isinstance(value, jax.Array) and not value.is_fully_addressable:
+        from jax.experimental import multihost_utils
+
+        return np.asarray(multihost_utils.process_allgather(value, tiled=True))
+    return np.asarray(value, dtype_of(value) if type(value) in NUMBERS else None)
+
+
+def default_collection(value: Any) -> str:
+    """The collection of an array whose framework does not give it one."""
+    if is_key(value):
+        return "rngs"
+    return "params" if is_inexact(value) else "state"

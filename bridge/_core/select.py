@@ -1,0 +1,133 @@
+"""Every way of choosing arrays, reduced to a set of positions."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from bridge._core.errors import BridgeTypeError, BridgeValueError, listing, nearest
+from bridge._core.layout import Layout
+from bridge._core.param import ReadOnlyParam
+from bridge._core.path import Keys, Path, Wildcard, collection_name, parse, write
+
+Selector = str | re.Pattern[str] | type | Callable[[str, Any], Any] | Sequence[Any]
+Collections = str | Iterable[str] | None
+
+_STANDARD = ("params", "batch_stats", "rngs", "state", "cache")
+
+
+def _joined(keys: Keys) -> str:
+    return "".join(str(key).replace("\0", "\1") + "\0" for key in keys)
+
+
+def _glob_pattern(keys: Keys) -> re.Pattern[str]:
+    def piece(key: Any) -> str:
+        if not isinstance(key, Wildcard):
+            return re.escape(_joined((key,)))
+        if key == "**":
+            return "(?:[^\0]*\0)*"
+        return "[^\0]*".join(map(re.escape, re.split(r"\*+", key))) + "\0"
+
+    return re.compile("".join(map(piece, keys)))
+
+
+def _by_glob(glob: str, layout: Layout, among: Sequence[int]) -> set[int]:
+    if layout.index.get(glob) is not None:
+        return {layout.index[glob]}.intersection(among)
+    keys, collection = parse(glob, glob=True)
+    for attempt in (keys, keys[:-1]) if keys[-1:] == ("value",) else (keys,):
+        if attempt is not keys and any(isinstance(key, Wildcard) for key in attempt[-1:]):
+            break  # "**.value" must not become "**".
+        pattern = _glob_pattern(attempt)
+        found = {
+            i
+            for i in among
+            if collection in (None, (entry := layout.entries[i]).collection)
+            and any(pattern.fullmatch(_joined(path)) for path in (entry.path, *entry.aliases))
+        }
+        if found:
+            return found
+    return set()
+
+
+def matching(
+    selector: Selector,
+    layout: Layout,
+    arrays: Sequence[Any],
+    among: Sequence[int],
+    *,
+    required: bool = True,
+) -> set[int]:
+    """The positions of `among` that `selector` picks."""
+
+    def names(i: int) -> list[str]:
+        return [layout.names[i], *map(write, layout.entries[i].aliases)]
+
+    if isinstance(selector, Path):
+        selector = str(selector)
+    if isinstance(selector, str):
+        text, found = selector, _by_glob(selector, layout, among)
+    elif isinstance(selector, re.Pattern):
+        text = selector.pattern
+        found = {i for i in among if any(map(selector.search, names(i)))}
+    elif isinstance(selector, type):
+        kinds = ((i, layout.entries[i].kind) for i in among)
+        return {i for i, kind in kinds if kind is not None and issubclass(kind, selector)}
+    elif isinstance(selector, list | tuple | set | frozenset):
+        picks = (matching(each, layout, arrays, among, required=required) for each in selector)
+        return set().union(*picks)
+    elif callable(selector):
+        seen = ((i, ReadOnlyParam.of(layout.entries[i], arrays[i])) for i in among)
+        return {i for i, param in seen if any(selector(name, param) for name in names(i))}
+    else:
+        raise BridgeTypeError(
+            f"{selector!r} is not a selector. Use a glob, a compiled regex, a Param or Variable "
+            "class, a predicate of (path, param), or a list of these."
+        )
+    if not found:
+        scope = sorted({layout.entries[i].collection for i in among})
+        message = (
+            f"The selector {text!r} matches no array in {listing(scope)}. `*` stays within one "
+            f"key and `**` spans any number. {nearest(text, [layout.names[i] for i in among])}"
+        )
+        if required:
+            raise BridgeValueError(message)
+        warnings.warn(message, stacklevel=4)
+    return found
+
+
+def collection_names(collection: str | Iterable[str]) -> list[str]:
+    names = [collection] if isinstance(collection, str | type) else list(collection)
+    if not all(isinstance(name, str) for name in names):
+        raise BridgeTypeError(
+            f"A collection is named by a string, not {collection!r}. To select by class, use where=."
+        )
+    return [collection_name(name) for name in names]
+
+
+def select(
+    layout: Layout,
+    arrays: Sequence[Any],
+    collection: Collections = None,
+    where: Selector | None = None,
+    exclude: Selector | None = None,
+) -> Sequence[int]:
+    """The chosen positions, in order."""
+    everything = range(len(arrays))
+    chosen: Sequence[int] = everything
+    if collection is not None:
+        names = set(collection_names(collection))
+        if unknown := names.difference(_STANDARD, layout.by_collection):
+            raise BridgeValueError(
+                f"The model has no collection {listing(sorted(unknown))}. "
+                f"It has: {listing(layout.by_collection)}."
+            )
+        chosen = sorted(i for name in names for i in layout.by_collection.get(name, ()))
+    if where is not None:
+        chosen = sorted(matching(where, layout, arrays, chosen))
+    if exclude is not None:
+        excluded = matching(exclude, layout, arrays, everything, required=False)
+        chosen = [i for i in chosen if i not in excluded]
+    return chosen

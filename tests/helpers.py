@@ -1,0 +1,20 @@
+import contextlib
+
+import jax
+import pytest
+
+import bridge
+from bridge.testing._assertions import assert_close as close
+from bridge.testing._specimen import normal, randomised
+
+KEY = jax.random.key(0)
+
+__all__ = ["KEY", "close", "normal", "randomised", "refuses"]
+
+
+@contextlib.contextmanager
+def refuses(match, builtin=ValueError):
+    """An error that is both a BridgeError and the built-in type, with `match` in its message."""
+    with pytest.raises(builtin, match=match) as caught:
+        yield caught
+    assert isinstance(caught.value, bridge.BridgeError), caught.value
