@@ -1,0 +1,1 @@
+"""The code behind `bridge.context`, `bridge.struct` and `bridge.stateful`."""

@@ -1,0 +1,93 @@
+"""Adopting any framework's weights into the running context."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from bridge._authoring.frame import (
+    Frame,
+    current,
+    current_or_none,
+    fetch,
+    key_for,
+    scope,
+    store_state,
+)
+from bridge._core.leaves import shape_of
+from bridge._core.model import Model
+from bridge._core.view import as_model, view
+
+T = TypeVar("T")
+
+
+def _as_model(external: Any) -> tuple[Model, Callable[[Model], Any]]:
+    def is_two_levels(tree: Any) -> bool:
+        return isinstance(tree, Mapping) and all(isinstance(m, Mapping) for m in tree.values())
+
+    is_pair = type(external) is tuple and len(external) == 2 and all(map(is_two_levels, external))
+    if is_pair and view(external[1]).backend == "haiku":
+        # As a plain pytree, the state in Haiku's (params, state) would be trained.
+        return view(*external, backend="haiku"), Model.unwrap
+    return as_model(external)
+
+
+def _store_changes(frame: Frame, stem: str, model: Model, known: dict[str, Any]) -> None:
+    for name, entry, value in zip(model.paths(), model._layout.entries, model._arrays, strict=True):
+        if entry.collection != "params" and known.get(name) is not value:
+            store_state(frame, stem + name, value)
+            known[name] = value
+
+
+def convert_external_params(external_params: T, prefix: str) -> T:
+    """Register a model's weights under `prefix`, and return it holding the context's values.
+
+    Its `params` become parameters and all else becomes state. State goes back to the context
+    by itself from an NNX module, and from `apply` of a `Model`. Where a framework returns new
+    state instead, pass that to `set_external_state`.
+    """
+    frame = current("convert_external_params")
+    model, restore = _as_model(external_params)
+    with scope(prefix):
+        stem = key_for("")
+    frame.adopted.pop(stem, lambda: None)()
+    arrays = []
+    for name, entry, value in zip(model.paths(), model._layout.entries, model._arrays, strict=True):
+        what = "parameter" if entry.collection == "params" else "state"
+        if what == "state" and frame.states is None and entry.collection != "batch_stats":
+            arrays.append(value)  # Without state these stay constants; a write is an error.
+        else:
+            arrays.append(fetch(frame, what, stem + name, shape_of(value), None, value))
+    known = dict(zip(model.paths(), arrays, strict=True))
+    if isinstance(external_params, Model):
+        return Model(model._structure.replace(listener=_StoreState(stem)), arrays)  # type: ignore[return-value]
+    adopted = restore(Model(model._structure, arrays))
+    frame.adopted[stem] = lambda: _store_changes(frame, stem, _as_model(adopted)[0], known)
+    return adopted
+
+
+def set_external_state(external: Any, prefix: str) -> None:
+    """Store the state of a model that was adopted under `prefix`. Its parameters are ignored.
+
+    `external` is of the kind that was adopted; of Linen variables, the updated collections do.
+    """
+    frame = current("set_external_state")
+    is_linen = isinstance(external, Mapping) and all(
+        isinstance(v, Mapping) for v in external.values()
+    )
+    model = view(external, backend="linen") if is_linen else _as_model(external)[0]
+    with scope(prefix):
+        _store_changes(frame, key_for(""), model, {})
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoreState:
+    """Hears of each `apply` of an adopted `Model`."""
+
+    stem: str
+
+    def __call__(self, before: Model, after: Model) -> None:
+        if (frame := current_or_none()) is not None:
+            known = dict(zip(before.paths(), before._arrays, strict=True))
+            _store_changes(frame, self.stem, after, known)

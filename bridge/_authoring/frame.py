@@ -1,0 +1,216 @@
+"""The running transform's parameters, state and keys, and the functions that reach them."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bridge._authoring.scoped_dict import full_key
+from bridge._core.calling import batch_traces, holding, rehearsing
+from bridge._core.errors import BridgeTypeError, BridgeValueError, MissingKeyError, nearest
+from bridge._core.jaxprs import at_trace, current_trace, is_batched
+from bridge._core.leaves import NUMBERS, is_array, shape_of
+from bridge._core.param import BaseParam
+
+_ABSENT: Any = object()
+
+
+@dataclasses.dataclass
+class Frame:
+    """One run of a transformed function, or of a `scan` body inside it."""
+
+    params: dict[str, Any]
+    states: dict[str, Any] | None  # None under `transform`, which has no state.
+    rng: Any
+    initialising: bool
+    parent: Frame | None = None
+    trace: Any = dataclasses.field(default_factory=current_trace)
+    draws: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    adopted: dict[str, Callable[[], None]] = dataclasses.field(default_factory=dict)
+
+    def root(self) -> Frame:
+        return self.parent.root() if self.parent else self
+
+    def collect(self) -> None:
+        """Take in what adopted models have written in place."""
+        for read_back in self.adopted.values():
+            read_back()
+
+
+_frame: contextvars.ContextVar[Frame | None] = contextvars.ContextVar("frame", default=None)
+_scopes: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("scopes", default=())
+
+
+@contextlib.contextmanager
+def running(frame: Frame) -> Iterator[None]:
+    scopes = _scopes.get() if frame.parent else ()
+    # A transform's own state is returned rather than marked anywhere, so it runs in earnest.
+    rehearsal = rehearsing.get() and frame.parent is not None
+    with holding(_frame, frame), holding(_scopes, scopes), holding(rehearsing, rehearsal):
+        yield
+        frame.collect()
+
+
+current_or_none = _frame.get
+
+
+def current(action: str) -> Frame:
+    frame = _frame.get()
+    if frame is None:
+        raise BridgeValueError(
+            f"No context available. {action} works only inside a function that runs through "
+            "bridge.context.transform or transform_with_state, by its init or apply."
+        )
+    return frame
+
+
+def key_for(name: str) -> str:
+    if not isinstance(name, str):
+        raise BridgeTypeError(f"A name is a string, not {name!r}.")
+    return full_key(_scopes.get(), name)
+
+
+@contextlib.contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Nest names under `name`, as `with scope(name):` or as a function's decorator."""
+    current(f"scope({name!r})")
+    with holding(_scopes, (*_scopes.get(), str(name))):
+        yield
+
+
+def _shapes(value: Any) -> str:
+    return str(jax.tree.map(lambda leaf: list(shape_of(leaf)), value))
+
+
+def _create(frame: Frame, shape: Any, dtype: Any, init: Any) -> Any:
+    root = frame.root()
+    # At the transform's own level, so that a value first met inside scan or vmap can leave it.
+    with at_trace(root.trace), holding(_frame, root):
+        if callable(init) and not isinstance(init, BaseParam):
+            value = init() if shape is None and dtype is None else init(shape, dtype)
+        elif is_array(init) or isinstance(init, NUMBERS):
+            value = jnp.asarray(init, dtype)
+            value = (
+                jnp.broadcast_to(value, shape) if shape is not None and not value.ndim else value
+            )
+        else:
+            value = init
+        return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, NUMBERS) else x, value)
+
+
+def states_of(frame: Frame, key: str) -> dict[str, Any]:
+    if frame.states is None:
+        raise BridgeValueError(f"{key!r} is state, so use transform_with_state, not transform.")
+    return frame.states
+
+
+def fetch(frame: Frame, what: str, key: str, shape: Any, dtype: Any, init: Any) -> Any:
+    """The parameter or state at a full key, created if this is its first use in `init`."""
+    store = frame.params if what == "parameter" else states_of(frame, key)
+    if key not in store:
+        if not frame.initialising or init is _ABSENT:
+            remedy = "Give init=." if frame.initialising else "Pass apply all that init returned."
+            raise BridgeValueError(f"There is no {what} {key!r}. {remedy} {nearest(key, store)}")
+        value = _create(frame, shape, dtype, init)
+        enclosing: Frame | None = frame
+        while enclosing is not None:
+            (enclosing.params if what == "parameter" else states_of(enclosing, key))[key] = value
+            enclosing = enclosing.parent
+    value = store[key]
+    if shape is None and (is_array(init) or isinstance(init, NUMBERS)):
+        shape = shape_of(init)
+    if shape is not None and (is_array(value) or isinstance(value, NUMBERS)):
+        wanted = (shape,) if isinstance(shape, int) else tuple(shape)
+        if shape_of(value) != wanted:
+            remedy = (
+                "Give each its own name or scope, and check its init."
+                if frame.initialising
+                else "Pass the values that init made for this function and input."
+            )
+            raise BridgeValueError(
+                f"The {what} {key!r} has shape {shape_of(value)}, but is asked for as {wanted}. {remedy}"
+            )
+    return jax.tree.map(lambda leaf: leaf, value) if isinstance(value, dict | list) else value
+
+
+def get_parameter(name: str, shape: Any = None, dtype: Any = None, *, init: Any) -> Any:
+    """The parameter `name` of the current scope, created on its first use in `init`.
+
+    `init` is a constant, or is called as `init(shape, dtype)`, or as `init()` when both are
+    `None`. The value may be a pytree.
+    """
+    frame = current(f"get_parameter({name!r})")
+    return fetch(frame, "parameter", key_for(name), shape, dtype, init)
+
+
+def get_state(name: str, shape: Any = None, dtype: Any = None, *, init: Any = _ABSENT) -> Any:
+    """The state `name` of the current scope. Created as `get_parameter` creates."""
+    return fetch(current(f"get_state({name!r})"), "state", key_for(name), shape, dtype, init)
+
+
+def _check_level(frame: Frame, action: str, value: Any = None) -> None:
+    trace = current_trace()
+    if trace is frame.trace:
+        return
+    outer, inner = batch_traces.get()
+    if outer is frame.trace and inner is trace and not any(map(is_batched, jax.tree.leaves(value))):
+        return  # A batched view shares its state, so a value for the whole batch may leave it.
+    raise BridgeValueError(
+        f"{action} inside a JAX transform such as jax.lax.scan, cond, vmap or jit, which cannot "
+        "carry the change out. Use bridge.context.scan, or do it outside the transform."
+    )
+
+
+def store_state(frame: Frame, key: str, value: Any) -> None:
+    states = states_of(frame, key)
+    if key not in states:
+        raise BridgeValueError(
+            f"There is no state {key!r} to set. Create it with get_state. {nearest(key, states)}"
+        )
+    old, new = jax.tree.flatten(states[key]), jax.tree.flatten(value)
+    if old[1] != new[1] or list(map(shape_of, old[0])) != list(map(shape_of, new[0])):
+        raise BridgeValueError(
+            f"The state {key!r} has the structure and shapes {_shapes(states[key])}, but the new "
+            f"value has {_shapes(value)}. State keeps the structure that it was created with."
+        )
+    if not rehearsing.get():
+        _check_level(frame, f"The state {key!r} is set", value)
+        states[key] = new[1].unflatten(jnp.asarray(x) if type(x) in NUMBERS else x for x in new[0])
+
+
+def set_state(name: str, value: Any) -> None:
+    """Replace an existing state with a value of the same structure."""
+    store_state(current(f"set_state({name!r})"), key_for(name), value)
+
+
+def next_rng_key() -> jax.Array:
+    """A fresh key, derived from the one that `init` or `apply` was given."""
+    frame = current("next_rng_key()")
+    if frame.rng is None:
+        raise MissingKeyError(
+            "next_rng_key() has no key to draw from. Give init or apply a key; a view takes key=."
+        )
+    if rehearsing.get():
+        return frame.rng
+    _check_level(frame, "next_rng_key() is called")
+    return jax.random.fold_in(frame.rng, next(frame.draws))
+
+
+def wrap_random(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Pass `f` a fresh key first, so that `init=wrap_random(jax.random.normal)` works."""
+
+    @functools.wraps(f)
+    def with_key(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 2 and args[1] is None:
+            args = args[:1]  # No dtype was asked for, so `f` keeps its own default.
+        return f(next_rng_key(), *args, **kwargs)
+
+    return with_key

@@ -1,0 +1,134 @@
+"""Turning a function that uses scoped parameters and state into pure functions."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from bridge._authoring.frame import Frame, current, next_rng_key, running, store_state
+from bridge._authoring.scoped_dict import ScopedDict
+from bridge._core.errors import BridgeTypeError
+from bridge._core.leaves import describe, is_array
+
+
+class Init(NamedTuple):
+    fn_val: Any
+    params: ScopedDict
+
+
+class Apply(NamedTuple):
+    fn_val: Any
+
+
+class InitWithState(NamedTuple):
+    fn_val: Any
+    params: ScopedDict
+    states: ScopedDict
+
+
+class ApplyWithState(NamedTuple):
+    fn_val: Any
+    states: ScopedDict
+
+
+def _values(given: Any, what: str) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise BridgeTypeError(
+            f"{what} must be the mapping that init returned as `.{what}`, not {describe(given)}."
+        )
+    # A copy of every container, since Params and dicts in it could be changed in place.
+    return jax.tree.map(lambda leaf: leaf, dict((given or {}).items()))
+
+
+def _run(f: Callable[..., Any], frame: Frame, args: Any, kwargs: Any) -> Any:
+    if isinstance(frame.rng, int):
+        frame.rng = jax.random.key(frame.rng)
+    if frame.rng is not None and not is_array(frame.rng):
+        raise BridgeTypeError(f"rng must be a key, a seed or None, not {describe(frame.rng)}.")
+    with running(frame):
+        return f(*args, **kwargs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Transformed:
+    """What `transform` returns."""
+
+    function: Callable[..., Any]
+
+    def init(self, rng: Any, /, *args: Any, **kwargs: Any) -> Init:
+        frame = Frame({}, None, rng, initialising=True)
+        return Init(_run(self.function, frame, args, kwargs), ScopedDict(frame.params))
+
+    def apply(self, params: Any, rng: Any, /, *args: Any, **kwargs: Any) -> Apply:
+        frame = Frame(_values(params, "params"), None, rng, initialising=False)
+        return Apply(_run(self.function, frame, args, kwargs))
+
+
+@dataclasses.dataclass(frozen=True)
+class TransformedWithState:
+    """What `transform_with_state` returns."""
+
+    function: Callable[..., Any]
+
+    def init(self, rng: Any, /, *args: Any, **kwargs: Any) -> InitWithState:
+        frame = Frame({}, {}, rng, initialising=True)
+        value = _run(self.function, frame, args, kwargs)
+        return InitWithState(value, ScopedDict(frame.params), ScopedDict(frame.states))
+
+    def apply(
+        self, params: Any, states: Any, rng: Any, /, *args: Any, **kwargs: Any
+    ) -> ApplyWithState:
+        frame = Frame(_values(params, "params"), _values(states, "states"), rng, initialising=False)
+        return ApplyWithState(_run(self.function, frame, args, kwargs), ScopedDict(frame.states))
+
+
+def transform(f: Callable[..., Any]) -> Transformed:
+    """Make `f` pure: `init(rng, ...)` gives `(fn_val, params)`, `apply(params, rng, ...)` `(fn_val,)`."""
+    return Transformed(f)
+
+
+def transform_with_state(f: Callable[..., Any]) -> TransformedWithState:
+    """Make `f` pure, with state.
+
+    `init(rng, ...)` gives `(fn_val, params, states)`, with the state as it stands after `f` ran.
+    `apply(params, states, rng, ...)` gives `(fn_val, states)`.
+    """
+    return TransformedWithState(f)
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+) -> tuple[Any, Any]:
+    """`jax.lax.scan`, with the context's state carried through and fresh keys at each step."""
+    outer = current("scan")
+    outer.collect()
+    rng = None if outer.rng is None else next_rng_key()
+
+    def step(carry: Any, x: Any) -> tuple[Any, Any]:
+        value, states, count = carry
+        key = None if rng is None else jax.random.fold_in(rng, count)
+        states = None if states is None else dict(states)
+        frame = Frame(outer.params, states, key, outer.initialising, outer)
+        with running(frame):
+            value, y = f(value, x)
+        return (value, frame.states, count + 1), y
+
+    start = jnp.zeros((), jnp.uint32)
+    if outer.initialising:  # The carry must already hold the state that the first step creates.
+        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), xs)
+        jax.eval_shape(lambda x: step((init, outer.states, start), x)[0][2], one)
+    (value, states, _), ys = jax.lax.scan(
+        step, (init, outer.states, start), xs, length, reverse, unroll
+    )
+    for key, state in (states or {}).items():
+        store_state(outer, key, state)
+    return value, ys

@@ -1,0 +1,52 @@
+"""`Stateful` modules with their state tree."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from bridge._authoring.dataclass import is_struct
+from bridge._authoring.state import State
+from bridge._authoring.stateful import Stateful, locate, split_result, use_state
+from bridge._core.backend import Backend, Call, Native, Parts, entry_point, signature_of, with_key
+from bridge._core.errors import BridgeTypeError
+from bridge._core.leaves import is_key
+from bridge._core.tree import Scope, Walker
+
+
+class StatefulBackend(Backend):
+    name = "stateful"
+
+    def accepts(self, obj: Any, *held: Any) -> bool:
+        return isinstance(obj, Stateful) and (bool(held) or not is_struct(obj))
+
+    def split(self, obj: Any, *held: Any) -> Parts:
+        if len(held) != 1 or not isinstance(held[0], State):
+            raise BridgeTypeError(
+                f"{type(obj).__name__} holds no state. Use view(module, module.init(key))."
+            )
+        locate(obj, held[0])
+        walker = Walker()
+        builders = [walker.walk(obj), walker.walk(held[0], (), Scope("state", numbers=True))]
+        for i, (entry, array) in enumerate(zip(walker.entries, walker.arrays, strict=True)):
+            if is_key(array):
+                walker.entries[i] = entry._replace(collection="rngs")
+        return walker.parts(builders)
+
+    def unwrap(self, native: Native) -> Any:
+        walker = Walker()
+        walker.walk(native[0])
+        return native if walker.arrays else native[1]
+
+    def signature(self, native: Native, method: str | None) -> inspect.Signature:
+        return signature_of(entry_point(native[0], method), skip=1)
+
+    def call(self, native: Native, call: Call) -> tuple[Any, Native]:
+        module, state = native
+        kwargs = with_key(self.signature(native, call.method), call)
+        method = use_state(entry_point(module, call.method or "__call__"))
+        aux, state = split_result(method(state, *call.args, **kwargs), call.method or "__call__")
+        return aux[0] if len(aux) == 1 else aux or None, (module, state)
+
+
+BACKENDS = {"stateful": StatefulBackend()}
