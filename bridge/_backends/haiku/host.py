@@ -1,0 +1,86 @@
+"""Any model as a Haiku module."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import haiku as hk
+
+from bridge._core.errors import BridgeAttributeError, BridgeValueError
+from bridge._core.leaves import dtype_of, shape_of
+from bridge._core.model import Model
+from bridge._core.wrap import Guest
+
+_REMEDY = "Give apply a key, or wrap model.eval()."
+
+
+class HaikuWrapper(hk.Module):
+    """Runs another framework's model on parameters that are named by its paths.
+
+    Attributes:
+        mode: `"train"`, `"eval"`, or `None` to run the model as it was given.
+    """
+
+    def __init__(self, model: Model, name: str | None) -> None:
+        super().__init__(name=name or "wrapped")
+        self._guest = Guest(model)
+        self._carried = model._arrays
+        self.mode = model.mode
+        if hk.running_init():  # Now, since Haiku cannot create them inside hk.scan.
+            self._arrays()
+
+    def _arrays(self) -> dict[int, Any]:
+        arrays = {}
+        for i in self._guest.stored:
+            name, value = self._guest.names[i], self._carried[i]
+            get = (
+                hk.get_parameter if self._guest.entries[i].collection == "params" else hk.get_state
+            )
+            # Without an initialiser, Haiku cannot quietly make up missing state.
+            init = functools.partial(_constant, value) if hk.running_init() else None
+            try:
+                arrays[i] = get(name, shape_of(value), dtype_of(value), init=init)
+            except ValueError as error:
+                raise BridgeValueError(
+                    f"Cannot read the wrapped model's {name!r} from the Haiku module "
+                    f"{self.module_name!r} ({error}). Give apply the params and state that init "
+                    "returned; a model with state needs hk.transform_with_state."
+                ) from error
+        return arrays
+
+    def _run(self, method: str | None, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
+        model = self._guest.model(self._arrays(), self.mode)
+        key = hk.maybe_next_rng_key() if key is None else key
+        output, written = self._guest.run(model, method, args, kwargs, key, _REMEDY)
+        for i, value in written.items():
+            hk.set_state(self._guest.names[i], value)
+        return output
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(None, *args, **kwargs)
+
+    def method(self, name: str) -> Callable[..., Any]:
+        """Another entry point of the wrapped model."""
+        return functools.partial(self._run, name)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and "_guest" in vars(self) and name in self._guest.methods:
+            return functools.partial(self._run, name)
+        raise BridgeAttributeError(f"The wrapped model has no method {name!r}.")
+
+
+def _constant(value: Any, shape: Any, dtype: Any) -> Any:
+    return value
+
+
+def host(model: Model, name: str | None) -> HaikuWrapper:
+    try:
+        hk.running_init()
+    except ValueError as error:
+        raise BridgeValueError(
+            "A Haiku wrapper is a Haiku module: call bridge.wrap(model, 'haiku') inside the "
+            "function that you pass to hk.transform."
+        ) from error
+    return HaikuWrapper(model, name)

@@ -1,0 +1,127 @@
+"""Any model as a Linen module."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+
+from bridge._core.layout import Entry
+from bridge._core.model import Model
+from bridge._core.wrap import Guest, find, nest
+
+_REMEDY = 'Pass rngs={"dropout": key} to apply, or set the wrapper\'s mode to "eval".'
+
+
+class Carried:
+    """The guest and the values that `init` yields. Opaque, so Linen does not look inside."""
+
+    def __init__(self, model: Model) -> None:
+        self.guest = Guest(model)
+        self.arrays = model._arrays
+        places = self.guest.places(by_collection=True)
+        self.places = {
+            i: (self.guest.entries[i].collection, *map(str, k)) for i, k in places.items()
+        }
+
+    def __repr__(self) -> str:
+        return repr(self.guest)
+
+
+def _boxed(entry: Entry, value: Any) -> Any:
+    names, rules = entry.metadata.get("sharding_names"), entry.metadata.get("sharding_rules")
+    if names is None:
+        return value
+    names, mesh = tuple(getattr(names, "spec", names)), entry.metadata.get("mesh")
+    if rules is not None or "rules" in entry.metadata:
+        return nn.LogicallyPartitioned(value, names, mesh, rules)
+    return nn.Partitioned(value, names, mesh)
+
+
+def _replaced(tree: Any, keys: tuple[str, ...], value: Any) -> Any:
+    if keys:
+        return {**tree, keys[0]: _replaced(tree[keys[0]], keys[1:], value)}
+    return tree.replace_boxed(value) if isinstance(tree, nn.meta.AxisMetadata) else value
+
+
+def _unboxed(value: Any) -> Any:
+    return (
+        value.unbox(apply_constraint=False)
+        if isinstance(value, nn.Partitioned)
+        else nn.meta.unbox(value)
+    )
+
+
+class LinenWrapper(nn.Module):
+    """Runs another framework's model on variables that are nested by its keys.
+
+    Attributes:
+        mode: `"train"`, `"eval"`, or `None` to run the model as it was given.
+    """
+
+    carried: Carried
+    mode: str | None = None
+
+    @nn.nowrap
+    def _bridge_guest(self, variables: Any) -> Model:
+        arrays = {i: _unboxed(find(variables, keys)) for i, keys in self.carried.places.items()}
+        return self.carried.guest.model(arrays, self.mode)
+
+    @nn.nowrap
+    def _run(self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        guest, places = self.carried.guest, self.carried.places
+        tops = dict.fromkeys(keys[:2] for keys in places.values())
+        variables: Any = {collection: {} for collection, _ in tops}
+        if self.is_initializing():
+            boxed = [
+                (k, _boxed(guest.entries[i], self.carried.arrays[i])) for i, k in places.items()
+            ]
+            variables = nest(boxed, dict)
+        for collection, name in tops:
+            if self.has_variable(collection, name):
+                variables[collection][name] = self.get_variable(collection, name)
+            elif self.is_initializing() and self.is_mutable_collection(collection):
+                self.put_variable(collection, name, variables[collection][name])
+
+        key = kwargs.pop("key", None)
+        stream = next((name for name in ("dropout", "params") if self.has_rng(name)), None)
+        if key is None and stream is not None:
+            key = self.make_rng(stream)
+        output, written = guest.run(
+            self._bridge_guest(variables),
+            *(method, args, kwargs, key, _REMEDY),
+            lambda collection: self.is_initializing() or self.is_mutable_collection(collection),
+        )
+        for i, value in written.items() if not self.is_initializing() else ():
+            collection, name, *rest = places[i]
+            variables[collection][name] = _replaced(variables[collection][name], tuple(rest), value)
+            self.put_variable(collection, name, variables[collection][name])
+        return output
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(None, args, kwargs)
+
+    def method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call another entry point of the wrapped model."""
+        return self._run(name, args, kwargs)
+
+
+@functools.cache
+def _with_methods(names: tuple[str, ...]) -> type[LinenWrapper]:
+    """Linen finds and wraps methods on the class, so each set of them needs a class of its own."""
+
+    def forward(name: str) -> Any:
+        def method(self: LinenWrapper, *args: Any, **kwargs: Any) -> Any:
+            return self._run(name, args, kwargs)
+
+        method.__name__ = name
+        return method
+
+    free = [name for name in names if not hasattr(LinenWrapper, name) and name != "carried"]
+    return type("LinenWrapper", (LinenWrapper,), {name: forward(name) for name in free})
+
+
+def host(model: Model, name: str | None) -> LinenWrapper:
+    carried = Carried(model)
+    return _with_methods(tuple(carried.guest.methods))(carried, model.mode, name=name)

@@ -1,0 +1,142 @@
+"""Any model as an NNX module."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from flax import nnx
+
+from bridge._backends.nnx import graphdef as graphs
+from bridge._backends.nnx.parts import COLLECTION_TYPES, collection_of
+from bridge._core.errors import BridgeAttributeError, MissingKeyError
+from bridge._core.layout import Entry
+from bridge._core.leaves import is_key
+from bridge._core.model import Model
+from bridge._core.path import Key
+from bridge._core.wrap import Guest, find, nest
+
+_SHARDING = "out_sharding" if hasattr(nnx.Variable, "sharding_names") else "sharding_names"
+_REMEDY = "Give rngs=nnx.Rngs(0) to bridge.wrap or to the call, or use .eval()."
+
+
+class Weights(nnx.Pytree):
+    """One level of a wrapped model's weights."""
+
+    def __init__(self, children: dict[Key, Any]) -> None:
+        for key, child in children.items():
+            setattr(self, str(key), child)
+
+    def __getitem__(self, key: Key) -> Any:
+        return vars(self)[str(key)]
+
+
+def _level(children: dict[Key, Any]) -> Any:
+    if all(isinstance(key, int) and 0 <= key < 10 * len(children) + 100 for key in children):
+        return nnx.List([children.get(i) for i in range(max(map(int, children)) + 1)])
+    return Weights(children)
+
+
+def _variable(entry: Entry, value: Any) -> Any:
+    metadata = {}
+    kind: Any = entry.kind
+    is_native = kind is not None and issubclass(kind, nnx.Variable)
+    if is_native and collection_of(kind) == entry.collection:
+        metadata = {k: v for k, v in entry.metadata.items() if k != "sharding_names"}
+    elif entry.collection == "rngs":
+        kind = nnx.RngState if is_key(value) else nnx.Variable
+    elif entry.collection == "state":
+        kind = nnx.Variable
+    else:
+        kind = COLLECTION_TYPES.get(entry.collection) or nnx.variable_type_from_name(
+            entry.collection, allow_register=True
+        )
+    for ours, theirs in (("sharding_names", _SHARDING), ("sharding_rules", "sharding_rules")):
+        if ours in entry.metadata:
+            metadata[theirs] = entry.metadata[ours]
+    # Not through the constructor, which would run creation hooks again and move the array.
+    return kind.from_metadata(value, {**_default_metadata(), **metadata})
+
+
+@functools.cache
+def _default_metadata() -> dict[str, Any]:
+    return dict(nnx.Variable(0).get_metadata())
+
+
+def _stream(rngs: Any) -> Any:
+    if not isinstance(rngs, nnx.Rngs):
+        return rngs if isinstance(rngs, nnx.RngStream) else nnx.Rngs(dropout=rngs).dropout
+    streams = dict(rngs.items())
+    return streams[next((n for n in ("dropout", "default") if n in streams), next(iter(streams)))]
+
+
+class NnxWrapper(nnx.Module):
+    """Runs another framework's model on Variables that are nested by its keys."""
+
+    def __init__(self, model: Model, rngs: Any) -> None:
+        self._guest = Guest(model, store_streams=rngs is None)
+        self.deterministic = None if model.mode is None else model.mode == "eval"
+        if rngs is not None:
+            self.rngs = _stream(rngs).fork()
+        variables = [
+            (keys, _variable(self._guest.entries[i], model._arrays[i]))
+            for i, keys in _places(self._guest).items()
+        ]
+        for key, child in nest(variables, _level).items():
+            setattr(self, str(key), child)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Lets `nnx.view` switch the mode."""
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _variables(self) -> dict[int, Any]:
+        own = vars(self)
+        return {i: find(own.get(str(k[0])), k[1:]) for i, k in _places(self._guest).items()}
+
+    def _bridge_guest(self) -> Model:
+        arrays = {
+            i: graphs.raw_value(v) if isinstance(v, nnx.Variable) else v
+            for i, v in self._variables().items()
+        }
+        mode = None if self.deterministic is None else "eval" if self.deterministic else "train"
+        return self._guest.model(arrays, mode)
+
+    def _run(
+        self, method: str | None, /, *args: Any, rngs: Any = None, key: Any = None, **kwargs: Any
+    ) -> Any:
+        own = vars(self).get("rngs") if not self._guest.stores_streams else None
+        source = own if rngs is None else rngs
+        run = functools.partial(self._guest.run, self._bridge_guest(), method, args, kwargs)
+        result = None
+        if key is None and source is not None:
+            if self.deterministic and not (self._guest.stores_streams and rngs is not None):
+                # Evaluation rarely needs a key, and drawing one would be a write to the stream.
+                with contextlib.suppress(MissingKeyError):
+                    result = run(None, _REMEDY)
+            key = _stream(source)() if result is None else None
+        output, written = result or run(key, _REMEDY)
+        variables = self._variables() if written else {}
+        for i, value in written.items():
+            graphs.set_raw_value(variables[i], value)
+        return output
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(None, *args, **kwargs)
+
+    def method(self, name: str) -> Callable[..., Any]:
+        """Another entry point of the wrapped model."""
+        return functools.partial(self._run, name)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and "_guest" in vars(self) and name in self._guest.methods:
+            return self.method(name)
+        raise BridgeAttributeError(f"The wrapped model has no weights or method called {name!r}.")
+
+
+@functools.lru_cache(maxsize=256)
+def _places(guest: Guest) -> dict[int, Any]:
+    taken = {*dir(NnxWrapper), "_guest", "deterministic", "use_running_average"}
+    return guest.places(taken if guest.stores_streams else {*taken, "rngs"})

@@ -1,0 +1,185 @@
+"""`wrap`, and what every host shares: a host stores the arrays, and a `Guest` runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bridge._core import calling
+from bridge._core.errors import BridgeTypeError, BridgeValueError, MissingKeyError, listing
+from bridge._core.layout import Entry
+from bridge._core.leaves import describe, is_array, is_key, is_traced, shape_of, spec_of
+from bridge._core.model import Model
+from bridge._core.path import Key, Keys
+from bridge._core.registry import host_named
+from bridge._core.static import Keyed
+from bridge._core.view import view
+
+
+def wrap(model: Any, framework: str, *, name: str | None = None, rngs: Any = None) -> Any:
+    """A native module of `framework` that runs `model`'s own code on the host's weights.
+
+    Args:
+        model: A `Model`, or any object that `view` takes alone. The wrapper starts in its mode.
+        framework: `"nnx"`, `"linen"`, `"haiku"` or `"equinox"`. For Equinox, a model with state
+            gives `(module, state)`. For Haiku, call this inside `hk.transform`.
+        name: The module's name in Linen and Haiku.
+        rngs: For NNX, the `nnx.Rngs` that the wrapper draws its keys from.
+    """
+    if rngs is not None and framework != "nnx":
+        raise BridgeTypeError(
+            f"rngs= is for NNX. A {framework} wrapper gets keys when it is called."
+        )
+    return host_named(framework)._host(view(model), name, rngs)
+
+
+class Guest(Keyed):
+    """A model without its weights. Hashable, so that a host can keep it as a static value."""
+
+    def __init__(self, model: Model, *, store_streams: bool = False) -> None:
+        self.structure = model._structure
+        self.stores_streams = store_streams
+        self.entries = model._layout.entries
+        self.names = model._layout.names
+        self._shapes = tuple(map(shape_of, model._arrays))
+        # A host that has its own keys reseeds stored streams on every call, so need not keep them.
+        self._streams = {
+            i: spec_of(array) if is_traced(array) else array
+            for i, (entry, array) in enumerate(zip(self.entries, model._arrays, strict=True))
+            if entry.collection == "rngs" and "tag" in entry.metadata and not store_streams
+        }
+        self.stored = [i for i in range(len(self.entries)) if i not in self._streams]
+        super().__init__((self.structure, self._shapes, store_streams))
+
+    def __deepcopy__(self, memo: Any) -> Guest:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{self.structure.backend.name} model of {len(self.entries)} arrays>"
+
+    @cached_property
+    def methods(self) -> list[str]:
+        derived = self.structure.derived
+        if "methods" not in derived:
+            native = self.structure.native(
+                [jax.ShapeDtypeStruct(s, "float32") for s in self._shapes]
+            )
+            derived["methods"] = self.structure.backend._methods(native)
+        return list(derived["methods"])
+
+    def places(
+        self, reserved: Collection[str] = (), *, by_collection: bool = False
+    ) -> dict[int, Keys]:
+        """Where each stored array goes in the host's tree: its own keys, unless those clash."""
+
+        def text(entry: Entry, keys: Keys) -> tuple[Any, ...]:
+            return (entry.collection if by_collection else None, *map(str, keys))
+
+        wanted = {i: self.entries[i].path or ("value",) for i in self.stored}
+        wanted = {i: (f"{k[0]}_", *k[1:]) if k[0] in reserved else k for i, k in wanted.items()}
+        taken = {text(self.entries[i], k[:n]) for i, k in wanted.items() for n in range(len(k))}
+        for i in sorted(wanted, key=lambda i: self.entries[i].collection != "params"):
+            while text(self.entries[i], wanted[i]) in taken:
+                wanted[i] = (*wanted[i][:-1], f"{wanted[i][-1]}_{self.entries[i].collection}")
+            taken.add(text(self.entries[i], wanted[i]))
+        return wanted
+
+    def model(self, arrays: Mapping[int, Any], mode: str | None) -> Model:
+        """The original kind of model, with the host's arrays."""
+        if missing := [self.names[i] for i in self.stored if arrays.get(i) is None]:
+            raise BridgeValueError(
+                f"The host lacks the wrapped model's {listing(missing)}. A wrapper never falls back "
+                "on initial values: give it every collection, as it was when it was initialised."
+            )
+        streams = {i: _placeholder(array) for i, array in self._streams.items()}
+        complete = {**streams, **arrays}
+        model = Model(self.structure, [complete[i] for i in range(len(self.entries))])
+        if mode not in (None, "train", "eval"):
+            raise BridgeValueError(f'A wrapper\'s mode is "train", "eval" or None, not {mode!r}.')
+        return model if mode in (None, model.mode) else model._in_mode(str(mode))
+
+    def run(
+        self,
+        model: Model,
+        method: str | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        key: Any,
+        key_remedy: str,
+        writable: Callable[[str], bool] = lambda collection: True,
+    ) -> tuple[Any, dict[int, Any]]:
+        """Call the model. Returns its output and the arrays that the host must now store."""
+        for i, (entry, array) in enumerate(zip(self.entries, model._arrays, strict=True)):
+            if entry.collection == "params" and shape_of(array) != self._shapes[i]:
+                raise BridgeValueError(
+                    f"The wrapped model's {self.names[i]!r} has shape {self._shapes[i]}, but the "
+                    f"host holds {describe(array)}. Restore it, or map over the extra axis."
+                )
+        structure = (model if method is None else model.method(method))._structure
+        unstored = {"rngs"} if self._streams and key is None else set()
+        try:
+            result, dropped = calling.run(
+                structure,
+                model._arrays,
+                args,
+                kwargs,
+                key,
+                keep=lambda c: c not in unstored and writable(c),
+            )
+            if any(
+                name in self.names and self.names.index(name) in self._streams for name in dropped
+            ):
+                raise MissingKeyError
+        except MissingKeyError as error:
+            raise MissingKeyError(
+                f"The wrapped model draws random numbers, but has no key. {key_remedy}"
+            ) from error
+        if result.structure is not structure:
+            added = [name for name in result.structure.layout.names if name not in self.names]
+            raise BridgeValueError(
+                f"The call changed what the wrapped model holds ({listing(added or ['an attribute'])}), "
+                "which its host cannot store. Call `_, model = model.apply(...)` once before wrapping."
+            )
+        if dropped:
+            collections = {self.entries[self.names.index(name)].collection for name in dropped}
+            raise BridgeValueError(
+                f"The wrapped model wrote {listing(dropped)}, but that collection is immutable. "
+                f"Pass mutable={sorted(collections)} to apply, or run it in eval mode."
+            )
+        changed = (i for i in self.stored if result.arrays[i] is not model._arrays[i])
+        return result.output, {i: result.arrays[i] for i in changed}
+
+
+def _placeholder(array: Any) -> Any:
+    if is_array(array) and not isinstance(array, jax.ShapeDtypeStruct):
+        return array
+    if is_key(array):
+        return jnp.broadcast_to(jax.random.key(0), array.shape)
+    return jnp.zeros(array.shape, array.dtype)
+
+
+def nest(
+    items: Sequence[tuple[Keys, Any]], build: Callable[[dict[Key, Any]], Any]
+) -> dict[Key, Any]:
+    """Pairs of keys and value as a tree, each level below the top made by `build`."""
+    groups: dict[Key, list[tuple[Keys, Any]]] = {}
+    for keys, value in items:
+        groups.setdefault(keys[0], []).append((keys[1:], value))
+    return {
+        key: build(nest(group, build)) if group[0][0] else group[0][1]
+        for key, group in groups.items()
+    }
+
+
+def find(tree: Any, keys: Keys) -> Any:
+    """The value at `keys`, or `None`."""
+    try:
+        for key in keys:
+            tree = tree[key]
+    except (LookupError, TypeError):
+        return None
+    return tree
