@@ -1,0 +1,40 @@
+"""Assertions on models and on trees of arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+import bridge
+from bridge._core.leaves import is_array, to_host
+
+
+def assert_equivalent(a: Any, b: Any, /, *args: Any, strict: bool = False, **options: Any) -> Any:
+    """Fail with the comparison's report unless two models agree. Returns the report.
+
+    Takes the arguments of `bridge.compare`. With `strict`, a warning fails too.
+    """
+    __tracebackhide__ = True
+    report = bridge.compare(a, b, *args, **options)
+    if not report.ok or (strict and report.warnings):
+        raise AssertionError(f"The models are not equivalent.\n{report}")
+    return report
+
+
+def require(condition: Any, message: str) -> None:
+    """`assert`, in a form that `python -O` keeps."""
+    if not condition:
+        raise AssertionError(message)
+
+
+def arrays_in(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if is_array(leaf)]
+
+
+def assert_close(found: Any, expected: Any, tolerance: float = 2e-5) -> None:
+    ours, theirs = arrays_in(found), arrays_in(expected)
+    require(len(ours) == len(theirs) > 0, f"Expected {len(theirs)} arrays, found {len(ours)}.")
+    for a, b in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(to_host(a), to_host(b), tolerance, tolerance, strict=True)

@@ -1,0 +1,96 @@
+"""Training a wrapped model with each host's own tools."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+import bridge
+
+RATE = 0.05
+STEPS = 3
+Trained = tuple[list[Any], bridge.Model]
+
+
+def loss_of(y: Any) -> Any:
+    return (y**2).mean()
+
+
+def descend(weights: Any, gradients: Any) -> Any:
+    return jax.tree.map(lambda w, g: w - RATE * g, weights, gradients)
+
+
+def _in_nnx(model: bridge.Model, x: Any, seed: int) -> Trained:
+    from flax import nnx
+
+    @nnx.jit
+    def step(module: Any) -> Any:
+        gradients, y = nnx.grad(lambda m: (loss_of(y := m(x)), y), has_aux=True)(module)
+        nnx.update(module, descend(nnx.state(module, nnx.Param), gradients))
+        return y
+
+    module = bridge.wrap(model, "nnx", rngs=nnx.Rngs(seed))
+    return [step(module) for _ in range(STEPS)], bridge.view(module)
+
+
+def _steps(
+    forward: Any, params: Any, state: Any, seed: int, jit: Any, grad: Any, update: Any
+) -> Any:
+    @jit
+    def step(params: Any, state: Any, key: Any) -> Any:
+        gradients, (y, state) = grad(
+            lambda p: (loss_of((result := forward(p, state, key))[0]), result), has_aux=True
+        )(params)
+        return y, update(params, gradients), state
+
+    outputs = []
+    for key in jax.random.split(jax.random.key(seed), STEPS):
+        y, params, state = step(params, state, key)
+        outputs.append(y)
+    return outputs, params, state
+
+
+def _in_linen(model: bridge.Model, x: Any, seed: int) -> Trained:
+    def forward(params: Any, state: Any, key: Any) -> Any:
+        return module.apply(
+            {"params": params, **state}, x, rngs={"dropout": key}, mutable=list(state)
+        )
+
+    module = bridge.wrap(model, "linen")
+    state = module.init(jax.random.key(0), x)
+    outputs, params, state = _steps(
+        forward, state.pop("params"), state, seed, jax.jit, jax.grad, descend
+    )
+    return outputs, bridge.view(module, {"params": params, **state})
+
+
+def _in_haiku(model: bridge.Model, x: Any, seed: int) -> Trained:
+    import haiku as hk
+
+    net = hk.transform_with_state(lambda: bridge.wrap(model, "haiku", name="guest")(x))
+    outputs, params, state = _steps(
+        net.apply, *net.init(jax.random.key(0)), seed, jax.jit, jax.grad, descend
+    )
+    return outputs, bridge.set_arrays(model, {**params["guest"], **state.get("guest", {})})
+
+
+def _in_equinox(model: bridge.Model, x: Any, seed: int) -> Trained:
+    import equinox as eqx
+
+    def forward(module: Any, state: Any, key: Any) -> Any:
+        return module(x, *state, key=key) if state else (module(x, key=key),)
+
+    def update(module: Any, gradients: Any) -> Any:
+        return eqx.apply_updates(module, jax.tree.map(lambda g: -RATE * g, gradients))
+
+    wrapped = bridge.wrap(model, "equinox")
+    module, *state = wrapped if isinstance(wrapped, tuple) else (wrapped,)
+    outputs, module, state = _steps(
+        lambda *a: ((result := forward(*a))[0], list(result[1:])),
+        *(module, state, seed, eqx.filter_jit, eqx.filter_grad, update),
+    )
+    return outputs, bridge.view(module, *state)
+
+
+HOSTS = {"nnx": _in_nnx, "linen": _in_linen, "haiku": _in_haiku, "equinox": _in_equinox}
