@@ -127,7 +127,8 @@ def test_static_values_are_snapshots():
 
     module = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     module.sizes = [1]
-    for native in (module, Holder(ARRAYS[0], [1])):
+    swappable = hasattr(jax.tree_util.PyTreeDef, "from_node_data_and_children")
+    for native in (module, Holder(ARRAYS[0], [1]))[: 1 + swappable]:
         model = bridge.view(native)
         native.sizes.append(2)
         model.unwrap().sizes.append(3)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -105,14 +105,23 @@ _FRAMEWORKS = ("jax", "jaxlib", "flax", "haiku", "equinox", "jaxtyping")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
-def source_line(eqn: Any) -> str | None:
-    """`file:line` of the user's code that made `eqn`, else of the framework's layer."""
+def _own_frames(eqn: Any) -> Iterator[Any]:
+    """Frames outside the traced function may be stale, since JAX reuses traces."""
     traceback = eqn.source_info.traceback
-    layer = None
     for frame in traceback.frames if traceback is not None else ():
+        if frame.function_name.startswith("trace_to_jaxpr"):
+            return
+        yield frame
+
+
+def source_line(eqns: Sequence[Any]) -> str | None:
+    """`file:line` of the user's code behind an equation, else of the framework's layer.
+
+    `eqns` is the equation, then each one that calls it.
+    """
+    layer = None
+    for frame in (frame for eqn in eqns for frame in _own_frames(eqn)):
         file = frame.file_name
-        if file == os.path.join(_PACKAGE, "_port", "trace.py"):
-            break  # Frames further out are the caller's, not the model's.
         package = file.rpartition("-packages" + os.sep)[2].partition(os.sep)[0]
         if package in _FRAMEWORKS:
             if package not in ("jax", "jaxlib"):
@@ -181,3 +190,8 @@ def _forward_equation(eqn: Any, given: list[_Origin]) -> list[_Origin]:
             for i, k in enumerate(forwarded_inputs(eqn.params["jaxpr"]))
         ]
     return []
+
+
+def holds_code(eqn: Any) -> bool:
+    values = (each for v in eqn.params.values() for each in (v if isinstance(v, tuple) else (v,)))
+    return any(hasattr(value, "eqns") for value in values)

@@ -196,8 +196,9 @@ class Walker:
 
 
 def _with_data(treedef: Any, data: Any) -> Any:
-    cls: Any = jax.tree_util.PyTreeDef
-    make = getattr(cls, "from_node_data_and_children", None) or cls.make_from_node_data_and_children
+    make = getattr(jax.tree_util.PyTreeDef, "from_node_data_and_children", None)
+    if make is None:  # Older JAX cannot swap a node's static data, so it stays shared there.
+        return treedef
     return make(jax.tree_util.default_registry, data, treedef.children())
 
 

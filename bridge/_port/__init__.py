@@ -1,0 +1,1 @@
+"""Porting and comparing. Sees models only as functions of arrays."""

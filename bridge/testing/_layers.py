@@ -1,0 +1,255 @@
+"""Each stock layer in each framework, with its defaults and with the settings that differ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import bridge
+from bridge.testing._assertions import assert_close
+from bridge.testing._specimen import normal, randomised
+
+Settings = dict[str, dict[str, Any]]
+_FLAX = ("linen", "nnx")
+
+
+class Layer(NamedTuple):
+    """A layer kind.
+
+    Attributes:
+        shape: Of its input, batched and channels last.
+        defaults: Where frameworks differ: each setting's value and spelling, by framework.
+        channels_first: Whether Equinox takes the channels first.
+    """
+
+    shape: tuple[int, ...]
+    defaults: dict[str, dict[str, Any]] = {}  # noqa: RUF012
+    channels_first: bool = False
+
+
+def _by_framework(haiku: Any, flax: Any, equinox: Any) -> dict[str, Any]:
+    return {"haiku": haiku, "linen": flax, "nnx": flax, "equinox": equinox}
+
+
+_IMAGE, _SEQUENCE = (2, 6, 6, 4), (2, 3, 4)
+_PADDING = {"padding": _by_framework("SAME", "SAME", 0)}
+_EPSILON = {"epsilon": _by_framework(1e-5, 1e-6, 1e-5)}
+LAYERS = {
+    "Linear": Layer((2, 4)),
+    "Conv 1d": Layer((2, 6, 4), _PADDING, True),
+    "Conv 2d, grouped": Layer(_IMAGE, _PADDING, True),
+    "Conv 3d": Layer((2, 4, 4, 4, 4), _PADDING, True),
+    "Depthwise": Layer(_IMAGE, _PADDING, True),
+    "ConvTranspose": Layer(_IMAGE, _PADDING, True),
+    "Embedding": Layer((2,)),
+    "LayerNorm": Layer((2, 4), _EPSILON),
+    "RMSNorm": Layer((2, 4), {**_EPSILON, "use_bias": _by_framework(False, False, True)}),
+    "GroupNorm": Layer(_IMAGE, _EPSILON, True),
+    "BatchNorm": Layer(_IMAGE, {}, True),
+    "Max pool": Layer(_IMAGE, {}, True),
+    "Average pool": Layer(_IMAGE, {"count_include_pad": _by_framework(False, True, True)}, True),
+    "Attention": Layer(_SEQUENCE, {"use_bias": _by_framework(True, True, False)}),
+    "LSTM": Layer(_SEQUENCE),
+    "GRU": Layer(_SEQUENCE),
+}
+# What each framework has no switch for.
+_FIXED = {("Average pool", "haiku"), ("Average pool", "equinox")}
+_KERNELS = {"Conv 1d": (3,), "Conv 3d": (3, 3, 3)}
+_GROUPS = {"Conv 2d, grouped": 2, "Depthwise": 4}
+
+
+def _padding(settings: dict[str, Any]) -> str:
+    return "VALID" if settings.get("padding") == 0 else "SAME"
+
+
+def _haiku(kind: str, s: dict[str, Any], x: Any) -> Any:
+    import haiku as hk
+
+    def recur(core: Any, x: Any) -> Any:
+        return hk.dynamic_unroll(core, x, core.initial_state(len(x)), time_major=False)[0]
+
+    def forward(x: Any, is_training: bool) -> Any:
+        layers: dict[str, Callable[[], Any]] = {
+            "Linear": lambda: hk.Linear(4)(x),
+            "Depthwise": lambda: hk.DepthwiseConv2D(2, (3, 3), padding=_padding(s))(x),
+            "ConvTranspose": lambda: hk.Conv2DTranspose(4, (3, 3), 2, padding=_padding(s))(x),
+            "Embedding": lambda: hk.Embed(4, 4)(x),
+            "LayerNorm": lambda: hk.LayerNorm(-1, True, True, eps=s["epsilon"])(x),
+            "RMSNorm": lambda: hk.RMSNorm(-1, eps=s["epsilon"])(x),
+            "GroupNorm": lambda: hk.GroupNorm(2, eps=s["epsilon"])(x),
+            "BatchNorm": lambda: hk.BatchNorm(True, True, 0.99)(x, is_training),
+            "Max pool": lambda: hk.max_pool(x, (1, 2, 2, 1), (1, 2, 2, 1), "VALID"),
+            "Average pool": lambda: hk.avg_pool(x, (1, 3, 3, 1), 1, "SAME"),
+            "Attention": lambda: hk.MultiHeadAttention(
+                2, 2, w_init=jnp.zeros, with_bias=s["use_bias"]
+            )(x, x, x),
+            "LSTM": lambda: recur(hk.LSTM(4), x),
+            "GRU": lambda: recur(hk.GRU(4), x),
+        }
+        if kind in layers:
+            return layers[kind]()
+        return hk.ConvND(
+            x.ndim - 2, 4, 3, padding=_padding(s), feature_group_count=_GROUPS.get(kind, 1)
+        )(x)
+
+    net = hk.transform_with_state(forward)
+    shapes = jax.eval_shape(lambda: net.init(jax.random.key(0), x, True))
+    return bridge.view(net, *_drawn(shapes))
+
+
+def _flax_layer(nn: Any, kind: str, s: dict[str, Any], extra: dict[str, Any]) -> Any:
+    """Linen and NNX differ in that NNX also takes the input's size, and `rngs`."""
+    size = (4,) if extra else ()
+    convolution = {"kernel_size": _KERNELS.get(kind, (3, 3)), "padding": _padding(s), **extra}
+    layers: dict[str, Callable[[], Any]] = {
+        "Linear": lambda: (nn.Linear if extra else nn.Dense)(*size, 4, **extra),
+        "ConvTranspose": lambda: nn.ConvTranspose(*size, 4, strides=(2, 2), **convolution),
+        "Embedding": lambda: nn.Embed(4, 4, **extra),
+        "LayerNorm": lambda: nn.LayerNorm(*size, epsilon=s["epsilon"], **extra),
+        "RMSNorm": lambda: nn.RMSNorm(*size, epsilon=s["epsilon"], **extra),
+        "GroupNorm": lambda: nn.GroupNorm(*size, num_groups=2, epsilon=s["epsilon"], **extra),
+        "BatchNorm": lambda: nn.BatchNorm(*size, use_running_average=True, **extra),
+        "Max pool": lambda: lambda x: nn.max_pool(x, (2, 2), (2, 2)),
+        "Average pool": lambda: (
+            lambda x: nn.avg_pool(
+                x, (3, 3), padding="SAME", count_include_pad=s["count_include_pad"]
+            )
+        ),
+        "Attention": lambda: nn.MultiHeadAttention(
+            2, *size, use_bias=s["use_bias"], decode=False, **extra
+        ),
+        "LSTM": lambda: nn.RNN(nn.OptimizedLSTMCell(*size, 4, **extra), **extra),
+        "GRU": lambda: nn.RNN(nn.GRUCell(*size, 4, **extra), **extra),
+    }
+    if kind in layers:
+        return layers[kind]()
+    return nn.Conv(
+        *size,
+        8 if kind == "Depthwise" else 4,
+        feature_group_count=_GROUPS.get(kind, 1),
+        **convolution,
+    )
+
+
+def _linen(kind: str, s: dict[str, Any], x: Any) -> Any:
+    import flax.linen as nn
+
+    layer = _flax_layer(nn, kind, s, {})
+    layer = layer if isinstance(layer, nn.Module) else nn.Sequential([layer])
+    return bridge.view(layer, _drawn(jax.eval_shape(layer.init, jax.random.key(0), x)))
+
+
+def _nnx(kind: str, s: dict[str, Any], x: Any) -> Any:
+    from flax import nnx
+
+    return bridge.view(randomised(nnx.Sequential(_flax_layer(nnx, kind, s, {"rngs": nnx.Rngs(0)}))))
+
+
+def _equinox(kind: str, s: dict[str, Any], x: Any) -> Any:
+    import equinox as eqx
+
+    nn, key = eqx.nn, jax.random.key(0)
+
+    class Around(eqx.Module):
+        layer: Any
+
+        def __call__(self, x: Any) -> Any:
+            if kind == "Attention":
+                return self.layer(x, x, x)
+            zero = jnp.zeros(4)
+            start = (zero, zero) if kind == "LSTM" else zero
+            states = jax.lax.scan(lambda c, x: (self.layer(x, c),) * 2, start, x)[1]
+            return states[0] if kind == "LSTM" else states
+
+    biases = {f"use_{name}_bias": s.get("use_bias") for name in ("query", "key", "value", "output")}
+    layers: dict[str, Callable[[], Any]] = {
+        "Linear": lambda: nn.Linear(4, 4, key=key),
+        "ConvTranspose": lambda: nn.ConvTranspose2d(4, 4, 3, 2, padding=s["padding"], key=key),
+        "Embedding": lambda: nn.Embedding(4, 4, key=key),
+        "LayerNorm": lambda: nn.LayerNorm(4, s["epsilon"]),
+        "RMSNorm": lambda: nn.RMSNorm(4, s["epsilon"], use_bias=s["use_bias"]),
+        "GroupNorm": lambda: nn.GroupNorm(2, 4, s["epsilon"]),
+        "BatchNorm": lambda: nn.BatchNorm(4, "batch", mode="batch"),
+        "Max pool": lambda: nn.MaxPool2d(2, 2),
+        "Average pool": lambda: nn.AvgPool2d(3, 1, 1),
+        "Attention": lambda: Around(nn.MultiheadAttention(2, 4, key=key, **biases)),  # type: ignore[arg-type]
+        "LSTM": lambda: Around(nn.LSTMCell(4, 4, key=key)),
+        "GRU": lambda: Around(nn.GRUCell(4, 4, key=key)),
+    }
+
+    def convolution() -> Any:
+        width = 8 if kind == "Depthwise" else 4
+        return nn.Conv(
+            x.ndim - 2, 4, width, 3, padding=s["padding"], groups=_GROUPS.get(kind, 1), key=key
+        )
+
+    native = randomised(nn.make_with_state(layers.get(kind, convolution))())
+    return bridge.view(*native if kind == "BatchNorm" else native[:1], batched=True)
+
+
+def _drawn(shapes: Any) -> Any:
+    return randomised(jax.tree.map(lambda spec: np.zeros(spec.shape, spec.dtype), shapes))
+
+
+BUILDERS = {"haiku": _haiku, "linen": _linen, "nnx": _nnx, "equinox": _equinox}
+
+
+def _attempt(kind: str, sides: list[tuple[str, dict[str, Any]]]) -> tuple[str | None, bool]:
+    """Why the port fails, if it does, and whether it warns that the functions differ."""
+    layer = LAYERS[kind]
+
+    def inputs(seed: int) -> list[Any]:
+        x = jnp.array([seed, 3]) if kind == "Embedding" else normal(seed, *layer.shape)
+        return [
+            jnp.moveaxis(x, -1, 1) if name == "equinox" and layer.channels_first else x
+            for name, _ in sides
+        ]
+
+    example = inputs(0)
+    source, target = (
+        BUILDERS[name](kind, s, x) for (name, s), x in zip(sides, example, strict=True)
+    )
+    try:
+        ported = bridge.port(source, target, example[0], target_args=(example[1],))
+    except bridge.PortError as error:
+        assert error.report.first_divergence is not None
+        return error.report.first_divergence.cause, False
+    results = [
+        jax.jit(lambda m, x: m(x, key=jax.random.key(0)))(m.eval(), x)
+        for m, x in zip((source, ported.model), inputs(1), strict=True)
+    ]
+    results = [
+        jnp.moveaxis(y, 1, -1) if name == "equinox" and layer.channels_first else y
+        for y, (name, _) in zip(results, sides, strict=True)
+    ]
+    assert_close(results[1], results[0], 1e-3)
+    return None, any(warning.startswith("another") for warning in ported.report.warnings)
+
+
+def cell(kind: str, source: str, target: str) -> str:
+    """What porting one layer gives: with each framework's defaults, else with settings changed."""
+    defaults = LAYERS[kind].defaults
+    theirs, ours = (
+        {name: values[side] for name, values in defaults.items()} for side in (source, target)
+    )
+    cause, differs = _attempt(kind, [(source, theirs), (target, ours)])
+    if cause is None and not differs:
+        return "ports"
+    unlike = [
+        name for name in theirs if theirs[name] != ours[name] and (kind, target) not in _FIXED
+    ]
+    for changed in [*([name] for name in unlike), *[unlike] * (len(unlike) > 1)]:
+        cause, differs = _attempt(
+            kind, [(source, theirs), (target, {**ours, **{n: theirs[n] for n in changed}})]
+        )
+        if cause is None and not differs:
+            shown = {
+                "padding": {0: "VALID"}.get(theirs.get("padding"), "SAME"),
+                **{n: v for n, v in theirs.items() if n != "padding"},
+            }
+            return "ports with " + ", ".join(f"{name}={shown[name]}" for name in changed)
+    return f"cannot: {(cause or 'a setting differs').split('. ')[0]}"
