@@ -1,0 +1,115 @@
+"""Opening a checkpoint of any format, recognised by its content."""
+
+from __future__ import annotations
+
+import pathlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from bridge._checkpoints import msgpack, npy, orbax, pickles, safetensors
+from bridge._checkpoints.stored import Source, Stored, reading
+from bridge._checkpoints.trees import as_paths
+from bridge._core.errors import BridgeValueError, listing, printable
+from bridge._core.files import FilePath, explaining
+from bridge._core.layout import Entry, Layout
+
+_READERS: dict[str, Callable[[Source], list[Stored]]] = {
+    "safetensors": safetensors.read,
+    "sharded safetensors": safetensors.read_sharded,
+    "msgpack": msgpack.read,
+    "npz": npy.read_npz,
+    "eqx": npy.read_eqx,
+    "pickle": pickles.read,
+}
+
+
+class Checkpoint(Mapping[str, np.ndarray]):
+    """A checkpoint's arrays by path. Each is read when it is asked for, and not kept."""
+
+    def __init__(self, name: str, format: str, items: list[Stored]) -> None:
+        self.name, self.format = printable(name), format
+        self._layout = Layout(
+            tuple(Entry(i.keys, i.collection or "params", aliases=i.aliases) for i in items)
+        )
+        self.stored = dict(zip(self._layout.names, items, strict=True))
+
+    def __getitem__(self, path: str) -> np.ndarray:
+        return self.stored[self._layout.names[self._layout.position(path)]].read(None)
+
+    def __contains__(self, path: Any) -> bool:
+        try:
+            return self._layout.find(path) is not None
+        except (TypeError, ValueError):
+            return False
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stored)
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def __repr__(self) -> str:
+        return f"<{self.format} checkpoint {self.name} of {len(self)} arrays>"
+
+
+def _recognise(start: bytes, size: int) -> str:
+    """Raises `ValueError` with what the file is instead."""
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if not start:
+        raise ValueError("it is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    if start[8:9] == b"{" and (
+        start[4:8] == bytes(4) or (start[9:10] == b'"' and b"data_offsets" in start)
+    ):
+        return "safetensors"
+    if start.startswith(b"PK"):
+        return "npz"
+    if start.startswith(npy.MAGIC) or start.partition(b"\n")[2].startswith(npy.MAGIC):
+        return "eqx"
+    if b'"weight_map"' in start.replace(b"\0", b""):
+        return "sharded safetensors"
+    if (start[0] == 0x80 and size > 1) or start.startswith(
+        (b"(d", b"(l", b"((", b"}q", b"]q", b"(}", b"ccopy_reg")
+    ):
+        return "pickle"
+    if 0x80 <= start[0] <= 0x9F or start[0] in (0xC7, 0xC8, 0xC9, 0xDC, 0xDD, 0xDE, 0xDF):
+        return "msgpack"
+    known = {
+        b"\x1f\x8b": "compressed with gzip; unpack it first",
+        b"<": "a web page, so its download failed",
+        b"{": "JSON, not weights",
+    }
+    what = next((what for magic, what in known.items() if text.startswith(magic)), None)
+    raise ValueError(
+        f"it is {what or 'not safetensors, msgpack, npz, a pickle or .eqx, or is truncated'}"
+    )
+
+
+def _file_in(folder: pathlib.Path) -> pathlib.Path:
+    files = sorted(child for child in folder.iterdir() if child.is_file())
+    for suffix in (".safetensors.index.json", ".safetensors"):
+        if len(found := [file for file in files if file.name.lower().endswith(suffix)]) == 1:
+            return found[0]
+    raise BridgeValueError(
+        f"{printable(folder)} is neither a finished Orbax checkpoint nor a folder of one "
+        f"safetensors model. Name the file to read. It holds: {listing(f.name for f in files)}."
+    )
+
+
+def open_checkpoint(path: FilePath) -> Checkpoint:
+    place = pathlib.Path(path)
+    with explaining("read", place):
+        if place.is_dir():
+            with reading(place, "an Orbax checkpoint"):
+                if orbax.items_in(place):
+                    return Checkpoint(str(place), "orbax", as_paths(orbax.read(place)))
+            place = _file_in(place)
+        source = Source(place, "a checkpoint")
+    with reading(place, source.what):
+        source.what = _recognise(source.file.read(2**20), source.size)
+        source.file.seek(0)
+    with reading(place, source.what):
+        return Checkpoint(str(place), source.what, as_paths(_READERS[source.what](source)))

@@ -1,0 +1,73 @@
+"""The order of a model's leaves in `.eqx` files, which store no names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from bridge._core.errors import BridgeValueError
+from bridge._core.leaves import NUMBERS, is_array, spec_of
+from bridge._core.model import Model
+from bridge._core.path import write
+from bridge._core.structure import make_structure
+from bridge._core.tree import path_key
+
+
+class Records:
+    """What Equinox writes for a model: its arrays, and the Python numbers among its leaves."""
+
+    def __init__(self, model: Model) -> None:
+        if model.backend == "paths" and not all(name.isdigit() for name in model):
+            raise BridgeValueError(
+                "An .eqx file has no names, only the order of a model's leaves, which a dict of "
+                "paths does not have. Give the model itself, or use another format."
+            )
+        self.model = model
+        tags = [spec_of(array) for array in model._arrays]
+        position = {id(tag): i for i, tag in enumerate(tags)}
+        keyed, self._treedef = jax.tree_util.tree_flatten_with_path(
+            Model(model._structure, tags).unwrap()
+        )
+        if model.backend == "paths":
+            keyed.sort(key=lambda item: int(item[0][0].key))
+        self._leaves = [leaf for _, leaf in keyed]
+        self._recorded = [
+            i for i, leaf in enumerate(self._leaves) if is_array(leaf) or isinstance(leaf, NUMBERS)
+        ]
+        self.positions = [position.get(id(self._leaves[i])) for i in self._recorded]
+        self.names = [write(map(path_key, keyed[i][0])) for i in self._recorded]
+        self.values = [
+            self._leaves[i] if p is None else model._arrays[p]
+            for i, p in zip(self._recorded, self.positions, strict=True)
+        ]
+
+    def filled(self, values: list[Any]) -> Model:
+        structure, arrays, leaves = (
+            self.model._structure,
+            list(self.model._arrays),
+            list(self._leaves),
+        )
+        for i, position, value in zip(self._recorded, self.positions, values, strict=True):
+            if position is not None:
+                arrays[position] = value
+            elif isinstance(leaves[i], NUMBERS):
+                leaves[i] = value
+        pairs = zip(leaves, self._leaves, strict=True)
+        if any(isinstance(a, NUMBERS) and a != b for a, b in pairs):
+            # As in Equinox, settings such as a dropout rate come from the file too.
+            native = structure.native(arrays)
+            unwrapped = self._treedef.unflatten(leaves)
+            held = (
+                unwrapped
+                if len(native) > 1 and self.model.backend == "equinox"
+                else (*native[:-1], unwrapped)
+            )
+            entries, _, static = structure.backend.split(*held)
+            if len(entries) != len(arrays):
+                raise BridgeValueError(
+                    "The file's settings differ from the model's, and loading them would undo a tie."
+                )
+            structure = make_structure(structure.backend, static, entries, structure.options)
+        model = Model(structure, arrays)
+        return model if model.mode is None else model._in_mode(model.mode)

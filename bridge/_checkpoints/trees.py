@@ -1,0 +1,68 @@
+"""Between a file's nested keys and bridge's paths."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import Counter
+from typing import Any
+
+from bridge._checkpoints.stored import Stored
+from bridge._core.path import Keys, split_name
+
+OPTIMIZER_KEYS = frozenset({"opt_state", "optimizer", "optimizer_state", "opt", "step"})
+
+
+def nested(items: dict[str, Stored]) -> tuple[dict[str, Any], dict[str, tuple[str, ...]]]:
+    """The arrays as nested dicts, laid out as their framework would, and the keys of each."""
+    places = {name: tuple(map(str, item.spelling)) for name, item in items.items()}
+    joined = sorted(".".join(keys) + "." for keys in places.values())
+    clashes = any(b.startswith(a) for a, b in itertools.pairwise(joined))
+    is_odd = any(
+        not key or key in (".", "..") or key.startswith("__bridge") or not key.isprintable()
+        for keys in places.values()
+        for key in keys
+    )
+    if clashes or is_odd or not all(places.values()):
+        places = {name: (f"array_{i}",) for i, name in enumerate(items)}
+    tree: dict[str, Any] = {}
+    for name, keys in places.items():
+        level = tree
+        for key in keys[:-1]:
+            level = level.setdefault(key, {})
+        level[keys[-1]] = items[name]
+    return tree, places
+
+
+def as_paths(items: list[Stored]) -> list[Stored]:
+    """Read another tool's keys as a view would: split at slashes, without the wrappers."""
+    foreign = [item for item in items if not item.spelling and item.collection is None]
+    spelt: dict[Stored, Keys] = {
+        item: tuple(
+            part
+            for key in item.keys
+            for part in (split_name(key, "/+") if isinstance(key, str) else (key,))
+        )
+        for item in foreign
+    }
+    tops = {keys[0] if len(keys) > 1 else None for keys in spelt.values()}
+    has_collections = bool(tops & {"params", "batch_stats"}) and all(
+        isinstance(top, str) and top not in OPTIMIZER_KEYS for top in tops
+    )
+    siblings = Counter(keys[:-1] for keys in spelt.values())
+    result = []
+    for item in items:
+        if item in spelt:
+            keys = spelt[item]
+            is_box = (
+                len(keys) > 1 + has_collections and keys[-1] == "value" and siblings[keys[:-1]] == 1
+            )
+            collection = str(keys[0]) if has_collections else None
+            item = dataclasses.replace(
+                item,
+                keys=keys[has_collections : len(keys) - is_box],
+                collection=collection,
+                spelling=keys,
+            )
+        result.append(item)
+    return result

@@ -1,0 +1,185 @@
+"""Arguments and exit statuses. Nothing here imports JAX, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import bridge
+from bridge._core.errors import BridgeError, BridgeValueError, printable
+
+_STATUSES = "Exit status: 0 for success; 1 for a difference, NaN or refused port; 2 for an error."
+
+
+class Result(NamedTuple):
+    text: str
+    data: dict[str, Any]
+    status: int = 0
+
+
+def check_free(paths: Sequence[str | None], force: bool) -> None:
+    given = [path for path in paths if path is not None]
+    if len(set(map(os.path.realpath, given))) < len(given):
+        raise BridgeValueError("Two outputs have the same path. Give each its own.")
+    for path in given:
+        if os.path.lexists(path) and not force:
+            raise BridgeValueError(f"{printable(path)} exists. Pass --force to replace it.")
+
+
+def _tolerance(text: str) -> float:
+    if not float(text) >= 0:
+        raise ValueError
+    return float(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "bridge", description="Show, convert, diff and port JAX checkpoints.", epilog=_STATUSES
+    )
+    parser.add_argument("--version", action="version", version=bridge.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, module: str, summary: str, *examples: str) -> Any:
+        lines = "".join(f"  bridge {name} {example}\n" for example in examples)
+        sub = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=f"examples:\n{lines}\n{_STATUSES}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        sub.set_defaults(module=module)
+        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        if name in ("convert", "port", "matrix"):
+            sub.add_argument("--force", action="store_true", help="replace existing files")
+        if module == "files":
+            sub.add_argument(
+                "--filter",
+                "--where",
+                action="append",
+                metavar="GLOB",
+                help="only these paths; * is within a key, ** spans keys; may be repeated",
+            )
+        return sub.add_argument
+
+    add = command(
+        "show",
+        "files",
+        "List a checkpoint's arrays, without reading their data.",
+        "model.safetensors",
+        "run/ --filter '**.kernel' --check",
+    )
+    add("file")
+    add("--check", action="store_true", help="read the data, and count NaN and Inf")
+
+    add = command(
+        "convert",
+        "files",
+        "Write a checkpoint in another format.",
+        "old.pkl new.safetensors --dtype bfloat16",
+        "old.npz new.orbax --plan plan.json",
+    )
+    add("input")
+    add("output")
+    add("--plan", help="port the arrays with this plan; --filter then takes the target's paths")
+    add("--dtype", help="cast floating-point arrays to this")
+    add("--format", help="safetensors, orbax, msgpack, npz or eqx; by default, the output's suffix")
+
+    add = command(
+        "diff",
+        "files",
+        "List missing, extra and changed arrays.",
+        "a.msgpack b.safetensors --atol 1e-6",
+    )
+    add("a")
+    add("b")
+    add(
+        "--atol", "--tolerance", type=_tolerance, default=0.0, help="absolute tolerance (default 0)"
+    )
+    add("--rtol", type=_tolerance, default=0.0, help="tolerance relative to A's value (default 0)")
+
+    add = command(
+        "port",
+        "porting",
+        "Port weights between two implementations, and verify the result.",
+        "old.py:build new.py:build --weights old.pkl --input 2,32,32,3:float32 --output new.orbax",
+        "old.py:build new.py:build --input tokens.npy --plan plan.json --report report.html",
+    )
+    add(
+        "source",
+        help="FILE.py:FUNCTION or MODULE:FUNCTION; it returns a model, or view's arguments",
+    )
+    add("target", help="likewise")
+    add("--weights", help="a checkpoint to load into the source")
+    add(
+        "--input",
+        action="append",
+        required=True,
+        metavar="SHAPE[:DTYPE]|FILE",
+        help="an argument of the example: a shape, or an .npy or .npz file; may be repeated",
+    )
+    add(
+        "--target-input",
+        action="append",
+        metavar="FILE",
+        help="the same example as the target takes it",
+    )
+    add(
+        "--target-axes",
+        metavar="0,3,1,2",
+        help="the target takes the first input with its axes in this order",
+    )
+    add("--hint", action="append", default=[], metavar="TARGET=SOURCE", help="pair two paths")
+    add("--output", "-o", help="where to write the ported weights")
+    add("--plan", help="where to write the plan")
+    add("--report", help="where to write the HTML report, also of a refusal")
+
+    add = command(
+        "matrix",
+        "matrix",
+        "Run the compatibility cases on the installed versions.",
+        "--output compat_matrix.md --force",
+        "--check compat_matrix.md",
+    )
+    add("--output", "-o", default="compat_matrix.md", help="where to write the matrix")
+    add("--check", metavar="FILE", help="write nothing; fail if a result differs from this file's")
+    add("--only", action="append", metavar="ROW", help="run only this row; may be repeated")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            # Users' model code may print, which must not end up inside the JSON.
+            with contextlib.redirect_stdout(sys.stderr):
+                module = importlib.import_module(f"bridge._cli.{options.module}")
+                result = getattr(module, options.command)(options)
+        except KeyboardInterrupt:
+            return 130
+        except Exception as error:
+            if os.environ.get("BRIDGE_TRACEBACK"):
+                raise
+            text = (
+                str(error)
+                if isinstance(error, BridgeError)
+                else f"{type(error).__name__}: {error} (set BRIDGE_TRACEBACK=1 for the traceback)"
+            )
+            print("bridge: " + "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
+            result = Result("", {"error": text}, 2)
+    for warning in caught:
+        print(f"bridge: warning: {printable(warning.message)}", file=sys.stderr)
+    try:
+        if text := json.dumps(result.data, indent=1) if options.json else result.text:
+            encoding = sys.stdout.encoding or "utf-8"
+            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # As with `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return result.status

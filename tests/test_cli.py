@@ -1,0 +1,115 @@
+import json
+import pickle
+import subprocess
+import sys
+
+import haiku as hk
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KEY, close, normal, randomised
+from safetensors.flax import load_file, save_file
+
+from bridge._cli.main import main
+
+W = normal(0, 2, 2)
+OLD = """
+import haiku as hk, jax
+def build():
+    net = hk.transform(lambda x: hk.nets.MLP([4, 4])(x))
+    return net, jax.eval_shape(net.init, jax.random.key(0), jax.numpy.ones((1, 4)))
+"""
+NEW = """
+from flax import nnx
+def build(activation=nnx.relu):
+    print("building")
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), activation, nnx.Linear(4, 4, rngs=rngs))
+def wrong():
+    return build(nnx.tanh)
+"""
+RESTORE = """
+import sys, numpy, orbax.checkpoint as ocp, os, new
+from flax import nnx
+model = new.build()
+nnx.update(model, ocp.StandardCheckpointer().restore(os.path.abspath("out"), nnx.state(model)))
+numpy.save("y.npy", model(numpy.load("x.npy")))
+assert "bridge" not in sys.modules
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save_file(
+        {"enc.w": W, "enc.n": jnp.arange(2), "bad\x1b[2J": jnp.array([jnp.nan, jnp.inf])},
+        "a.safetensors",
+    )
+
+    def run(command, status=0):
+        assert main(command.split()) == status, capsys.readouterr()
+        out, err = capsys.readouterr()
+        assert "\x1b" not in out + err and "Traceback" not in err
+        return json.loads(out) if "--json" in command else out + err
+
+    return run
+
+
+def test_show(run):
+    assert "3 arrays, 8 values, 32 B" in run("show a.safetensors")
+    assert [a["path"] for a in run("show a.safetensors --filter **.w --json")["arrays"]] == [
+        "enc.w"
+    ]
+    assert sorted(
+        (a["nan"], a["inf"]) for a in run("show a.safetensors --check --json", 1)["arrays"]
+    )[-1] == (1, 1)
+    assert "absent.npz" in run("show absent.npz --json", 2)["error"]
+
+
+def test_convert_and_diff(run):
+    for old, new in (
+        ("a.safetensors", "b.msgpack"),
+        ("b.msgpack", "c.orbax"),
+        ("c.orbax", "d.npz"),
+    ):
+        run(f"convert {old} {new}")
+    assert "3 equal" in run("diff a.safetensors d.npz")
+    assert "--force" in run("convert d.npz a.safetensors", 2)
+    run("convert d.npz e.safetensors --dtype bfloat16 --filter enc.*")
+    close(load_file("e.safetensors"), [jnp.arange(2), W.astype("bfloat16")], 0)
+    found = run("diff a.safetensors e.safetensors --atol 1e-9 --json", 1)
+    assert (len(found["missing"]), found["extra"], list(found["changed"])) == (1, [], ["enc.w"])
+    run("diff a.safetensors e.safetensors --rtol 0.01 --filter enc.**")
+
+
+def test_port_from_a_haiku_pickle_to_plain_orbax(run, tmp_path):
+    (tmp_path / "old.py").write_text(OLD)
+    (tmp_path / "new.py").write_text(NEW)
+    net, x = hk.transform(lambda x: hk.nets.MLP([4, 4])(x)), normal(1, 3, 4)
+    params = randomised(net.init(KEY, x))
+    (tmp_path / "old.pkl").write_bytes(pickle.dumps(params))
+    np.save("x.npy", x)
+    assert run(
+        "port old.py:build new.py:build --weights old.pkl --input 2,4:float32 -o out --plan p.json --json"
+    )["ok"]
+    subprocess.run([sys.executable, "-c", RESTORE], check=True)
+    close(np.load("y.npy"), net.apply(params, None, x))
+    run("convert old.pkl again.npz --plan p.json")
+    run("diff out again.npz")
+    assert "target: layers.0" in run(
+        "port old.py:build new.py:wrong --weights old.pkl --input x.npy -o no --report r.html", 1
+    )
+    assert (
+        "another activation" in (tmp_path / "r.html").read_text() and not (tmp_path / "no").exists()
+    )
+
+
+def test_help_does_not_import_jax():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "bridge", "port", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert (
+        "examples:" in result.stdout and "argparse" in result.stderr and " jax" not in result.stderr
+    )
