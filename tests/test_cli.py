@@ -90,7 +90,8 @@ def test_port_from_a_haiku_pickle_to_plain_orbax(run, tmp_path):
     (tmp_path / "old.pkl").write_bytes(pickle.dumps(params))
     np.save("x.npy", x)
     assert run(
-        "port old.py:build new.py:build --weights old.pkl --input 2,4:float32 -o out --plan p.json --json"
+        "port old.py:build new.py:build --weights old.pkl --input 2,4:float32 -o out --plan "
+        "p.json --json"
     )["ok"]
     subprocess.run([sys.executable, "-c", RESTORE], check=True)
     close(np.load("y.npy"), net.apply(params, None, x))

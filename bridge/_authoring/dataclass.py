@@ -48,7 +48,8 @@ def is_struct(obj: Any) -> bool:
 @functools.cache
 def partition(cls: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The data and static field names. Read on first use, when forward references resolve."""
-    data, static = [], []
+    data: list[str] = []
+    static: list[str] = []
     for each in dataclasses.fields(cls):
         try:
             (data if is_data(each, cls) else static).append(each.name)
@@ -78,7 +79,8 @@ def _check_comparable(obj: Any, name: str, value: Any) -> None:
 
 
 def _static_part(obj: Any) -> Static:
-    values = {name: getattr(obj, name) for name in partition(type(obj))[1]}
+    cls: Any = type(obj)
+    values = {name: getattr(obj, name) for name in partition(cls)[1]}
     for name, value in values.items():
         _check_comparable(obj, name, value)
     values.update({name: getattr(obj, name) for name in getattr(obj, CARRIED, ())})

@@ -136,7 +136,8 @@ def fetch(frame: Frame, what: str, key: str, shape: Any, dtype: Any, init: Any) 
                 else "Pass the values that init made for this function and input."
             )
             raise BridgeValueError(
-                f"The {what} {key!r} has shape {shape_of(value)}, but is asked for as {wanted}. {remedy}"
+                f"The {what} {key!r} has shape {shape_of(value)}, but is asked for as {wanted}. "
+                f"{remedy}"
             )
     return jax.tree.map(lambda leaf: leaf, value) if isinstance(value, dict | list) else value
 
@@ -175,7 +176,8 @@ def store_state(frame: Frame, key: str, value: Any) -> None:
         raise BridgeValueError(
             f"There is no state {key!r} to set. Create it with get_state. {nearest(key, states)}"
         )
-    old, new = jax.tree.flatten(states[key]), jax.tree.flatten(value)
+    old: Any = jax.tree.flatten(states[key])
+    new: Any = jax.tree.flatten(value)
     if old[1] != new[1] or list(map(shape_of, old[0])) != list(map(shape_of, new[0])):
         raise BridgeValueError(
             f"The state {key!r} has the structure and shapes {_shapes(states[key])}, but the new "

@@ -51,7 +51,7 @@ def set_at(node: Any, keys: Keys, value: Any, done: Keys = ()) -> Any:
         _require([key], [field.name for field in dataclasses.fields(node)], node, done)
         return with_fields(node, {str(key): below(getattr(node, str(key)))})
     if isinstance(node, tuple) and key in getattr(node, "_fields", ()):
-        return node._replace(**{key: below(getattr(node, str(key)))})  # type: ignore[attr-defined]
+        return node._replace(**{str(key): below(getattr(node, str(key)))})  # type: ignore[attr-defined]
     if isinstance(node, dict):
         _require([key], list(node), node, done)
         duplicate = copy.copy(node)

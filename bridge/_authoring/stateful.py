@@ -60,14 +60,17 @@ class Stateful:
             raise BridgeTypeError(
                 "Stateful.stack takes one or more modules of one bridge.struct.dataclass class."
             )
-        for name in partition(type(modules[0]))[1]:
+        kind: Any = type(modules[0])
+        for name in partition(kind)[1]:
             if len({fingerprint(getattr(m, name), by_equality=True) for m in modules}) > 1:
                 raise BridgeValueError(
                     f"Cannot stack modules whose static field {name!r} differs. Annotate it as "
                     "jax.Array, or keep the modules in a list."
                 )
         columns = zip(*map(jax.tree.leaves, modules), strict=True)
-        stacked = jax.tree.structure(modules[0]).unflatten(jnp.stack(c, axis) for c in columns)
+        stacked = jax.tree.unflatten(
+            jax.tree.structure(modules[0]), [jnp.stack(c, axis) for c in columns]
+        )
         object.__setattr__(stacked, "_addresses", ())
         object.__setattr__(stacked, "_stacked", (len(modules), axis))
         return stacked
@@ -82,7 +85,7 @@ class Stateful:
 
 
 def _children(module: Stateful) -> dict[str, Stateful]:
-    fields = dataclasses.fields(module) if dataclasses.is_dataclass(module) else ()
+    fields: Any = dataclasses.fields(module) if dataclasses.is_dataclass(module) else ()
     stacks = {field.name for field in fields if field.metadata.get("stack")}
     found: dict[str, Stateful] = {}
     for name, value in vars(module).items():

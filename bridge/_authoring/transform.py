@@ -87,7 +87,10 @@ class TransformedWithState:
 
 
 def transform(f: Callable[..., Any]) -> Transformed:
-    """Make `f` pure: `init(rng, ...)` gives `(fn_val, params)`, `apply(params, rng, ...)` `(fn_val,)`."""
+    """Make `f` pure.
+
+    `init(rng, ...)` gives `(fn_val, params)`, and `apply(params, rng, ...)` gives `(fn_val,)`.
+    """
     return Transformed(f)
 
 

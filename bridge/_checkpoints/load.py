@@ -56,13 +56,15 @@ class _Loader:
         lacking = [names[i] for i in absent if entries[i].collection != "rngs"]
         if lacking and self.missing == "error":
             raise self.refuse(
-                f"it lacks {listing(lacking)}. {nearest(lacking[0], spare or stored)} If the names "
-                'or layouts differ, pass plan= from bridge.port; missing="keep" keeps the model\'s own.'
+                f"it lacks {listing(lacking)}. {nearest(lacking[0], spare or stored)} If the "
+                'names or layouts differ, pass plan= from bridge.port; missing="keep" keeps the '
+                "model's own."
             )
         extra = [name for name in spare if not is_incidental(stored[name], has_wrapper)]
         if extra and self.unexpected == "error":
             raise self.refuse(
-                f'the model has no place for {listing(extra)}. Pass unexpected="ignore" to skip them.'
+                f'the model has no place for {listing(extra)}. Pass unexpected="ignore" to skip '
+                "them."
             )
         if stored and entries and not found:
             self.remarks.append("none of its arrays has a place in the model")
@@ -80,7 +82,8 @@ class _Loader:
             for other in others:
                 if stored[first].read(None).tobytes() != stored[other].read(None).tobytes():
                     raise self.refuse(
-                        f"{first} and {other} differ, but both are the model's one array {names[i]}."
+                        f"{first} and {other} differ, but both are the model's one array "
+                        f"{names[i]}."
                     )
         return {i: stored[each[0]] for i, each in found.items()}
 
@@ -98,7 +101,8 @@ class _Loader:
         is_number = jnp.issubdtype(item.dtype, jnp.number) or item.dtype == bool
         if not is_bits and (not is_number or (dtype_of(item) != dtype and not self.cast)):
             raise self.refuse(
-                f"{name} is {item.dtype} in the file, but {dtype} in the model. Pass cast=True to convert it."
+                f"{name} is {item.dtype} in the file, but {dtype} in the model. Pass cast=True to "
+                "convert it."
             )
 
         def read(index: Index) -> np.ndarray:
@@ -121,7 +125,8 @@ class _Loader:
         impl = str(jax.random.key_impl(jnp.zeros((), old.dtype)))
         if item.key_impl not in (None, impl) or item.dtype != np.uint32:
             raise self.refuse(
-                f"{name} is {item.key_impl or item.dtype} in the file, but a {impl} key in the model."
+                f"{name} is {item.key_impl or item.dtype} in the file, but a {impl} key in the "
+                "model."
             )
         data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(old.shape, old.dtype))
         return dataclasses.replace(self.fitted(name, item, data.shape, data.dtype), key_impl=impl)
@@ -187,7 +192,7 @@ class _Loader:
                 f"it has {len(items)} records, but the model has {len(records.values)} leaves. An "
                 ".eqx file fits only the model that wrote it, with its state if that was saved too."
             )
-        values = []
+        values: list[Any] = []
         for name, item, position, old in zip(
             records.names, items, records.positions, records.values, strict=True
         ):
@@ -257,7 +262,8 @@ def load(
     if plan is not None:
         if loader.checkpoint.format == "eqx":
             raise loader.refuse(
-                "an .eqx file has no names for a plan to use. Load it into its own model, then use plan.apply."
+                "an .eqx file has no names for a plan to use. Load it into its own model, then "
+                "use plan.apply."
             )
         loader.checkpoint = loader.through(plan if isinstance(plan, Plan) else Plan.load(plan))
     result: Any = loader.checkpoint

@@ -118,6 +118,7 @@ def _best_prefix(
     if others and rank(others[0]) == rank(best):
         raise BridgeValueError(
             f"{checkpoint.name} holds the model's {collection} more than once, under "
-            f"{listing('.'.join(p) for p in (best, others[0]))}. Choose with bridge.load(path) and set_arrays."
+            f"{listing('.'.join(p) for p in (best, others[0]))}. Choose with bridge.load(path) "
+            "and set_arrays."
         )
     return best

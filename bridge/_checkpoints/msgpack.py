@@ -107,21 +107,20 @@ def _joined(record: dict[str, Any]) -> Stored:
     shape, chunks = (
         [record[part][str(i)] for i in range(len(record[part]))] for part in ("shape", "chunks")
     )
-    whole = Stored((), checked_shape(shape), chunks[0].dtype, lambda index: read(index))
-    if sum(chunk.nbytes for chunk in chunks) != whole.nbytes or any(
-        c.dtype != whole.dtype or len(c.shape) != 1 for c in chunks
-    ):
+    shape, dtype = list(checked_shape(shape)), chunks[0].dtype
+    is_flat = all(chunk.dtype == dtype and len(chunk.shape) == 1 for chunk in chunks)
+    if not is_flat or sum(chunk.shape[0] for chunk in chunks) != math.prod(shape):
         raise ValueError("the chunks of an array do not add up to its shape")
 
     def read(index: Index) -> np.ndarray:
-        flat, at = aligned_empty([math.prod(shape)], whole.dtype), 0
+        flat, at = aligned_empty([math.prod(shape)], dtype), 0
         for chunk in chunks:
             for start in range(0, chunk.shape[0], 2**22):
                 piece = chunk.read((slice(start, start + 2**22),))
                 flat[at : (at := at + len(piece))] = piece
         return flat.reshape(shape)[index or ...]
 
-    return whole
+    return Stored((), tuple(shape), dtype, read)
 
 
 def _leaves(tree: Any, keys: Keys) -> Iterator[Stored]:

@@ -110,7 +110,8 @@ def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, source: Source) -> 
         start = member.tell()
     if start + math.prod(shape) * dtype.itemsize != info.file_size:
         raise ValueError(
-            f"{info.filename} has {info.file_size - start:,} bytes, which is not {dtype}{list(shape)}"
+            f"{info.filename} has {info.file_size - start:,} bytes, which is not "
+            f"{dtype}{list(shape)}"
         )
 
     def read(index: Index) -> np.ndarray:

@@ -106,7 +106,8 @@ def _read_item(folder: pathlib.Path, prefix: Keys) -> list[Stored]:
         if value["value_type"] in _ARRAYS:
             if value.get("skip_deserialize"):
                 raise ValueError(
-                    "it has arrays in Orbax's old aggregate file; restore it with Orbax and save it again"
+                    "it has arrays in Orbax's old aggregate file; restore it with Orbax and save "
+                    "it again"
                 )
             opening[keys] = _open(folder, ".".join(keys), index)
     found = []
@@ -127,14 +128,14 @@ def read(folder: pathlib.Path) -> list[Stored]:
 
 def _exchange(new: pathlib.Path, old: pathlib.Path) -> None:
     """Swap two directories in one step, where the system can."""
-    library = ctypes.CDLL(None) if sys.platform in ("linux", "darwin") else None
+    library: Any = ctypes.CDLL(None) if sys.platform in ("linux", "darwin") else None
     names, here, swap = (os.fsencode(new), os.fsencode(old)), -100, 2
     if (
         hasattr(library, "renameat2")
         and library.renameat2(here, names[0], here, names[1], swap) == 0
-    ):  # type: ignore[union-attr]
+    ):
         return
-    if hasattr(library, "renamex_np") and library.renamex_np(*names, swap) == 0:  # type: ignore[union-attr]
+    if hasattr(library, "renamex_np") and library.renamex_np(*names, swap) == 0:
         return
     aside = old.with_name(f"{old.name}.previous-{os.getpid()}")
     old.rename(aside)

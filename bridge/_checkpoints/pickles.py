@@ -37,7 +37,10 @@ _NUMPY = (
 _JAX_ARRAYS = ("_reconstruct_array", "reconstruct_device_array")
 _MAPPINGS = ("FlatMapping", "FlatMap", "frozendict", "FrozenDict", "OrderedDict", "State")
 _FIELDS = {"ScaleByAdamState": ("count", "mu", "nu"), "TraceState": ("trace",)}
-TORCH = "it is a PyTorch checkpoint; use the model's safetensors file, or save one with safetensors.torch.save_file"
+TORCH = (
+    "it is a PyTorch checkpoint; use the model's safetensors file, or save one with "
+    "safetensors.torch.save_file"
+)
 
 
 class _Global(NamedTuple):

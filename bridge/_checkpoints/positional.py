@@ -26,6 +26,7 @@ class Records:
         self.model = model
         tags = [spec_of(array) for array in model._arrays]
         position = {id(tag): i for i, tag in enumerate(tags)}
+        self._treedef: Any
         keyed, self._treedef = jax.tree_util.tree_flatten_with_path(
             Model(model._structure, tags).unwrap()
         )
@@ -66,7 +67,8 @@ class Records:
             entries, _, static = structure.backend.split(*held)
             if len(entries) != len(arrays):
                 raise BridgeValueError(
-                    "The file's settings differ from the model's, and loading them would undo a tie."
+                    "The file's settings differ from the model's, and loading them would undo a "
+                    "tie."
                 )
             structure = make_structure(structure.backend, static, entries, structure.options)
         model = Model(structure, arrays)

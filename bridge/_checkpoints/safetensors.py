@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import pathlib
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from bridge._checkpoints import metadata
 from bridge._checkpoints.stored import Source, Stored, bytes_of, check_count, dtype_named, reading
@@ -86,7 +86,8 @@ def write(file: BinaryIO, items: dict[str, Stored]) -> None:
         for n, item in items.items()
     }
     order = sorted(plain, key=lambda name: -plain[name].dtype.itemsize)  # Keeps each one aligned.
-    header, end = dict.fromkeys(items, {}), 0  # noqa: RUF024
+    header: dict[str, Any] = dict.fromkeys(items)
+    end = 0
     for name in order:
         item = plain[name]
         header[name] = {

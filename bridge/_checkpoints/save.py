@@ -92,7 +92,8 @@ def _items(source: Any, format: str) -> tuple[dict[str, Stored], dict[str, Any]]
     if isinstance(source, Checkpoint):
         if format == "eqx" and source.format != "eqx":
             raise BridgeValueError(
-                "An .eqx file has no names, only a model's order. Load into the model, and save that."
+                "An .eqx file has no names, only a model's order. Load into the model, and save "
+                "that."
             )
         numeric = {
             n: item

@@ -138,7 +138,8 @@ class Source:
     def _require(self, offset: int, count: int) -> None:
         if not 0 <= count <= self.size - offset:
             raise ValueError(
-                f"it is truncated: {count:,} bytes are claimed at byte {offset:,}, but it has {self.size:,}"
+                f"it is truncated: {count:,} bytes are claimed at byte {offset:,}, but it has "
+                f"{self.size:,}"
             )
 
     def read(self, count: int) -> bytes:

@@ -162,7 +162,10 @@ def diff(options: Namespace) -> Result:
         *((p, "extra: only in B") for p in extra),
     ]
     rows += [(path, f"changed: {change}") for path, change in changed.items()]
-    total = f"{len(paired) - len(changed)} equal, {len(changed)} changed, {len(missing)} missing, {len(extra)} extra"
+    total = (
+        f"{len(paired) - len(changed)} equal, {len(changed)} changed, {len(missing)} missing, "
+        f"{len(extra)} extra"
+    )
     text = f"{text_table(('path', 'difference'), rows)}\n{total}" if rows else total
     return Result(
         text,

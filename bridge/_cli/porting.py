@@ -58,7 +58,7 @@ def _arguments(text: str, rng: np.random.Generator) -> list[Any]:
     # Every table has rows 0 and 1, and a mask of all True hides nothing.
     return [
         jnp.asarray(
-            np.ones(shape, bool) if dtype == bool else rng.integers(0, 2, shape).astype(dtype)
+            np.ones(shape, bool) if dtype.kind == "b" else rng.integers(0, 2, shape).astype(dtype)
         )
     ]
 

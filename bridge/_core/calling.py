@@ -103,6 +103,7 @@ def _run_batched(structure: Structure, arrays: Sequence[Any], call: Call) -> Res
             f"in_axes has {len(per_argument)} entries, but the call has {len(call.args)} "
             "positional arguments. Give one entry for each, or a single axis."
         )
+    treedef: Any
     leaves, treedef = jax.tree.flatten(call.args)
     spread = jax.tree.broadcast(tuple(per_argument), call.args, is_leaf=lambda x: x is None)
     axes = treedef.flatten_up_to(spread)
@@ -114,7 +115,7 @@ def _run_batched(structure: Structure, arrays: Sequence[Any], call: Call) -> Res
             f"{listing(describe(leaves[i]) for i in mapped)}. Pass shared arrays by keyword, or "
             "give them None in in_axes."
         )
-    (size,) = sizes
+    size: Any = sizes.pop()
     keys = jax.tree.map(lambda key: jax.random.split(key, size), call.key)
     inner: list[Result] = []
     outside = current_trace()
@@ -274,7 +275,8 @@ def _check_callable(structure: Structure, arrays: Sequence[Any], key: Any) -> No
         if not (is_key(each) or (is_array(each) and each.dtype == jnp.uint32 and each.ndim)):
             raise BridgeTypeError(
                 f"key= takes a JAX random key or a dict of them, not {describe(each)}. Use "
-                "jax.random.key(seed); for a model's own `key` argument, use model.partial(key=...)."
+                "jax.random.key(seed); for a model's own `key` argument, use "
+                "model.partial(key=...)."
             )
     if abstract := [i for i, array in enumerate(arrays) if is_abstract(array)]:
         names = listing(structure.layout.names[i] for i in abstract)

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.experimental.shard_alike import shard_alike
 
 from bridge._core.errors import BridgeTypeError, listing
-from bridge._core.leaves import is_inexact
+from bridge._core.leaves import is_inexact, is_traced
 from bridge._core.model import Model
 from bridge._core.select import Collections, Selector, select
 from bridge._core.tree import Walker
@@ -26,6 +27,20 @@ def _mutable_models(obj: Any) -> list[tuple[Any, Any]]:
             return [(viewed._structure.backend, obj)]
         walker.walk(obj)
     return walker.embedded
+
+
+def _sharded_like(gradient: Any, weight: Any) -> Any:
+    """On automatic mesh axes, the compiler would otherwise choose the gradient's sharding."""
+    if not isinstance(weight, jax.Array):
+        return gradient
+    mesh = jax.typeof(weight).sharding.mesh
+    if not any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+        return gradient
+    if is_traced(weight):
+        return shard_alike(gradient, weight)[0]
+    if is_traced(gradient):
+        return jax.lax.with_sharding_constraint(gradient, weight.sharding)
+    return jax.device_put(gradient, weight.sharding)
 
 
 def value_and_grad(
@@ -73,7 +88,10 @@ def value_and_grad(
         )
         for (backend, old), new in zip(mutable, after, strict=True):
             backend._write_back(old, new.unwrap())
-        by_path = {layout.names[i]: g for i, g in zip(chosen, gradients, strict=True)}
+        by_path = {
+            layout.names[i]: _sharded_like(g, arrays[i])
+            for i, g in zip(chosen, gradients, strict=True)
+        }
         return ((value, aux) if has_aux else value), by_path
 
     return differentiated

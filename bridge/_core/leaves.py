@@ -63,7 +63,7 @@ def placement_of(value: Any) -> jax.sharding.Sharding | None:
         sharding = value.sharding
         mesh = getattr(sharding, "mesh", None)
         if isinstance(mesh, jax.sharding.AbstractMesh):
-            active = jax.sharding.get_mesh() if hasattr(jax.sharding, "get_mesh") else None
+            active: Any = jax.sharding.get_mesh() if hasattr(jax.sharding, "get_mesh") else None
             usable = active is not None and not active.empty and active.shape == mesh.shape
             return jax.sharding.NamedSharding(active, sharding.spec) if usable else None
         return sharding

@@ -47,7 +47,7 @@ def _own_spec(entry: Entry, active_rules: Sequence[tuple[str, Any]]) -> Partitio
     )
 
 
-def _checked(name: str, shape: tuple[int, ...], spec: PartitionSpec, mesh: Mesh) -> NamedSharding:
+def _checked(name: str, shape: tuple[int, ...], spec: PartitionSpec, mesh: Any) -> NamedSharding:
     if len(spec) > len(shape):
         raise BridgeValueError(
             f"{name!r} has shape {shape}, but its spec {spec} has {len(spec)} axes. Give it a "

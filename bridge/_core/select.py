@@ -102,7 +102,8 @@ def collection_names(collection: str | Iterable[str]) -> list[str]:
     names = [collection] if isinstance(collection, str | type) else list(collection)
     if not all(isinstance(name, str) for name in names):
         raise BridgeTypeError(
-            f"A collection is named by a string, not {collection!r}. To select by class, use where=."
+            f"A collection is named by a string, not {collection!r}. To select by class, use "
+            "where=."
         )
     return [collection_name(name) for name in names]
 

@@ -59,7 +59,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     return found
 
 
-def _fingerprint(value: Any, by_equality: bool) -> Hashable:
+def _fingerprint(value: Any, by_equality: bool) -> Any:
     kind = type(value)
     if kind in _OWN_KEY:
         return value

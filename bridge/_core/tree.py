@@ -91,7 +91,7 @@ class Walker:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.arrays: list[Any] = []
-        self.key: list[Hashable] = []
+        self.key: list[Any] = []
         self.embedded: list[tuple[Backend, Any]] = []
         self.notes: dict[str, Any] = {}  # For one backend's rules to share what they find.
         self._open: dict[int, Keys] = {}

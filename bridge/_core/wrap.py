@@ -92,8 +92,9 @@ class Guest(Keyed):
         """The original kind of model, with the host's arrays."""
         if missing := [self.names[i] for i in self.stored if arrays.get(i) is None]:
             raise BridgeValueError(
-                f"The host lacks the wrapped model's {listing(missing)}. A wrapper never falls back "
-                "on initial values: give it every collection, as it was when it was initialised."
+                f"The host lacks the wrapped model's {listing(missing)}. A wrapper never falls "
+                "back on initial values: give it every collection, as it was when it was "
+                "initialised."
             )
         streams = {i: _placeholder(array) for i, array in self._streams.items()}
         complete = {**streams, **arrays}
@@ -141,8 +142,9 @@ class Guest(Keyed):
         if result.structure is not structure:
             added = [name for name in result.structure.layout.names if name not in self.names]
             raise BridgeValueError(
-                f"The call changed what the wrapped model holds ({listing(added or ['an attribute'])}), "
-                "which its host cannot store. Call `_, model = model.apply(...)` once before wrapping."
+                "The call changed what the wrapped model holds "
+                f"({listing(added or ['an attribute'])}), which its host cannot store. Call `_, "
+                "model = model.apply(...)` once before wrapping."
             )
         if dropped:
             collections = {self.entries[self.names.index(name)].collection for name in dropped}

@@ -61,8 +61,9 @@ def invert(plan: Plan) -> Plan:
             if s["op"] not in {*recipes.MOVES, "scale", "shift"}
         ]:
             raise BridgeValueError(
-                f"The plan cannot be inverted: {name!r} is made from {listing(recipes.sources_of(steps))} "
-                f"by {lossy[0]}, which loses information. Port in the other direction instead."
+                f"The plan cannot be inverted: {name!r} is made from "
+                f"{listing(recipes.sources_of(steps))} by {lossy[0]}, which loses information. "
+                "Port in the other direction instead."
             )
         for source in recipes.sources_of(steps):
             readers[source].append(name)

@@ -87,8 +87,8 @@ def port_state(plan: Plan, opt_state: Any) -> Any:
                 result[name] = jnp.asarray(value.astype(like.dtype))
             elif missing != needed:
                 raise BridgeValueError(
-                    f"{name!r} joins arrays of which the optimizer's {field} lacks {listing(missing)}. "
-                    "Weights that are fused must be in one group."
+                    f"{name!r} joins arrays of which the optimizer's {field} lacks "
+                    f"{listing(missing)}. Weights that are fused must be in one group."
                 )
             elif masks:
                 result[name] = masks[0]

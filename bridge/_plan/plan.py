@@ -179,7 +179,8 @@ class Plan:
 
         sources = [f"{json.dumps(n)}: {json.dumps(s._asdict())}" for n, s in self._sources.items()]
         targets = [
-            f'{json.dumps(name)}: {json.dumps(self._targets[name]._asdict())[:-1]}, "steps": {recipe(steps, 2)}}}'
+            f'{json.dumps(name)}: {json.dumps(self._targets[name]._asdict())[:-1]}, "steps": '
+            f"{recipe(steps, 2)}}}"
             for name, steps in self._steps.items()
         ]
         required = [

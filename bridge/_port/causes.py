@@ -204,14 +204,16 @@ def explain(source: Sequence[Node], target: Sequence[Node], is_recurrent: bool) 
         )
     if a and b and "pooling" in (_window(a) or ""):
         return Difference(
-            "another pooling: the windows are alike, but not their axes or whether padded cells count",
+            "another pooling: the windows are alike, but not their axes or whether padded cells "
+            "count",
             a,
             b,
         )
     if is_recurrent:
         return Difference(
-            "another recurrent cell: its gates are applied differently. A GRU that resets the state "
-            "before its matrix, as Haiku's does, is not the function that the others compute",
+            "another recurrent cell: its gates are applied differently. A GRU that resets the "
+            "state before its matrix, as Haiku's does, is not the function that the others "
+            "compute",
             None,
             None,
         )
@@ -222,7 +224,8 @@ def explain(source: Sequence[Node], target: Sequence[Node], is_recurrent: bool) 
     ]
     if own == ["none", "none"]:
         return Difference(
-            "the same operations give other values: weights, axes, a mask or a constant array differ",
+            "the same operations give other values: weights, axes, a mask or a constant array "
+            "differ",
             None,
             None,
         )

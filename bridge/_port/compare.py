@@ -117,9 +117,13 @@ def _compare_dropout(pair: Pair, source: Machine, target: Machine, masks: Any) -
     sizes = [sum(node.size for rate, node in side if rate > 0) for side in masks]
     if rates[0] != rates[1] or sizes[0] != sizes[1]:
         cause = (
-            f"another dropout rate: {listing(rates[0])} in the source, {listing(rates[1])} in the target"
+            f"another dropout rate: {listing(rates[0])} in the source, {listing(rates[1])} in the "
+            "target"
             if rates[0] != rates[1]
-            else f"another dropout: {sizes[0]} independent draws in the source, {sizes[1]} in the target"
+            else (
+                f"another dropout: {sizes[0]} independent draws in the source, {sizes[1]} in the "
+                "target"
+            )
         )
         nodes = [
             next(
@@ -131,9 +135,7 @@ def _compare_dropout(pair: Pair, source: Machine, target: Machine, masks: Any) -
         pair.report.first_divergence = located(Difference(cause, *nodes), source, target)
     for _, node in (*masks[0], *masks[1]):
         node.value = np.ones(node.shape, bool)
-    theirs, ours = (
-        {n: m.value(node) for n, node in m.graph.outputs.items()} for m in (source, target)
-    )
+    theirs, ours = source.outputs(), target.outputs()
     pair.report.checks.append(
         Check(
             "outputs in train, all units kept",
@@ -249,7 +251,10 @@ def _compare_gradients(pair: Pair, reporting: Pair, example: Any) -> None:
             key=key,
         ).plan
     except PortError as error:
-        cause = f"the weights cannot be paired, so neither can their gradients: {error.report.first_divergence}"
+        cause = (
+            "the weights cannot be paired, so neither can their gradients: "
+            f"{error.report.first_divergence}"
+        )
         report.first_divergence = Divergence(cause)
         return
     given = {
@@ -288,5 +293,8 @@ def _compare_gradients(pair: Pair, reporting: Pair, example: Any) -> None:
             (name for name, steps in plan._steps.items() if worst in recipes.sources_of(steps)),
             None,
         )
-        cause = "the outputs agree but the gradients do not: look for stop_gradient or a custom derivative"
+        cause = (
+            "the outputs agree but the gradients do not: look for stop_gradient or a custom "
+            "derivative"
+        )
         report.first_divergence = Divergence(cause, twin, None, worst, None)

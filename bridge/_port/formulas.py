@@ -1,4 +1,4 @@
-"""Matrices that are computed from weights before use: normalised, masked, or with a low-rank term."""
+"""Matrices that are computed from weights before use, such as normalised or low-rank ones."""
 
 from __future__ import annotations
 
@@ -105,7 +105,8 @@ def as_steps(machine: Machine, node: Node) -> Steps:
     elif op == "dot_general":
         return [{"op": "einsum", "subscripts": _subscripts(node), "inputs": inputs}]
     raise Unsupported(
-        f"the source computes a matrix with {op}, which a plan cannot express; compute it the same way in the target"
+        f"the source computes a matrix with {op}, which a plan cannot express; compute it the "
+        "same way in the target"
     )
 
 

@@ -91,7 +91,7 @@ def _convolve(p: Params, x: Any, kernel: Any) -> Any:
     kernel = kernel.transpose(kernel_spec)
     reach = [(k - 1) * d + 1 for k, d in zip(kernel.shape[2:], p["rhs_dilation"], strict=True)]
     steps = (*p["window_strides"], *p["rhs_dilation"])
-    windows = np.lib.stride_tricks.sliding_window_view(x, reach, tuple(range(2, 2 + rank)))
+    windows: Any = np.lib.stride_tricks.sliding_window_view(x, reach, tuple(range(2, 2 + rank)))
     windows = windows[(..., *(slice(None, None, step) for step in steps))]
     patches = grouped(windows, [0, *range(2 + rank, 2 + 2 * rank)], range(1, 2 + rank))
     out = kernel.reshape(groups, len(kernel) // groups, -1) @ patches.reshape(
@@ -161,7 +161,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "reduce_min": lambda p, x: x.min(tuple(p["axes"])),
 }
 _UNARY = {
-    **{name: getattr(np, name) for name in "exp log log1p expm1 tanh sin cos sqrt abs".split()},  # noqa: SIM905
+    **{name: getattr(np, name) for name in ("exp log log1p expm1 tanh sin cos sqrt abs").split()},  # noqa: SIM905
     **{"square": np.square, "sign": np.sign, "neg": np.negative, "not": np.invert},
     **{"erf": special.erf, "erfc": special.erfc, "logistic": special.expit},
     **{"rsqrt": lambda x: 1 / np.sqrt(x), "is_finite": np.isfinite, "floor": np.floor},

@@ -150,6 +150,9 @@ class Machine:
         self._values.trim(64)
         return result
 
+    def outputs(self) -> dict[str, Any]:
+        return {name: self.value(node) for name, node in self.graph.outputs.items()}
+
     def invalidate(self, changed: Iterable[Node]) -> None:
         """Forget the values of `changed`, and of all that was computed from them."""
         pending = list(changed)

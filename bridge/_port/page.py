@@ -48,9 +48,13 @@ def _plot(layers: list[Layer], tolerance: float) -> str:
             f"<title>{escape(layer.target)}: {layer.error:.1e}</title></circle>"
         )
     parts.append(
-        f'<text x="{_LEFT}" y="{_HEIGHT + 34}">Layers in order of execution. Point at one for its path.</text>'
+        f'<text x="{_LEFT}" y="{_HEIGHT + 34}">Layers in order of execution. Point at one for its '
+        "path.</text>"
     )
-    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT + 40}" role="img" aria-label="Relative error by layer">{"".join(parts)}</svg>'
+    return (
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT + 40}" role="img" aria-label="Relative error by '
+        f'layer">{"".join(parts)}</svg>'
+    )
 
 
 def as_page(report: Report) -> str:

@@ -140,7 +140,7 @@ class _Attempt:
         return Side(graph, model.paths(), model._layout.entries)
 
     def _pair_integers(self) -> dict[str, str]:
-        """Integer and boolean arrays that the output reads pair up by hint, or by a unique shape."""
+        """Integer arrays that the output reads pair up by hint, or by a unique shape."""
         groups: dict[Any, tuple[list[str], list[str]]] = {}
         for number, (side, model) in enumerate(
             ((self.source, self.pair.source), (self.target, self.pair.target))
@@ -217,10 +217,16 @@ class _Attempt:
             names = listing(
                 dict.fromkeys(self.target.name_of(self.target.units[i]) for i in homeless), 4
             )
-            cause = f"nothing at this depth of the source fits {names}: a missing layer, or one of another size, tie or wiring"
+            cause = (
+                f"nothing at this depth of the source fits {names}: a missing layer, or one of "
+                "another size, tie or wiring"
+            )
             divergence = dataclasses.replace(divergence, cause=f"{cause} ({divergence.cause})")
         if self.spent:
-            cause = f"the search ran out of its budget of {search.budget} tries; hints= narrows it. So far: {divergence.cause}"
+            cause = (
+                f"the search ran out of its budget of {search.budget} tries; hints= narrows it. "
+                f"So far: {divergence.cause}"
+            )
             divergence = dataclasses.replace(divergence, cause=cause)
         self._refuse(
             divergence,
@@ -233,7 +239,8 @@ class _Attempt:
 
     def _undetermined(self) -> list[str]:
         """Units that the example reaches but does not depend on, so that any choice passes."""
-        ends, found = list(self.target.graph.outputs.values()), []
+        ends = list(self.target.graph.outputs.values())
+        found: list[str] = []
         for decision in self.search.decisions:
             inert = [
                 n for n in decision.inert if not self.search.matters(n, decision.choices[n], ends)
@@ -272,12 +279,16 @@ class _Attempt:
         if report.first_divergence is not None:
             self._refuse(report.first_divergence, plan)
         if undetermined:
-            cause = f"the output does not depend on {listing(undetermined)} for this example, so their place cannot be told. Give a longer or more varied example, or hints="
+            cause = (
+                f"the output does not depend on {listing(undetermined)} for this example, so "
+                "their place cannot be told. Give a longer or more varied example, or hints="
+            )
             self._refuse(Divergence(cause, undetermined[0]), plan)
         if (leftovers := self._leftovers(derived)) or derived.problems:
             cause = "; ".join(derived.problems) or (
-                "some parameters have no counterpart. A layer is missing or of another size, or the "
-                "example never reaches them: then name each pair, as hints={target_path: source_path}"
+                "some parameters have no counterpart. A layer is missing or of another size, or "
+                "the example never reaches them: then name each pair, as "
+                "hints={target_path: source_path}"
             )
             self._refuse(Divergence(f"{cause}. {'. '.join(leftovers)}"), plan)
         self._note_one_sided(derived, plan)
@@ -291,17 +302,22 @@ class _Attempt:
             if (recipes.run(steps, lambda path: to_host(source[path].value), np) != value).any():
                 leaf = self.source.graph.leaves[source._layout.index[name]]
                 use = next(node for node in self.source.machine.nodes if leaf in node.inputs)
-                cause = f"the target has no place for {name}, which is not all {value:g}, so weights would be lost. Add that bias or layer to the target"
+                cause = (
+                    f"the target has no place for {name}, which is not all {value:g}, so weights "
+                    "would be lost. Add that bias or layer to the target"
+                )
                 self._refuse(
                     located(Difference(cause, use, None), self.source.machine, self.target.machine),
                     plan,
                 )
             report.warnings.append(
-                f"The target has no place for {name}. It is all {value:g} and is dropped, but could have changed in training."
+                f"The target has no place for {name}. It is all {value:g} and is dropped, but "
+                "could have changed in training."
             )
         for name in dict.fromkeys(derived.invented):
             report.warnings.append(
-                f"The source has no counterpart for {name}, or for part of it. That is filled so as to have no effect, but can change in training."
+                f"The source has no counterpart for {name}, or for part of it. That is filled so "
+                "as to have no effect, but can change in training."
             )
         kept = [(name, target[name].collection) for name in target if name not in plan._steps]
         if streams := [name for name, collection in kept if collection == "rngs"]:
@@ -310,23 +326,20 @@ class _Attempt:
             )
         if state := [name for name, collection in kept if collection != "rngs"]:
             report.warnings.append(
-                f"This state has no counterpart that the example reaches, and keeps the target's own values: {listing(state)}."
+                "This state has no counterpart that the example reaches, and keeps the target's "
+                f"own values: {listing(state)}."
             )
         if not self.pair.examples.can_vary:
             report.warnings.append(
-                "No new inputs could be made from the example, so it is the only input that was verified."
+                "No new inputs could be made from the example, so it is the only input that was "
+                "verified."
             )
-        pairings = outputs.pair(
-            *(
-                {n: s.machine.value(node) for n, node in s.graph.outputs.items()}
-                for s in (self.target, self.source)
-            ),
-            self.pair.examples.transposed,
-        )
-        for pairing in pairings:
+        ours, theirs = (side.machine.outputs() for side in (self.target, self.source))
+        for pairing in outputs.pair(ours, theirs, self.pair.examples.transposed):
             if list(pairing.axes) != sorted(pairing.axes):
                 report.notes.append(
-                    f"The target's output {pairing.target} is the source's with its axes in the order {pairing.axes}."
+                    f"The target's output {pairing.target} is the source's with its axes in the "
+                    f"order {pairing.axes}."
                 )
 
     def _filled(self, plan: Plan, arrays: list[Any]) -> list[Any]:
@@ -340,7 +353,7 @@ class _Attempt:
                 value if is_key(value) else value.astype(dtype_of(old), copy=False),
             )
             moves = placement_of(value) is not None and (
-                sharding is None or not value.sharding.device_set == sharding.device_set
+                sharding is None or value.sharding.device_set != sharding.device_set
             )
             result[i] = place(to_host(value) if moves and not is_key(value) else value, sharding)
         return [place(concrete(a), placement_of(a)) if is_abstract(a) else a for a in result]
@@ -394,6 +407,7 @@ class _Attempt:
             divergence,
             plan,
             [
-                f"With {check.name}, the relative error is {check.error:.1e}, over the tolerance of {check.tolerance:.1e}."
+                f"With {check.name}, the relative error is {check.error:.1e}, over the tolerance "
+                f"of {check.tolerance:.1e}."
             ],
         )

@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,7 +132,7 @@ class Search:
         }:
             yield from (_Pass(tight, regroup=order) for order in features.regroupings(size, 2))
 
-    def _decide(self, point: Checkpoint) -> Iterator[Decision]:
+    def _decide(self, point: Checkpoint) -> Generator[Decision, None, None]:
         pending = list(bits(self.target.upstream[point.node] & ~self.assigned))
         depth, seen = len(self.decisions), set()
         for rule in self._passes(pending):
@@ -196,8 +196,8 @@ class Search:
         if isinstance(ours, Unit):
             mask = 0
             for site in ours.terms:
-                for other in self.located.get(site) or ():
-                    mask |= self.source.of_site[other]
+                for twin in self.located.get(site) or ():
+                    mask |= self.source.of_site[twin]
             blind = not mask
             others = [
                 (i, u)
@@ -387,13 +387,10 @@ class Search:
     ) -> Iterator[tuple[int, features.Segment, Site, features.Segment]]:
         for i, segment in enumerate(self.target.segments[ours]):
             for site, other in self._by_shape[segment.rows.shape, ours.groups]:
-                if (
-                    self.source.of_site[site] & ~self.used
-                    or len(site.uses) > 1
-                    or site in (self.located.get(ours) or ())
-                ):
-                    if self._is_ready(input_of(site.uses[0])):
-                        yield i, segment, site, other
+                is_open = self.source.of_site[site] & ~self.used or len(site.uses) > 1
+                is_paired = site in (self.located.get(ours) or ())
+                if (is_open or is_paired) and self._is_ready(input_of(site.uses[0])):
+                    yield i, segment, site, other
 
     def _check(
         self, point: Checkpoint, choices: dict[int, Choice], tolerance: float

@@ -64,7 +64,7 @@ def _substituted(steps: Steps, replacements: dict[str, Steps]) -> Steps:
             {**first, "inputs": [_substituted(inner, replacements) for inner in first["inputs"]]},
             *steps[1:],
         ]
-    return [*replacements.get(first.get("path", None), [first]), *steps[1:]]
+    return [*replacements.get(first.get("path", ""), [first]), *steps[1:]]
 
 
 def complete(recipes_by_path: dict[str, Steps], source: Model, target: Model) -> list[str]:
@@ -100,7 +100,8 @@ def complete(recipes_by_path: dict[str, Steps], source: Model, target: Model) ->
                 )
         if ours.first_time is not None:
             notes.append(
-                "The target normalises with its running statistics in training too, so it can equal a model that uses batch statistics in eval only."
+                "The target normalises with its running statistics in training too, so it can "
+                "equal a model that uses batch statistics in eval only."
             )
         if ours.counter is None or ours.hidden is None:
             continue
@@ -123,7 +124,8 @@ def complete(recipes_by_path: dict[str, Steps], source: Model, target: Model) ->
         for name, s in theirs.items()
     ):
         notes.append(
-            "The source corrects its running statistics for the few updates that they have had, and "
-            "the target does not. They are equal now, and drift apart a little in further training."
+            "The source corrects its running statistics for the few updates that they have had, "
+            "and the target does not. They are equal now, and drift apart a little in further "
+            "training."
         )
     return list(dict.fromkeys(notes))

@@ -152,7 +152,7 @@ class _Flow:
             self.sums.append((node, labels))
         return True
 
-    def _end(self, node: Node, labelled: list[Node]) -> None:
+    def _end(self, node: Node, labelled: list[Node]) -> np.ndarray | None:
         for each in labelled:
             labels, side = self._labels[each], node.inputs.index(each)
             self.marks.append(self._present(labels))
@@ -171,6 +171,7 @@ class _Flow:
             first = np.full(self.site.columns + 1, -1)
             first[rows[::-1]] = np.arange(len(rows))[::-1, None]
             self.rank = np.where(self.rank < 0, first[:-1], self.rank)
+        return None
 
 
 def by_column(labels: np.ndarray, values: np.ndarray, columns: int) -> np.ndarray | None:

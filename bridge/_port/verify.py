@@ -87,7 +87,8 @@ class Pair:
         graph = Graph(self.functions[side], given, weights, self.key)
         if not graph.outputs:
             raise BridgeValueError(
-                f"The {('source', 'target')[side]} returns no array, so there is nothing to compare."
+                f"The {('source', 'target')[side]} returns no array, so there is nothing to "
+                "compare."
             )
         self.precision = max(self.precision, 2.0**-8 * graph.low_precision)
         return graph

@@ -59,7 +59,7 @@ def _own_gradients(example: Example, weights: Any, train: bool) -> list[Any]:
 
     def loss(floats: list[Any]) -> Any:
         remaining = iter(floats)
-        tree = treedef.unflatten(next(remaining) if _is_float(x) else x for x in leaves)
+        tree = jax.tree.unflatten(treedef, [next(remaining) if _is_float(x) else x for x in leaves])
         return loss_of(example.run(tree, example.x, train)[0])
 
     return list(jax.jit(jax.grad(loss))([leaf for leaf in leaves if _is_float(leaf)]))
@@ -70,7 +70,8 @@ def round_trip(specimen: Specimen) -> None:
         example = make()
         model = example.model()
         require(model.backend == specimen.backend, f"The view's backend is {model.backend}.")
-        back, structure = model.unwrap(), jax.tree.structure
+        back = model.unwrap()
+        structure: Any = jax.tree.structure
         require(structure(back) == structure(example.weights), "unwrap changed the tree.")
         pairs = zip(arrays_in(back), arrays_in(example.weights), strict=True)
         require(all(a is b for a, b in pairs), "unwrap copied or moved an array.")
@@ -254,7 +255,10 @@ FEATURES: dict[str, Callable[[Specimen], None]] = {
     },
     **{f".{suffix}": partial(checkpoint, suffix) for suffix in FORMATS},
 }
-CASES = {**FEATURES, **{f"in {host}": partial(wrapped, host) for host in HOSTS}}
+CASES: dict[str, Callable[[Specimen], None]] = {
+    **FEATURES,
+    **{f"in {host}": partial(wrapped, host) for host in HOSTS},
+}
 
 
 class Conformance:

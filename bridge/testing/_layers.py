@@ -248,7 +248,7 @@ def cell(kind: str, source: str, target: str) -> str:
         )
         if cause is None and not differs:
             shown = {
-                "padding": {0: "VALID"}.get(theirs.get("padding"), "SAME"),
+                "padding": _padding(theirs),
                 **{n: v for n, v in theirs.items() if n != "padding"},
             }
             return "ports with " + ", ".join(f"{name}={shown[name]}" for name in changed)

@@ -160,7 +160,9 @@ class HaikuBackend(Backend):
         state = {e.path for e in model._layout.entries if e.collection != "params"}
         names = ("average", "hidden", "counter")
         return [
-            RunningStatistic(*(write((*path[:-1], name)) for name in names))
+            RunningStatistic(
+                write(path), write((*path[:-1], "hidden")), write((*path[:-1], "counter"))
+            )
             for path in sorted(state, key=write)
             if path[-1] == "average" and all((*path[:-1], name) in state for name in names)
         ]

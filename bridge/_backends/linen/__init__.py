@@ -113,7 +113,8 @@ def check_variables(variables: Any) -> None:
     ):
         raise BridgeTypeError(
             "Linen variables map each collection to a dict, as module.init returns them, but got "
-            f'a {type(variables).__name__} that does not. For bare params, pass {{"params": params}}.'
+            f"a {type(variables).__name__} that does not. For bare params, pass "
+            '{"params": params}.'
         )
 
 

@@ -13,7 +13,7 @@ from bridge._core.errors import BridgeTypeError
 from bridge._core.path import Keys, as_key
 from bridge._core.static import ATOMS, fingerprint, snapshot
 
-_GRAPH_MODE = {"graph": True} if "graph" in inspect.signature(nnx.flatten).parameters else {}
+_GRAPH_MODE: Any = {"graph": True} if "graph" in inspect.signature(nnx.flatten).parameters else {}
 _DATA_FLAGS = "_pytree__nodes"
 
 
@@ -45,7 +45,7 @@ def summarise(graphdef: Any) -> tuple[list[Hashable], bool, bool]:
 
     NNX's own equality takes 1 for True, and fails on lists and arrays.
     """
-    key: list[Hashable] = []
+    key: list[Any] = []
     mutable = shared = False
     known: dict[int, Hashable] = {}
     for name, attribute in graphdef.attributes:

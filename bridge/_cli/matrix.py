@@ -1,0 +1,77 @@
+"""`bridge matrix`."""
+
+from __future__ import annotations
+
+import contextlib
+import pathlib
+import warnings
+from argparse import Namespace
+
+import jax
+
+from bridge._cli.main import Result, check_free
+from bridge._core.errors import BridgeValueError, listing, printable
+from bridge._core.files import explaining, write_text
+from bridge._core.table import text_table
+from bridge.testing import _matrix
+
+
+def _recorded(path: str) -> _matrix.Cells:
+    with explaining("read", path):
+        data = pathlib.Path(path).read_bytes()
+    is_wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+    if not (
+        cells := _matrix.cells_in(data.decode("utf-16" if is_wide else "utf-8-sig", "replace"))
+    ):
+        raise BridgeValueError(
+            f"{printable(path)} holds no matrix. Write one with `bridge matrix`."
+        )
+    return cells
+
+
+def matrix(options: Namespace) -> Result:
+    if unknown := set(options.only or ()).difference(_matrix.row_names()):
+        raise BridgeValueError(
+            f"There is no row {listing(unknown)}. There are: {listing(_matrix.row_names(), 99)}."
+        )
+    recorded = _recorded(options.check) if options.check else {}
+    check_free([None if options.check else options.output], options.force)
+    with contextlib.suppress(RuntimeError):  # JAX has started already, with the devices it has.
+        jax.config.update("jax_num_cpu_devices", 4)
+    with warnings.catch_warnings(action="ignore"):
+        text = _matrix.run(options.only)
+    found = _matrix.cells_in(text)
+    data = {
+        "cells": [
+            {"table": t, "row": r, "column": c, "result": value}
+            for (t, r, c), value in found.items()
+        ]
+    }
+    if not options.check:
+        write_text(options.output, text)
+        failures = sum(
+            v.startswith(_matrix.FAILS)
+            for (table, _, _), v in found.items()
+            if "other" not in table
+        )
+        return Result(
+            f"Wrote {len(found)} results to {printable(options.output)}; {failures} fail.",
+            data,
+            int(failures > 0),
+        )
+    places = [
+        place for place in {**recorded, **found} if not options.only or place[1] in options.only
+    ]
+    rows = [
+        (*place, recorded.get(place, "absent"), found.get(place, "absent"))
+        for place in places
+        if recorded.get(place) != found.get(place)
+    ]
+    table = (
+        text_table(("table", "row", "column", "in the file", "now"), rows) + "\n" if rows else ""
+    )
+    return Result(
+        f"{table}{len(rows)} of {len(places)} results differ.",
+        {**data, "differences": rows},
+        int(bool(rows)),
+    )

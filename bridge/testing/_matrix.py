@@ -1,0 +1,173 @@
+"""The compatibility matrix: every cell is the result of running its case."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import itertools
+import platform
+import re
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import NamedTuple
+
+import jax
+
+from bridge._core.errors import BridgeImportError, printable
+from bridge._core.progress import Progress
+from bridge.testing import _layers, _peers
+from bridge.testing._built_in import SPECIMENS
+from bridge.testing._conformance import FEATURES, NotApplicable, NotInstalled, wrapped
+
+FRAMEWORKS = ("haiku", "linen", "nnx", "equinox")
+_DIRECTIONS = list(itertools.permutations(FRAMEWORKS, 2))
+_PACKAGES = ("jax-bridge", "jax", "flax", "dm-haiku", "equinox", "orbax-checkpoint")
+FAILS = "FAILS"
+Cells = dict[tuple[str, str, str], str]  # By table, row and column.
+
+
+class Table(NamedTuple):
+    title: str
+    about: str
+    header: tuple[str, ...]
+    rows: list[tuple[str, list[Callable[[], str | list[str]]]]]
+
+
+def _passes(case: Callable[[], None]) -> str:
+    case()
+    return "passes"
+
+
+def _outcome(run: Callable[[], str | list[str]]) -> list[str]:
+    try:
+        with jax.default_matmul_precision("highest"):
+            result = run()
+    except NotApplicable:
+        result = "n/a"
+    except (NotInstalled, BridgeImportError, ModuleNotFoundError) as error:
+        result = f"not run: {getattr(error, 'name', None) or str(error).split(',')[0]}"
+    except Exception as error:
+        result = f"{FAILS}: {type(error).__name__}"
+    return [result] if isinstance(result, str) else result
+
+
+def _tables() -> list[Table]:
+    features = Table(
+        "Features",
+        "The conformance cases, against each framework's own results. n/a: it has no such thing "
+        "to test.",
+        ("case", *SPECIMENS),
+        [
+            (name, [partial(_passes, partial(case, s)) for s in SPECIMENS.values()])
+            for name, case in FEATURES.items()
+        ],
+    )
+    wrapping = Table(
+        "Wrapping",
+        "A model with BatchNorm, inside a host. `one step` compares a training call's output and "
+        "statistics. The next two columns show what happens when weights are missing, and when a "
+        "call has nowhere to put its state. `training` is three steps with the host's own tools, "
+        "and dropout by seed.",
+        ("guest in host", "one step", "missing weights", "dropped state", "training"),
+        [],
+    )
+    for guest, host in _DIRECTIONS:
+        training = partial(_passes, partial(wrapped, host, SPECIMENS[guest]))
+        wrapping.rows.append(
+            (f"{guest} in {host}", [partial(_peers.behaviours, guest, host, False), training])
+        )
+    peers = Table(
+        "Wrapping with other bridges",
+        "The same cases. The other eight directions have no such bridge.",
+        wrapping.header[:-1],
+        [],
+    )
+    for (guest, host), (name, _) in _peers.PEERS.items():
+        peers.rows.append(
+            (f"{guest} in {host}, {name}", [partial(_peers.behaviours, guest, host, True)])
+        )
+    about = (
+        "Each layer with both frameworks' defaults and random non-zero weights, then with the "
+        "target's settings changed. A setting has Flax's name; Equinox spells VALID as 0."
+    )
+    porting = [
+        Table(
+            f"Porting from {source}",
+            about if source == FRAMEWORKS[0] else "",
+            ("layer", *(f"to {target}" for s, target in _DIRECTIONS if s == source)),
+            [
+                (kind, [partial(_layers.cell, kind, s, t) for s, t in _DIRECTIONS if s == source])
+                for kind in _layers.LAYERS
+            ],
+        )
+        for source in FRAMEWORKS
+    ]
+    return [features, wrapping, peers, *porting]
+
+
+def row_names() -> list[str]:
+    return list(dict.fromkeys(name for table in _tables() for name, _ in table.rows))
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _line(cells: Collection[str]) -> str:
+    return "| " + " | ".join(re.sub(r"[|<>]", " ", printable(cell)) for cell in cells) + " |"
+
+
+def run(only: Collection[str] | None = None) -> str:
+    """Run the cases, and return the matrix as Markdown."""
+    lines = [
+        "# Compatibility matrix",
+        "",
+        "Written by `bridge matrix` from real runs. Do not edit it.",
+    ]
+    tables = [t._replace(rows=[r for r in t.rows if not only or r[0] in only]) for t in _tables()]
+    done, total = itertools.count(1), sum(len(table.rows) for table in tables)
+    with Progress("Running cases") as progress:
+        for table in (table for table in tables if table.rows):
+            lines += ["", f"## {table.title}", "", *[table.about, ""] * bool(table.about)]
+            lines += [_line(table.header), _line(["---"] * len(table.header))]
+            for name, runs in table.rows:
+                results = [_outcome(each) for each in runs]
+                # A run that fills several columns and crashes has that result in all of them.
+                results[0] += results[0][-1:] * (len(table.header) - 1 - sum(map(len, results)))
+                lines.append(_line([name, *itertools.chain(*results)]))
+                progress(next(done), total)
+    devices = f"{jax.device_count()} {jax.default_backend()} device(s)"
+    versions = ", ".join(f"{name} {_version(name)}" for name in _PACKAGES)
+    return "\n".join(
+        [
+            *lines,
+            "",
+            "## Versions",
+            "",
+            f"Python {platform.python_version()}, {versions}, on {devices}.",
+            "",
+        ]
+    )
+
+
+def cells_in(text: str) -> Cells:
+    """The results in a matrix. Versions are not among them, and no cell holds a measured number."""
+    cells: Cells = {}
+    title, header = "", None
+    for line in map(str.strip, text.splitlines()):
+        if line.startswith("## "):
+            title, header = line[3:].strip(), None
+        elif line.startswith("|") and not set(line) <= set("|-: "):
+            row, *values = (cell.strip() for cell in line.strip("|").split("|"))
+            if header is None:
+                header = values
+            else:
+                cells.update(
+                    {
+                        (title, row, column): value
+                        for column, value in zip(header, values, strict=False)
+                    }
+                )
+    return cells
