@@ -151,9 +151,10 @@ def wrapping_costs():
     )
 
 
-for count in (200, 2000):
-    view_costs(count)
-scaling()
-gradient_work()
-context_costs()
-wrapping_costs()
+if __name__ == "__main__":
+    for count in (200, 2000):
+        view_costs(count)
+    scaling()
+    gradient_work()
+    context_costs()
+    wrapping_costs()

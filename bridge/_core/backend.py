@@ -161,6 +161,10 @@ class Backend:
         """How to walk this framework's objects where they turn up inside any tree."""
         return None
 
+    def _arrays_if_unchanged(self, native: Native) -> Sequence[Any] | None:
+        """After a call: the arrays, if it is quick to see that nothing else has changed."""
+        return None
+
     def _write_back(self, old: Any, new: Any) -> None:
         """Copy the state of `new` into the mutable model `old`."""
 

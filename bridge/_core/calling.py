@@ -89,6 +89,8 @@ def _with_mode_flags(structure: Structure, native: Any, call: Call) -> Call:
 def _run_one(structure: Structure, arrays: Sequence[Any], call: Call) -> Result:
     backend, native = structure.backend, structure.native(arrays)
     output, native = backend.call(native, _with_mode_flags(structure, native, call))
+    if (same := backend._arrays_if_unchanged(native)) is not None:
+        return Result(output, structure, tuple(same))
     entries, after, static = backend.split(*native)
     if static != structure.static:
         structure = make_structure(backend, static, entries, structure.options)

@@ -10,10 +10,17 @@ import numpy as np
 NUMBERS = (bool, int, float, complex)
 
 
+_ARRAY_TYPES: set[type] = set()  # Asking jax.Array about an instance is slow.
+
+
 def is_array(value: Any) -> bool:
+    if type(value) in _ARRAY_TYPES:
+        return True
     if isinstance(value, np.ndarray | np.generic):
         return bool(jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool)
-    return isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+    if found := isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        _ARRAY_TYPES.add(type(value))
+    return found
 
 
 def is_traced(value: Any) -> bool:

@@ -138,7 +138,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         native = self._structure.native(self._arrays)
-        return _unpickle, (self.backend, native, self._structure.options)
+        return _unpickle, (self.backend, tuple(native), self._structure.options)
 
     def __repr__(self) -> str:
         return display.as_text(self._structure, self._arrays)

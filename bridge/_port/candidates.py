@@ -149,7 +149,7 @@ def _bias_copies(
     copies = []
     for bias, sources in zip(ours.biases, paired, strict=True):
         target, factor = bias.addresses[orders[0]], bias.affine[0]
-        each: Any = sources or [None]
+        each: list[Bias | None] = [*sources] or [None]
         for i, source in enumerate(each):
             addresses, scale = (
                 (source.addresses[orders[1]], source.affine[0]) if source else (None, factor)

@@ -23,7 +23,8 @@ class HaikuWrapper(hk.Module):
         mode: `"train"`, `"eval"`, or `None` to run the model as it was given.
     """
 
-    def __init__(self, model: Model, name: str | None) -> None:
+    def __init__(self, get_model: Callable[[], Model], name: str | None) -> None:
+        model = get_model()  # Haiku prints its modules' arguments, and a model's table is long.
         super().__init__(name=name or "wrapped")
         self._guest = Guest(model)
         self._carried = model._arrays
@@ -83,4 +84,4 @@ def host(model: Model, name: str | None) -> HaikuWrapper:
             "A Haiku wrapper is a Haiku module: call bridge.wrap(model, 'haiku') inside the "
             "function that you pass to hk.transform."
         ) from error
-    return HaikuWrapper(model, name)
+    return HaikuWrapper(lambda: model, name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bridge._core.registry import require
@@ -25,11 +25,6 @@ from bridge._core.path import Keys, as_key, write
 from bridge._core.tree import Builder, Rule, Scope, Walker
 
 _NODES = (nnx.Pytree, nnx.Variable, nnx.State)
-
-
-def _variables(node: Any) -> dict[Keys, Any]:
-    _, state = graphs.flatten(node)
-    return dict(zip(map(tuple, state.paths), state.leaves, strict=True))
 
 
 def _lend_keys(variables: dict[Keys, Any], call: Call) -> list[tuple[Any, Any]]:
@@ -72,6 +67,12 @@ class NnxBackend(Backend):
             raise BridgeTypeError("An NNX module holds its own weights. Use view(module) alone.")
         return parts.split(obj)
 
+    def merge(self, static: Any, arrays: Sequence[Any]) -> Native:
+        return static.build(arrays)
+
+    def _arrays_if_unchanged(self, native: Native) -> Sequence[Any] | None:
+        return native.arrays_if_unchanged() if isinstance(native, parts.Built) else None
+
     def signature(self, native: Native, method: str | None) -> inspect.Signature:
         return signature_of(entry_point(native[0], method))
 
@@ -87,7 +88,8 @@ class NnxBackend(Backend):
     def call(self, native: Native, call: Call) -> tuple[Any, Native]:
         (module,) = native
         function, kwargs = entry_point(module, call.method), call.kwargs
-        before = _variables(module)
+        assert isinstance(native, parts.Built)
+        before = native.watch()
         stored = []
         if call.key is not None:
             stored = _lend_keys(before, call)
@@ -95,10 +97,11 @@ class NnxBackend(Backend):
             if "rngs" in signature.parameters and not call.gives(signature, "rngs"):
                 streams = call.key if isinstance(call.key, Mapping) else {"default": call.key}
                 kwargs = {**kwargs, "rngs": nnx.Rngs(**streams)}
+        lent = {id(variable) for variable, _ in stored}
         unserved = {
             path: graphs.raw_value(variable)
             for path, variable in (before.items() if call.key is not None else ())
-            if isinstance(variable, nnx.RngCount) and not any(variable is v for v, _ in stored)
+            if isinstance(variable, nnx.RngCount) and id(variable) not in lent
         }
         lengths = _sown(before)
         stale = {p: v for p, v in before.items() if isinstance(v, nnx.Intermediate)}
@@ -121,7 +124,8 @@ class NnxBackend(Backend):
             value = graphs.raw_value(before[path])
             if type(value) is tuple and len(value) > length:
                 graphs.set_raw_value(before[path], value[length:])
-        if "intermediates" not in (call.mutable or ()):
+        may_have_sown = bool(stale) or native.arrays_if_unchanged() is None
+        if may_have_sown and "intermediates" not in (call.mutable or ()):
             _drop_intermediates(module, before, fixed)
         return output, native
 
@@ -130,7 +134,7 @@ class NnxBackend(Backend):
 
     def _walk_embedded(self, walker: Walker, node: Any, path: Keys, scope: Scope) -> Builder:
         seen = walker.notes.setdefault("nnx variables", {})
-        for keys, variable in _variables(node).items():
+        for keys, variable in parts.variables_of(node).items():
             here = write((*path, *map(as_key, keys)))
             if isinstance(variable, nnx.Variable) and seen.setdefault(id(variable), here) != here:
                 raise BridgeValueError(
@@ -145,8 +149,8 @@ class NnxBackend(Backend):
         return walker.embed(inner, path, lambda arrays: self.merge(static, arrays)[0])
 
     def _write_back(self, old: Any, new: Any) -> None:
-        before, changed = _variables(old), []
-        for path, after in _variables(new).items():
+        before, changed = parts.variables_of(old), []
+        for path, after in parts.variables_of(new).items():
             if isinstance(after, nnx.Param):
                 continue
             if isinstance(after, nnx.Variable) and path in before:
@@ -169,7 +173,7 @@ class NnxBackend(Backend):
 def _drop_intermediates(module: Any, before: dict[Keys, Any], fixed: dict[Keys, Any]) -> None:
     for path, value in fixed.items():
         graphs.set_raw_value(before[path], value)
-    for path, variable in _variables(module).items():
+    for path, variable in parts.variables_of(module).items():
         if isinstance(variable, nnx.Intermediate) and path not in fixed:
             graphs.remove(module, path)
 

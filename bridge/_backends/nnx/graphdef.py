@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -21,16 +22,29 @@ def flatten(node: Any) -> tuple[Any, Any]:
     return nnx.flatten(node, **_GRAPH_MODE)
 
 
-def unflatten(graphdef: Any, values: list[Any]) -> Any:
+def unflatten(graphdef: Any, values: list[Any]) -> tuple[Any, list[Any]]:
+    """The model, and every module and Variable in it, in the order of `flatten`."""
     flax_graph: Any = getattr(nnx, "graphlib", None) or nnx.graph
-    return flax_graph.unflatten(graphdef, values)
+    nodes = flax_graph.IndexMap()
+    return flax_graph.unflatten(graphdef, values, index_ref=nodes), list(nodes.values())
 
 
-def raw_value(variable: Any) -> Any:
-    """The stored value, with none of the Variable's hooks applied."""
-    if hasattr(nnx.Variable, "get_raw_value"):
-        return variable.get_raw_value()
-    return variable.raw_value
+def is_made_of_modules(graphdef: Any) -> bool:
+    """Whether every container in it is a module or a tuple, whose changes show in attributes."""
+    kinds = {node.type for node in graphdef.nodes if type(node).__name__ == "NodeDef"}
+    opaque = {
+        node.metadata.treedef.num_nodes
+        for node in graphdef.nodes
+        if hasattr(getattr(node, "metadata", None), "treedef")
+    }
+    return opaque <= {1} and all(
+        issubclass(kind, nnx.Pytree | tuple | type(None)) or kind.__name__ == "GenericPytree"
+        for kind in kinds
+    )
+
+
+# The stored value, with none of the Variable's hooks applied.
+raw_value: Any = getattr(nnx.Variable, "get_raw_value", None) or operator.attrgetter("raw_value")
 
 
 def set_raw_value(variable: Any, value: Any) -> None:
@@ -48,26 +62,33 @@ def summarise(graphdef: Any) -> tuple[list[Hashable], bool, bool]:
     key: list[Any] = []
     mutable = shared = False
     known: dict[int, Hashable] = {}
+    add, exact = key.append, ATOMS - {float, complex}
     for name, attribute in graphdef.attributes:
-        value = getattr(attribute, "value", type(attribute))
-        if type(value) in ATOMS and type(value) is not float:
-            key += (name, type(value), value)
+        value = getattr(attribute, "value", attribute.__class__)
+        kind = value.__class__
+        if kind in exact:
+            key += (name, kind, value)
         elif name == _DATA_FLAGS:
-            key.append(frozenset(k for k, is_data in value.items() if is_data))
+            continue  # Which attributes are data shows in the attributes themselves.
         else:
             if id(value) not in known:
                 known[id(value)] = fingerprint(value)
                 mutable = mutable or snapshot(value) is not value
             key += (name, known[id(value)])
     for node in graphdef.nodes:
-        kind = type(node).__name__
-        if kind == "NodeRef":
-            shared = True
-            key.append(node.index)
+        kind = node.__class__.__name__
+        if kind == "NodeDef":
+            data = node.metadata
+            key += (
+                node.type,
+                node.num_attributes,
+                data if data is node.type else _node_data_key(data),
+            )
         elif kind == "VariableDef" and node.array_refdef is None:
-            key.append(node.type)  # Its metadata is keyed with its entry.
-        elif kind == "NodeDef":
-            key += (node.type, node.num_attributes, _node_data_key(node.metadata))
+            add(node.type)  # Its metadata is keyed with its entry.
+        elif kind == "NodeRef":
+            shared = True
+            add(node.index)
         else:
             raise BridgeTypeError(
                 "This NNX model keeps its arrays in mutable references (jax.Ref), which an "

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import Any
 
-import jax
 from flax import nnx
 
 from bridge._backends.nnx import graphdef as graphs
 from bridge._core.backend import Parts
 from bridge._core.layout import Entry
+from bridge._core.leaves import is_array
 from bridge._core.path import Keys, as_key
 from bridge._core.static import Keyed, Metadata, fingerprint
 from bridge._core.tree import Scope, Skeleton, Walker
@@ -49,46 +51,111 @@ def _scope_of(kind: type, metadata: dict[str, Any]) -> Scope:
 
 
 class Graph(Keyed):
-    """The static part of an NNX model."""
+    """The static part of an NNX model.
 
-    __slots__ = ("_graphdef", "_mutable", "_values")
+    Attributes:
+        paths: Of its Variables, if each holds one array and there are no other arrays.
+    """
 
-    def __init__(self, key: Hashable, graphdef: Any, mutable: bool, values: Skeleton) -> None:
+    def __init__(
+        self, key: Hashable, graphdef: Any, mutable: bool, values: Skeleton | None, paths: Any
+    ) -> None:
         super().__init__((key, values))
         self._graphdef = graphs.copied(graphdef) if mutable else graphdef
-        self._mutable = mutable
-        self._values = values
+        self._mutable, self._values, self.paths = mutable, values, paths
 
-    def build(self, arrays: Sequence[Any]) -> list[Any]:
+    @cached_property
+    def is_simple(self) -> bool:
+        """Whether any change to the model shows in its modules' attributes or its Variables."""
+        plain = self._values is None and not self._mutable
+        return plain and graphs.is_made_of_modules(self._graphdef)
+
+    def build(self, arrays: Sequence[Any]) -> Built:
         graphdef = graphs.copied(self._graphdef) if self._mutable else self._graphdef
-        return [graphs.unflatten(graphdef, self._values.build(arrays))]
+        values = list(arrays) if self._values is None else self._values.build(arrays)
+        root, nodes = graphs.unflatten(graphdef, values)
+        built = Built([root])
+        built.graph, built.nodes = self, nodes
+        return built
+
+
+class Built(tuple[Any, ...]):
+    """A freshly built model, which can tell cheaply that a call left its structure alone."""
+
+    graph: Graph
+    nodes: list[Any]
+    _before: list[Any]
+
+    def _contents(self) -> list[Any]:
+        found: list[Any] = []
+        for node in self.nodes:
+            items = node.get_metadata() if isinstance(node, nnx.Variable) else vars(node)
+            found += (*items, *items.values())
+        return found
+
+    def watch(self) -> dict[Keys, Any]:
+        """Start watching. Returns the Variables and bare arrays by path."""
+        if not self.graph.is_simple:
+            return variables_of(self[0])
+        self._before = self._contents()
+        variables = (node for node in self.nodes if isinstance(node, nnx.Variable))
+        return dict(zip(self.graph.paths, variables, strict=True))
+
+    def arrays_if_unchanged(self) -> list[Any] | None:
+        if not self.graph.is_simple:
+            return None
+        now = self._contents()
+        arrays = [graphs.raw_value(n) for n in self.nodes if isinstance(n, nnx.Variable)]
+        same = len(now) == len(self._before) and all(map(operator.is_, now, self._before))
+        return arrays if same and all(map(is_array, arrays)) else None
+
+
+def variables_of(node: Any) -> dict[Keys, Any]:
+    _, state = graphs.flatten(node)
+    return dict(zip(map(tuple, state.paths), state.leaves, strict=True))
 
 
 def split(node: Any) -> Parts:
     graphdef, state = graphs.flatten(node)
     key, mutable, shared = graphs.summarise(graphdef)
-    walker, builders = Walker(), []
-    scopes: dict[Hashable, Scope] = {}
-    for keys, value in zip(state.paths, state.leaves, strict=True):
-        path, scope = tuple(map(as_key, keys)), _BARE
-        if isinstance(value, nnx.Variable):
+    known: dict[Hashable, Scope] = {}
+    values, scopes = [], []
+    last_kind, last_items, scope = None, (), _BARE
+    for value in state.leaves:
+        if not isinstance(value, nnx.Variable):
+            last_kind, scope = None, _BARE
+        else:
             metadata = value.get_metadata()
-            identity = (type(value), *metadata, fingerprint(tuple(metadata.values())))
-            scope = scopes.get(identity) or scopes.setdefault(
-                identity, _scope_of(type(value), metadata)
-            )
+            items = (*metadata, *metadata.values())
+            # Neighbours nearly always have the very same metadata.
+            same = len(items) == len(last_items) and all(map(operator.is_, items, last_items))
+            if not same or type(value) is not last_kind:
+                last_kind, last_items = type(value), items
+                identity = (last_kind, fingerprint(items))
+                scope = known.get(identity) or known.setdefault(
+                    identity, _scope_of(last_kind, metadata)
+                )
             key.append(identity)
             value = graphs.raw_value(value)
-        if isinstance(value, jax.Array):
-            entry = Entry(path, scope.collection or "state", scope.kind, scope.metadata)
-            builders.append(walker.array(value, entry))
-        else:
-            builders.append(walker.walk(value, path, scope))
+        values.append(value)
+        scopes.append(scope)
+    paths, walker, skeleton = state.paths, Walker(), None
+    if not {type(key) for keys in paths for key in keys} <= {str, int}:
+        paths = [tuple(map(as_key, keys)) for keys in paths]
+    if all(map(is_array, values)) and not any(scope is _BARE for scope in scopes):
+        walker.entries = [
+            Entry(p, s.collection or "", s.kind, s.metadata)
+            for p, s in zip(paths, scopes, strict=True)
+        ]
+        walker.arrays = values
+    else:
+        builders = list(map(walker.walk, values, paths, scopes))
+        skeleton = Skeleton(tuple(walker.key), builders)
     if shared:
         _add_aliases(walker, graphs.references(graphdef))
-    entries, arrays, values = walker.parts(builders)
-    assert isinstance(values, Skeleton)
-    return Parts(entries, arrays, Graph(tuple(key), graphdef, mutable, values))
+    return Parts(
+        walker.entries, walker.arrays, Graph(tuple(key), graphdef, mutable, skeleton, state.paths)
+    )
 
 
 def _add_aliases(walker: Walker, references: list[tuple[Keys, Keys]]) -> None:
