@@ -1,5 +1,6 @@
 """Paired timings and peak memory."""
 
+import gc
 import json
 import statistics
 import subprocess
@@ -11,6 +12,7 @@ def ratio(ours, theirs, repeats=15, calls=1):
     """The median of paired ratios of CPU time, taking turns to go first."""
 
     def seconds(function):
+        gc.collect()  # Or a full collection that both sides have earned lands on one of them.
         start = time.process_time()
         for _ in range(calls):
             function()

@@ -23,8 +23,9 @@ if _typing.TYPE_CHECKING:
     from bridge._core.wrap import wrap
     from bridge._plan.plan import Plan
     from bridge._port.compare import compare
-    from bridge._port.port import Ported, PortError, port
+    from bridge._port.port import port
     from bridge._port.report import Report
+    from bridge._port.result import Ported, PortError
 
 # Names load on first use, so that `bridge --help` starts without JAX.
 _MODULES = ("context", "param", "stateful", "struct", "testing")
@@ -45,7 +46,8 @@ _NAMES = {
     "_core.wrap": "wrap",
     "_plan.plan": "Plan",
     "_port.compare": "compare",
-    "_port.port": "Ported PortError port",
+    "_port.port": "port",
+    "_port.result": "Ported PortError",
     "_port.report": "Report",
 }
 

@@ -68,11 +68,7 @@ class _Loader:
             )
         if stored and entries and not found:
             self.remarks.append("none of its arrays has a place in the model")
-        if (
-            skipped := [name for name in spare if name not in set(extra)]
-            if len(spare) > len(extra)
-            else []
-        ):
+        if skipped := [name for name in spare if is_incidental(stored[name], has_wrapper)]:
             self.remarks.append(f"skipped what is not part of the model: {listing(skipped)}")
         if streams := [names[i] for i in absent if entries[i].collection == "rngs"]:
             self.remarks.append(

@@ -18,8 +18,9 @@ from bridge._port import outputs, statistics
 from bridge._port.causes import Difference
 from bridge._port.diagnose import Diagnosis, located
 from bridge._port.machine import Machine
-from bridge._port.port import PortError, port
+from bridge._port.port import port
 from bridge._port.report import Check, Divergence, Report
+from bridge._port.result import PortError
 from bridge._port.trace import Kind, Node, ancestors
 from bridge._port.verify import Pair, filled, float_positions, loaded
 

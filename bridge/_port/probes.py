@@ -21,6 +21,10 @@ _CHUNK = 2**22
 def fill_with_probes(side: Side, arrays: Sequence[Any], gentle: bool) -> None:
     """Seeded weights that keep activations near 1. `gentle` stays close to the real ones."""
     machine, rng = side.machine, np.random.default_rng(0)
+    # In a deep stack, full-size branches and biases make all positions alike, and then
+    # attention no longer depends on its queries and keys.
+    damping = min(1.0, (3 / max(1, sum(site.is_summed for site in side.sites))) ** 0.5)
+    shift = 0.2 * damping
 
     def draw(
         addresses: np.ndarray, affine: tuple[float, float], mean: float, spread: float
@@ -45,15 +49,16 @@ def fill_with_probes(side: Side, arrays: Sequence[Any], gentle: bool) -> None:
     for unit in () if gentle else side.units:
         if not isinstance(unit, Vector):
             for bias in unit.biases:
-                draw(bias.addresses, bias.affine, 0, 0.2)
+                draw(bias.addresses, bias.affine, 0, shift)
         elif unit.role in ("added", "subtracted"):
             addresses = machine.addresses(unit.extents[0]).squeeze()
-            draw(addresses.ravel(), unit.affine, 0, 0.2 if addresses.ndim < 2 else 0.6)
+            draw(addresses.ravel(), unit.affine, 0, shift if addresses.ndim < 2 else 0.6)
         elif unit.role in ("multiplied", "under a root"):
             draw(machine.addresses(unit.extents[0]).ravel(), unit.affine, 1, 0.25)
     for site in () if gentle else side.sites:
         if not any(leaf in machine.formulas for leaf in machine.leaves_at(site.matrix()[[0, -1]])):
-            draw(machine.addresses(site.view), site.view.affine, 0, site.rows**-0.5)
+            spread = site.rows**-0.5 * (damping if site.is_summed else 1)
+            draw(machine.addresses(site.view), site.view.affine, 0, spread)
     for leaf, formula in machine.formulas.items():
         machine.region(leaf)[...] = machine.compute(formula)
 

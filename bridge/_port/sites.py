@@ -30,6 +30,7 @@ class Site:
     width: int
     columns: int
     groups: int
+    is_summed: bool = False  # Whether its result is added to other activations.
 
     @property
     def rows(self) -> int:

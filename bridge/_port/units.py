@@ -70,6 +70,7 @@ class _Flow:
         self._labels = {site.uses[0]: site.column_labels()}
         self._linear = {site.uses[0]}
         self._follow()
+        self._labels.clear()
 
     def _present(self, labels: np.ndarray) -> np.ndarray:
         mask = np.zeros(self.site.columns + 1, bool)
@@ -257,7 +258,7 @@ def find_units(
     flows = []
     for site in sites:
         flows.append(_Flow(site, parameters))
-        flows[-1]._labels.clear()
+        site.is_summed = bool(flows[-1].sums)
     starts = np.cumsum([0, *(site.columns for site in sites)])
     classes = np.split(_linked(flows, starts), starts[1:-1]) if sites else []
     family = list(range(len(sites)))
