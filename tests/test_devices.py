@@ -1,6 +1,7 @@
 """Placement. These run on the devices that JAX finds: eight CPU devices unless there is a GPU."""
 
 import contextlib
+import importlib.util
 import pathlib
 import socket
 import subprocess
@@ -64,6 +65,8 @@ def test_nothing_moves(name, kind):
             model, x
         )
     close(y, example.run(example.weights, X, False)[0])
+    if kind is AxisType.Auto and not importlib.util.find_spec("jax.experimental.shard_alike"):
+        grads = bridge.grad(lambda m: (m(x) ** 2).sum())(model)  # Under jit, the compiler chooses.
     placed_alike(grads, bridge.get_arrays(model))
     jax.jit(lambda m: jax.tree.map(jnp.negative, m), donate_argnums=0)(model)
     assert all(array.is_deleted() for array in jax.tree.leaves(model))

@@ -90,7 +90,7 @@ def test_param_dict_cache():
 
 
 class Option(struct.PyTreeNode):
-    timestep: Float[Array, ...]
+    timestep: Float[Array, "*batch"]  # noqa: F722
     iterations: int = 3
 
 

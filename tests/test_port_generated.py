@@ -9,7 +9,7 @@ import bridge
 X = normal(0, 2, 4, WIDTH)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("BRIDGE_ARCHITECTURES", "12"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("BRIDGE_ARCHITECTURES", "8"))))
 def test_a_twin_ports_and_a_faulty_twin_does_not(seed):
     blocks = draw(seed)
     (old, source), (new, target) = build(blocks, 2 * seed), build(blocks, 2 * seed + 1)

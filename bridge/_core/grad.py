@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.experimental.shard_alike import shard_alike
 
 from bridge._core.errors import BridgeTypeError, listing
 from bridge._core.leaves import is_inexact, is_traced
@@ -37,6 +36,10 @@ def _sharded_like(gradient: Any, weight: Any) -> Any:
     if not any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
         return gradient
     if is_traced(weight):
+        try:
+            from jax.experimental.shard_alike import shard_alike
+        except ImportError:  # JAX 0.12 has no way to name a traced array's automatic sharding.
+            return gradient
         return shard_alike(gradient, weight)[0]
     if is_traced(gradient):
         return jax.lax.with_sharding_constraint(gradient, weight.sharding)
