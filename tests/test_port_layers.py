@@ -1,5 +1,7 @@
 """Stock layers of every framework, ported in every direction that the matrix lists."""
 
+import itertools
+
 import pytest
 
 from bridge.testing._layers import LAYERS, cell
@@ -24,3 +26,8 @@ def test_layer(layer, source, target):
         assert found.startswith("cannot") and CANNOT[layer, source, target] in found, found
     else:
         assert found.startswith("ports"), found
+
+
+@pytest.mark.parametrize("pair", sorted(set(itertools.permutations(FRAMEWORKS, 2)) - set(RING)))
+def test_transposed_convolution_in_the_other_directions(pair):
+    assert cell("ConvTranspose", *pair).startswith("ports")

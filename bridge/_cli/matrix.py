@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import pathlib
 import warnings
 from argparse import Namespace
-
-import jax
 
 from bridge._cli.main import Result, check_free
 from bridge._core.errors import BridgeValueError, listing, printable
@@ -36,9 +33,8 @@ def matrix(options: Namespace) -> Result:
         )
     recorded = _recorded(options.check) if options.check else {}
     check_free([None if options.check else options.output], options.force)
-    with contextlib.suppress(RuntimeError):  # JAX has started already, with the devices it has.
-        jax.config.update("jax_num_cpu_devices", 4)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        _matrix.prepare_process()
         text = _matrix.run(options.only)
     found = _matrix.cells_in(text)
     data = {

@@ -128,7 +128,8 @@ class Attempt:
         placed = {number for decision in search.best for number in decision.choices} | set(
             search.guess
         )
-        if homeless := [i for i in bits(self.target.upstream[point.node]) if i not in placed]:
+        homeless = [i for i in bits(self.target.upstream[point.node]) if i not in placed]
+        if homeless and "recurrent cell" not in divergence.cause:
             names = listing(
                 dict.fromkeys(self.target.name_of(self.target.units[i]) for i in homeless), 4
             )

@@ -14,7 +14,7 @@ from bridge._port.trace import Kind, Node
 _GELU_CUBIC = 0.044715
 _CURVES = {
     "tanh": "tanh",
-    "logistic": "sigmoid",
+    "logistic": "sigmoid or SiLU",
     "erf": "exact GELU (erf)",
     "erfc": "exact GELU (erf)",
     "expm1": "ELU",

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import itertools
+import multiprocessing
+import os
 import platform
 import re
-from collections.abc import Callable, Collection
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -119,6 +124,32 @@ def _line(cells: Collection[str]) -> str:
     return "| " + " | ".join(re.sub(r"[|<>]", " ", printable(cell)) for cell in cells) + " |"
 
 
+def prepare_process() -> None:
+    """Several CPU devices for the sharding cases, and quick compilation of the tiny models."""
+    warnings.simplefilter("ignore")
+    jax.config.update("jax_disable_most_optimizations", True)
+    with contextlib.suppress(RuntimeError):  # JAX has started already, with the devices it has.
+        jax.config.update("jax_num_cpu_devices", 4)
+
+
+def _row(place: tuple[int, int]) -> str:
+    table = _tables()[place[0]]
+    name, runs = table.rows[place[1]]
+    results = [_outcome(each) for each in runs]
+    # A run that fills several columns and crashes has that result in all of them.
+    results[0] += results[0][-1:] * (len(table.header) - 1 - sum(map(len, results)))
+    return _line([name, *itertools.chain(*results)])
+
+
+def _rows(places: list[tuple[int, int]]) -> Iterator[str]:
+    if len(places) < 8 or jax.default_backend() != "cpu":
+        yield from map(_row, places)
+        return
+    workers, context = min(os.cpu_count() or 1, 4), multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, prepare_process) as pool:
+        yield from pool.map(_row, places)
+
+
 def run(only: Collection[str] | None = None) -> str:
     """Run the cases, and return the matrix as Markdown."""
     lines = [
@@ -126,18 +157,21 @@ def run(only: Collection[str] | None = None) -> str:
         "",
         "Written by `bridge matrix` from real runs. Do not edit it.",
     ]
-    tables = [t._replace(rows=[r for r in t.rows if not only or r[0] in only]) for t in _tables()]
-    done, total = itertools.count(1), sum(len(table.rows) for table in tables)
+    tables, titled = _tables(), set()
+    places = [
+        (t, r)
+        for t, table in enumerate(tables)
+        for r, row in enumerate(table.rows)
+        if not only or row[0] in only
+    ]
     with Progress("Running cases") as progress:
-        for table in (table for table in tables if table.rows):
-            lines += ["", f"## {table.title}", "", *[table.about, ""] * bool(table.about)]
-            lines += [_line(table.header), _line(["---"] * len(table.header))]
-            for name, runs in table.rows:
-                results = [_outcome(each) for each in runs]
-                # A run that fills several columns and crashes has that result in all of them.
-                results[0] += results[0][-1:] * (len(table.header) - 1 - sum(map(len, results)))
-                lines.append(_line([name, *itertools.chain(*results)]))
-                progress(next(done), total)
+        for done, ((number, _), row) in enumerate(zip(places, _rows(places), strict=True)):
+            if (table := tables[number]).title not in titled:
+                titled.add(table.title)
+                lines += ["", f"## {table.title}", "", *[table.about, ""] * bool(table.about)]
+                lines += [_line(table.header), _line(["---"] * len(table.header))]
+            lines.append(row)
+            progress(done + 1, len(places))
     devices = f"{jax.device_count()} {jax.default_backend()} device(s)"
     versions = ", ".join(f"{name} {_version(name)}" for name in _PACKAGES)
     return "\n".join(
