@@ -136,13 +136,20 @@ def _curve(node: Node) -> str | None:
     return _gelu_form(node) or _CURVES.get(node.op)
 
 
+def _plain(value: Any) -> Any:
+    """Without NumPy's integers, which print with their type."""
+    return tuple(map(_plain, value)) if isinstance(value, tuple | list) else int(value)
+
+
 def _window(node: Node) -> str | None:
     """A convolution's or pooling's settings, with the axes that it leaves alone left out."""
     if node.op == "conv_general_dilated":
-        return "; ".join(f"{name} {node.params[name]}" for name in _WINDOW if name in node.params)
+        return "; ".join(
+            f"{name} {_plain(node.params[name])}" for name in _WINDOW if name in node.params
+        )
     if not node.op.startswith("reduce_window") or node.kind is Kind.CONSTANT:
         return None
-    columns = zip(*(node.params[name] for name in _WINDOW[:3]), strict=True)
+    columns = zip(*(_plain(node.params[name]) for name in _WINDOW[:3]), strict=True)
     padding, stride, size = zip(
         *([c for c in columns if c != ((0, 0), 1, 1)] or [(0, 1, 1)]), strict=True
     )
