@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NoReturn
 
+import jax
 import numpy as np
 
 from bridge._core.errors import listing
@@ -111,7 +112,7 @@ class Attempt:
         self.target.machine.store[:] = 0
         for choices in (*(decision.choices for decision in search.best), search.guess):
             for number, choice in choices.items():
-                search.write(number, choice)
+                search.fill(number, choice)
         derived = Derivation(self.source, self.target, search.best)
         for addresses, value in derived.silenced:
             self.source.machine.store[addresses] = value
@@ -313,18 +314,22 @@ class Attempt:
         )
 
 
+def _is_in_host_memory(array: Any) -> bool:
+    devices = array.devices() if isinstance(array, jax.Array) else ()
+    return len(devices) < 2 and all(device.platform == "cpu" for device in devices)
+
+
 def apply_plan(pair: Pair, plan: Plan, arrays: list[Any]) -> list[Any]:
     """The target's arrays from the source's, each placed as it is made."""
     target = pair.target
     result = list(target._arrays)
+    if all(is_key(a) or _is_in_host_memory(a) for a in arrays):  # NumPy has nothing to compile.
+        arrays = [a if is_key(a) else to_host(a) for a in arrays]
     for name, value in plan._apply(dict(zip(pair.source.paths(), arrays, strict=True))):
         old = result[i := target._layout.index[name]]
-        sharding, value = (
-            placement_of(old),
-            value if is_key(value) else value.astype(dtype_of(old), copy=False),
-        )
-        moves = placement_of(value) is not None and (
-            sharding is None or value.sharding.device_set != sharding.device_set
-        )
-        result[i] = place(to_host(value) if moves and not is_key(value) else value, sharding)
+        sharding, pinned = placement_of(old), placement_of(value)
+        if not is_key(value):
+            is_elsewhere = pinned and (not sharding or pinned.device_set != sharding.device_set)
+            value = (to_host(value) if is_elsewhere else value).astype(dtype_of(old), copy=False)
+        result[i] = place(value, sharding)
     return [place(concrete(a), placement_of(a)) if is_abstract(a) else a for a in result]

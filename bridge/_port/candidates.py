@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from bridge._port.machine import read
 from bridge._port.side import Side
 from bridge._port.sites import Site, Vector
 from bridge._port.trace import Node
@@ -29,6 +30,18 @@ class Copy(NamedTuple):
     offset: float = 0.0
     adds: bool = False  # Whether it adds to an earlier copy, as a second bias does.
 
+    def values(self, store: np.ndarray) -> Any:
+        if self.source is None:
+            return self.offset
+        found = read(store, self.source)
+        return found if (self.scale, self.offset) == (1, 0) else found * self.scale + self.offset
+
+
+def _run(indices: np.ndarray) -> np.ndarray | slice:
+    """A slice for consecutive indices, which keeps the addresses a view."""
+    is_run = (np.diff(indices) == 1).all()
+    return slice(indices[0], indices[-1] + 1) if is_run else indices
+
 
 class Block(NamedTuple):
     """Part of one matrix that goes into another. Addresses are made on demand, in chunks."""
@@ -48,8 +61,8 @@ class Block(NamedTuple):
         for start in range(0, len(self.target_rows), step):
             rows = slice(start, start + step)
             yield Copy(
-                ours[self.target_rows[rows]][:, self.target_columns],
-                theirs[self.source_rows[rows]][:, self.source_columns],
+                ours[_run(self.target_rows[rows])][:, _run(self.target_columns)],
+                theirs[_run(self.source_rows[rows])][:, _run(self.source_columns)],
                 *(self.scale, self.offset),
             )
 
@@ -73,7 +86,7 @@ class Whole(NamedTuple):
         theirs = theirs if self.order is None else theirs[self.order]
         for start in range(0, len(ours), _CHUNK):
             a, b = ours[start : start + _CHUNK], theirs[start : start + _CHUNK]
-            stored = (a >= 0) & (b >= 0)
+            stored = slice(None) if min(a.min(), b.min()) >= 0 else (a >= 0) & (b >= 0)
             yield Copy(a[stored], b[stored], self.scale, self.offset)
 
 

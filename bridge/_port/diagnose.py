@@ -188,7 +188,9 @@ class Diagnosis:
             ours,
         )
         cause, source, target = causes.explain(their_stretch, stretch, self._is_recurrent(live[0]))
-        if cause.startswith("other") and any(node.op == "reduce_window_sum" for node in agreed):
+        if cause.startswith("other") and any(
+            node.op == "reduce_window_sum" for node in (*agreed, *twins)
+        ):
             cause = "another pooling: the two averages count padded cells differently"
         their_first = next(
             (n for n in their_stretch if n.op not in kernels.LAYOUT and not n.is_weights), None

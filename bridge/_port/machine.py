@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,6 +15,35 @@ from bridge._port import kernels
 from bridge._port.trace import Graph, Kind, Node, ancestors
 
 _CACHE_BYTES = 192 * 2**20
+
+
+# The unbroken runs of addresses that are alive. A NumPy view of one is a regular grid.
+_lines: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
+
+def _grid(flat: np.ndarray, addresses: np.ndarray) -> np.ndarray | None:
+    """`flat[addresses]` as a view, where that is possible. Indexing is many times slower."""
+    if (
+        addresses.base is None
+        or _lines.get(id(addresses.base)) is not addresses.base
+        or not addresses.size
+    ):
+        return None
+    strides = [step // addresses.itemsize * flat.itemsize for step in addresses.strides]
+    return np.lib.stride_tricks.as_strided(flat[addresses.flat[0] :], addresses.shape, strides)
+
+
+def read(flat: np.ndarray, addresses: np.ndarray) -> np.ndarray:
+    """The values at `addresses`. They may share memory with `flat`."""
+    grid = _grid(flat, addresses)
+    return flat[addresses] if grid is None else grid
+
+
+def write(flat: np.ndarray, addresses: np.ndarray, values: Any) -> None:
+    if (grid := _grid(flat, addresses)) is None:
+        flat[addresses] = values
+    else:
+        grid[...] = values
 
 
 class _Cache:
@@ -109,9 +139,9 @@ class Machine:
         if view.op == "weight":
             if view not in self._addresses.items:
                 start = self.start[view]
-                self._addresses.put(
-                    view, np.arange(start, start + view.size, dtype=self.address_dtype)
-                )
+                line = np.arange(start, start + view.size, dtype=self.address_dtype)
+                _lines[id(line)] = line
+                self._addresses.put(view, line)
                 self._addresses.trim(1)
             return self._addresses.items[view].reshape(view.shape)
         if view.op in kernels.LAYOUT:

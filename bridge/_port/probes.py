@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bridge._core.leaves import dtype_of, is_key, place, placement_of, to_host
+from bridge._port.machine import write
 from bridge._port.side import Side
 from bridge._port.sites import Vector
 from bridge._port.trace import Inputs
@@ -32,14 +33,16 @@ def fill_with_probes(side: Side, arrays: Sequence[Any], gentle: bool) -> None:
         step = max(1, _CHUNK * len(addresses) // addresses.size)
         for start in range(0, len(addresses), step):
             part = addresses[start : start + step]
-            part = part[part >= 0]
+            part = part if part.min() >= 0 else part[part >= 0]
             noise = (rng.random(part.shape, np.float32) - 0.5) * (spread * 12**0.5)
-            machine.store[part] = (mean + noise - affine[1]) / affine[0]
+            write(machine.store, part, (noise + (mean - affine[1])) / affine[0])
 
     for leaf, array in zip(side.graph.leaves, arrays, strict=True):
         if leaf in machine.start:
             region = machine.region(leaf)
             region[...] = to_host(array)
+            if leaf.size > 2**18 and not gentle and not machine.formulas:
+                continue  # A matrix or table, which is drawn afresh below.
             spread = (
                 (0.2 if gentle else 0.5) * float(np.abs(region.flat[:4096]).mean() or 0.2)
                 if leaf.size

@@ -18,6 +18,7 @@ import numpy as np
 
 from bridge._port import candidates, features, outputs
 from bridge._port.candidates import NEUTRAL, Choice, Located
+from bridge._port.machine import read, write
 from bridge._port.side import Side, bits
 from bridge._port.sites import Site, Vector, input_of
 from bridge._port.trace import Node
@@ -277,16 +278,14 @@ class Search:
                     return False
         return True
 
-    def write(self, number: int, choice: Choice) -> None:
+    def fill(self, number: int, choice: Choice) -> None:
         store, source = self.target.machine.store, self.source.machine.store
         for copy in choice.copies():
             values = (
-                copy.offset
-                if copy.source is None
-                else source[copy.source] * copy.scale + copy.offset
+                copy.values(source) + read(store, copy.target) if copy.adds else copy.values(source)
             )
-            store[copy.target] = store[copy.target] + values if copy.adds else values
-            self.filled[copy.target] = True
+            write(store, copy.target, values)
+            write(self.filled, copy.target, True)
         self.target.machine.invalidate(self.target.units[number].uses)
 
     @contextlib.contextmanager
@@ -295,16 +294,16 @@ class Search:
         fresh = []
         for part in choice.parts:
             copy = next(Choice(None, [part]).copies())
-            if not self.filled[copy.target].all():
+            if not read(self.filled, copy.target).all():
                 fresh.append(part)
             elif copy.source is not None and not isinstance(part, candidates.Copy):
                 # A tied weight has its value already, and must be the same in the source.
-                expected = source[copy.source] * copy.scale + copy.offset
-                if not np.allclose(store[copy.target], expected):
+                expected = copy.values(source)
+                if not np.allclose(read(store, copy.target), expected):
                     yield False
                     return
         choice.parts, before = fresh, (self.assigned, self.used)
-        self.write(number, choice)
+        self.fill(number, choice)
         self.assigned |= 1 << number
         self.used |= 0 if choice.source is None else 1 << choice.source | self._overreached(choice)
         dropped = [
@@ -318,7 +317,7 @@ class Search:
             if not self._finished:
                 self.assigned, self.used = before
                 for copy in choice.copies():
-                    self.filled[copy.target] = False
+                    write(self.filled, copy.target, False)
 
     def _overreached(self, choice: Choice) -> int:
         """The other slices of a table that was taken whole."""
@@ -473,14 +472,17 @@ class Search:
         if is_large_table or choice.source is None or not choice.parts:
             return True
         before = [machine.value(node) for node in nodes]
-        saved = [(c.target, machine.store[c.target]) for c in itertools.islice(choice.copies(), 8)]
+        saved = [
+            (c.target, read(machine.store, c.target).copy())
+            for part in choice.parts
+            for c in itertools.islice(Choice(None, [part]).copies(), 1)
+        ]
         for addresses, values in saved:
-            machine.store[addresses] = (
-                0.5 * values + 0.6 * np.roll(values, 1) + 0.1 * np.abs(values)
-            )
+            shaken = 0.5 * values + 0.6 * np.roll(values, 1) + 0.1 * np.abs(values)
+            write(machine.store, addresses, shaken)
         machine.invalidate(unit.uses)
         after = [machine.value(node) for node in nodes]
         for addresses, values in reversed(saved):
-            machine.store[addresses] = values
+            write(machine.store, addresses, values)
         machine.invalidate(unit.uses)
         return any(outputs.error_between(a, b) > _TIGHT for a, b in zip(after, before, strict=True))
