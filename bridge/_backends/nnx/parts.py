@@ -120,7 +120,8 @@ def split(node: Any) -> Parts:
     key, mutable, shared = graphs.summarise(graphdef)
     known: dict[Hashable, Scope] = {}
     values, scopes = [], []
-    last_kind, last_items, scope = None, (), _BARE
+    last_items: tuple[Any, ...] = ()
+    last_kind, scope = None, _BARE
     for value in state.leaves:
         if not isinstance(value, nnx.Variable):
             last_kind, scope = None, _BARE
