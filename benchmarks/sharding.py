@@ -1,5 +1,6 @@
 """A sharded step beside hand-written JAX, and the memory of a load over two processes."""
 
+import functools
 import json
 import re
 import socket
@@ -30,12 +31,15 @@ def step_cost():
         params,
     )
 
-    @jax.jit
+    def keeping(tree):
+        return functools.partial(jax.jit, out_shardings=jax.tree.map(lambda a: a.sharding, tree))
+
+    @keeping(model)
     def ours(model):
         grads = bridge.grad(lambda m: jnp.square(m(x)).mean())(model)
         return bridge.map_arrays(lambda path, a: a - 0.1 * grads[path], model)
 
-    @jax.jit
+    @keeping(params)
     def theirs(params):
         grads = jax.grad(lambda p: jnp.square(net.apply(p, None, x)).mean())(params)
         return jax.tree.map(lambda a, g: a - 0.1 * g, params, grads)
