@@ -260,9 +260,9 @@ def _automatic(mesh: Any) -> Any:
 def _on_devices(compute: Callable[[], Any], like: Any) -> Any:
     sharding = None if is_traced(like) else like.sharding
     if not isinstance(sharding, jax.sharding.NamedSharding) or not sharding.mesh.explicit_axes:
-        return compute()
+        return jax.block_until_ready(compute())  # One array at a time bounds the memory in flight.
     with jax.set_mesh(_automatic(sharding.mesh)):
-        result = compute()
+        result = jax.block_until_ready(compute())
     spec = getattr(result.sharding, "spec", jax.sharding.PartitionSpec())
     return jax.device_put(result, jax.sharding.NamedSharding(sharding.mesh, spec))
 

@@ -3,6 +3,8 @@
 import jax
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Eight CPU devices share few threads, so programs that overlap can starve each other's collectives.
+jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 import gpt2
 import jax.numpy as jnp
@@ -33,7 +35,7 @@ def train(model, opt_state, steps):
 
     losses = []
     for _ in range(steps):
-        model, opt_state, value = step(model, opt_state)
+        model, opt_state, value = jax.block_until_ready(step(model, opt_state))
         losses.append(float(value))
     return model, opt_state, np.round(losses, 4)
 
