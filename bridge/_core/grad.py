@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from bridge._core.backend import Backend
 from bridge._core.errors import BridgeTypeError, listing
 from bridge._core.leaves import is_inexact, is_traced
 from bridge._core.model import Model
@@ -17,14 +18,14 @@ from bridge._core.tree import Walker
 from bridge._core.view import as_model
 
 
-def _mutable_models(obj: Any) -> list[tuple[Any, Any]]:
+def _mutable_models(obj: Any, backend: Backend) -> list[tuple[Backend, Any]]:
     """The models in `obj` that keep their state in place, each with its backend."""
+    if isinstance(obj, Model):
+        return []
+    if backend.name == "nnx":
+        return [(backend, obj)]
     walker = Walker()
-    if not isinstance(obj, Model):
-        viewed, _ = as_model(obj)
-        if viewed.backend == "nnx":
-            return [(viewed._structure.backend, obj)]
-        walker.walk(obj)
+    walker.walk(obj)
     return walker.embedded
 
 
@@ -69,7 +70,8 @@ def value_and_grad(
                 f"collections are: {listing(viewed.collections)}.",
                 stacklevel=2,
             )
-        mutable = _mutable_models(model)
+        outer = viewed._structure.backend
+        mutable = _mutable_models(model, outer)
 
         def objective(values: list[Any]) -> tuple[Any, Any]:
             merged = list(arrays)
@@ -83,7 +85,9 @@ def value_and_grad(
                     f"not a {type(result).__name__}."
                 )
             value, aux = result if has_aux else (result, None)
-            after = [as_model(obj)[0] for _, obj in _mutable_models(inner)] if mutable else []
+            after = (
+                [as_model(obj)[0] for _, obj in _mutable_models(inner, outer)] if mutable else []
+            )
             return value, (aux, after)
 
         (value, (aux, after)), gradients = jax.value_and_grad(objective, has_aux=True)(

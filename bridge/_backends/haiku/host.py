@@ -68,7 +68,7 @@ class HaikuWrapper(hk.Module):
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and "_guest" in vars(self) and name in self._guest.methods:
-            return functools.partial(self._run, name)
+            return self.method(name)
         raise BridgeAttributeError(f"The wrapped model has no method {name!r}.")
 
 
