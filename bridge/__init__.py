@@ -11,7 +11,7 @@ if _typing.TYPE_CHECKING:
     from bridge._checkpoints.save import save
     from bridge._core.arrays import get_arrays, map_arrays, set_arrays
     from bridge._core.backend import Backend, Call, Parts, RunningStatistic
-    from bridge._core.errors import BridgeError
+    from bridge._core.errors import BridgeError, BridgeWarning
     from bridge._core.grad import grad, value_and_grad
     from bridge._core.layout import Entry
     from bridge._core.model import Model
@@ -21,10 +21,10 @@ if _typing.TYPE_CHECKING:
     from bridge._core.registry import register_backend
     from bridge._core.view import view
     from bridge._core.wrap import wrap
+    from bridge._explain.report import Report
     from bridge._plan.plan import Plan
     from bridge._port.compare import compare
     from bridge._port.port import port
-    from bridge._port.report import Report
     from bridge._port.result import Ported, PortError
 
 # Names load on first use, so that `bridge --help` starts without JAX.
@@ -34,7 +34,7 @@ _NAMES = {
     "_checkpoints.save": "save",
     "_core.arrays": "get_arrays map_arrays set_arrays",
     "_core.backend": "Backend Call Parts RunningStatistic",
-    "_core.errors": "BridgeError",
+    "_core.errors": "BridgeError BridgeWarning",
     "_core.grad": "grad value_and_grad",
     "_core.layout": "Entry",
     "_core.model": "Model",
@@ -48,12 +48,13 @@ _NAMES = {
     "_port.compare": "compare",
     "_port.port": "port",
     "_port.result": "Ported PortError",
-    "_port.report": "Report",
+    "_explain.report": "Report",
 }
 
 __all__ = [
     "Backend",
     "BridgeError",
+    "BridgeWarning",
     "Call",
     "Entry",
     "Model",

@@ -323,8 +323,8 @@ def test_what_the_example_does_not_reach_needs_a_hint():
 
 
 def test_the_budget_ends_the_search(monkeypatch):
-    monkeypatch.setattr("bridge._port.search.SPARE_TRIES", 1)
-    monkeypatch.setattr("bridge._port.search.TRIES_PER_UNIT", 0)
+    monkeypatch.setattr("bridge._match.search.SPARE_TRIES", 1)
+    monkeypatch.setattr("bridge._match.search.TRIES_PER_UNIT", 0)
     with refuses("budget of 1 tries"):
         bridge.port(mlp(), mlp(), X)
 

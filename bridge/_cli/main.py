@@ -137,6 +137,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the target takes the first input with its axes in this order",
     )
     add("--hint", action="append", default=[], metavar="TARGET=SOURCE", help="pair two paths")
+    add("--strict", action="store_true", help="refuse the port if there is any warning")
     add("--output", "-o", help="where to write the ported weights")
     add("--plan", help="where to write the plan")
     add("--report", help="where to write the HTML report, also of a refusal")

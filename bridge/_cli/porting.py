@@ -7,6 +7,7 @@ import importlib.util
 import os
 import re
 import sys
+import warnings
 from argparse import Namespace
 from typing import Any
 
@@ -83,7 +84,16 @@ def port(options: Namespace) -> Result:
         source = bridge.load(options.weights, into=source)
     try:
         hints = dict(hint.split("=", 1) for hint in options.hint)
-        ported = bridge.port(source, target, *args, target_args=tuple(target_args), hints=hints)
+        # The report that is printed holds each warning.
+        with warnings.catch_warnings(action="ignore", category=bridge.BridgeWarning):
+            ported = bridge.port(
+                source,
+                target,
+                *args,
+                target_args=tuple(target_args),
+                hints=hints,
+                strict=options.strict,
+            )
     except bridge.PortError as error:
         if options.report:
             write_text(options.report, error.report.to_html())

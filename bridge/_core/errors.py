@@ -12,6 +12,10 @@ class BridgeError(Exception):
         return str(self.args[0]) if self.args else ""
 
 
+class BridgeWarning(UserWarning):
+    """Two models differ in a way that is no reason to refuse, or something was not verified."""
+
+
 class BridgeValueError(BridgeError, ValueError):
     pass
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.experimental
 from jax.extend import core
 
 _CALLS = {
@@ -44,6 +45,13 @@ class Scan(NamedTuple):
     carries: int
     length: int
     reverse: bool
+
+
+class While(NamedTuple):
+    test: Body
+    body: Body
+    test_consts: int
+    body_consts: int
 
 
 _tracing: Any = core if hasattr(core, "set_current_trace") else jax.core
@@ -90,6 +98,12 @@ def scan_of(eqn: Any) -> Scan:
         groups = params["ft_in"].update(range(len(eqn.invars))).unpack()
         consts, carries = len(list(groups[0])), len(list(groups[1]))
     return Scan(body_of(params["jaxpr"]), consts, carries, params["length"], params["reverse"])
+
+
+def while_of(eqn: Any) -> While:
+    params = eqn.params
+    test, body = body_of(params["cond_jaxpr"]), body_of(params["body_jaxpr"])
+    return While(test, body, params["cond_nconsts"], params["body_nconsts"])
 
 
 def bind(primitive: Any, params: dict[str, Any], args: Sequence[Any]) -> list[Any]:
@@ -192,6 +206,18 @@ def _forward_equation(eqn: Any, given: list[_Origin]) -> list[_Origin]:
     return []
 
 
-def holds_code(eqn: Any) -> bool:
+def code_in(eqn: Any) -> list[Body]:
+    """The jaxprs among an equation's parameters."""
     values = (each for v in eqn.params.values() for each in (v if isinstance(v, tuple) else (v,)))
-    return any(hasattr(value, "eqns") for value in values)
+    return [body_of(value) for value in values if hasattr(value, "eqns")]
+
+
+def runs(eqn: Any, primitive: str) -> bool:
+    """Whether the equation is that primitive, or holds code that uses it."""
+    inner = (each for body in code_in(eqn) for each in body.eqns)
+    return eqn.primitive.name == primitive or any(runs(each, primitive) for each in inner)
+
+
+def with_64_bits() -> Any:
+    """A context in which JAX keeps float64."""
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)  # type: ignore[attr-defined,unused-ignore]

@@ -1,1 +1,1 @@
-"""Porting and comparing. Sees models only as functions of arrays."""
+"""`port` and `compare`: capture, match, check and explain, in that order."""

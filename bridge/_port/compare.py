@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from bridge._core.errors import BridgeValueError, listing
-from bridge._core.leaves import is_inexact, is_key, to_host
-from bridge._core.model import Model
+from bridge._check.findings import Cause
+from bridge._check.gradients import gradient_errors
+from bridge._check.subject import Subject
+from bridge._core.errors import BridgeValueError
+from bridge._core.leaves import dtype_of, is_inexact, is_key, to_host
 from bridge._core.progress import Progress
+from bridge._core.view import view
+from bridge._explain.report import Check, Divergence, Report
+from bridge._graph.nodes import ancestors
+from bridge._graph.normal import rounding_of
+from bridge._graph.outputs import error_between
+from bridge._match.attempt import match
+from bridge._match.derive import slots
 from bridge._plan import steps as recipes
-from bridge._port import outputs, statistics
-from bridge._port.causes import Difference
-from bridge._port.diagnose import Diagnosis, located
-from bridge._port.machine import Machine
-from bridge._port.port import port
-from bridge._port.report import Check, Divergence, Report
-from bridge._port.result import PortError
-from bridge._port.trace import Kind, Node, ancestors
-from bridge._port.verify import Pair, filled, float_positions, loaded
+from bridge._plan.plan import Plan
+from bridge._port.subject import Example, filled, subject_of, task_of
+from bridge._port.verdict import Verdict, announce
+
+# Weights that went through float32 arithmetic are still the same weights within this.
+_SAME_WEIGHTS = 1e-5
+# A gradient passes through each layer twice, and sums over the batch.
+_GRADIENT_MARGIN = 4
 
 
 def compare(
@@ -36,8 +43,9 @@ def compare(
     key: Any = None,
     grads: bool = False,
     mode: str = "eval",
+    strict: bool = False,
 ) -> Report:
-    """Check that two models compute the same on an example, and say where they first do not.
+    """Check that two models are one function, and say where they first differ.
 
     The report calls `a` the source and `b` the target. Other arguments are those of `port`.
 
@@ -50,252 +58,95 @@ def compare(
         target_kwargs: Likewise, for the keyword arguments.
         key: The key for both models.
         grads: Also compare the gradients of the weights and of the input.
-        mode: With `"train"`, compare training outputs, dropout rates and the state that a step
-            writes. Frameworks draw different masks, so dropout runs with every unit kept.
+        mode: With `"train"`, compare training outputs, dropout and the state that a step writes.
+        strict: Count any warning as a difference.
     """
     if mode not in ("eval", "train"):
         raise BridgeValueError(f'mode is "eval" or "train", not {mode!r}.')
-    example = (args, kwargs, target_args, target_kwargs, key)
-    pair = Pair(a, b, *example, mode)
-    models, report = (pair.source, filled(pair.target, "target")), pair.report
-    arrays = [list(model._arrays) for model in models]
-    if mode == "train":
-        arrays = [statistics.settled(model, model._arrays) for model in models]
-    with Progress("Comparing"):
-        source, target = (
-            loaded(
-                pair.trace(i, arrays[i], float_positions(model)),
-                model,
-                arrays[i],
-                with_state=mode == "train",
+    source, target = filled(view(a), "source"), filled(view(b), "target")
+    example = Example(args, kwargs, target_args, target_kwargs, key)
+    with Progress("Comparing") as progress:
+        subject = subject_of(source, target, example, mode)
+        plan = _by_path(subject)
+        needs_eval = mode == "train" and (plan is None or grads)
+        in_eval = subject_of(source, target, example, "eval") if needs_eval else subject
+        if plan is None and (found := match(task_of(in_eval, {}), progress)).guess is None:
+            plan = found.plan
+        progress(stage="Verifying")
+        is_ported = plan is not None and _gives_the_target(plan, subject)
+        verdict = Verdict(dataclasses.replace(subject, plan=plan if is_ported else None), mode)
+        verdict.verify(lambda: (source._arrays, target._arrays))
+        if grads and verdict.report.ok:
+            is_random = any(
+                node.op == "draw" for g in subject.graphs for node in ancestors(g.roots)
             )
-            for i, model in enumerate(models)
-        )
-        pair.note_near_misses(source, target)
-        masks = [_dropout_masks(machine) for machine in (source, target)] if mode == "train" else []
-        if any(masks):
-            _compare_dropout(pair, source, target, masks)
-        else:
-            pair.check(f"outputs in {mode}", (arrays[0], arrays[1]), pair.examples.given)
-        if report.checks[-1].ok:
-            report.layers = Diagnosis(
-                source, target, list(target.graph.outputs.values()), 10 * pair.base_tolerance
-            ).layers()
-        else:
-            found = pair.explain(source, target, report.checks[-1].error)
-            report.first_divergence = report.first_divergence or found
-        if mode == "train" and report.ok:
-            _compare_state(pair, source, target)
-        if grads and report.ok:
-            if any(masks):
-                report.notes.append("The masks differ, so gradients were compared in eval mode.")
-            _compare_gradients(Pair(a, b, *example) if any(masks) else pair, pair, example)
+            if is_random:
+                verdict.report.notes.append(
+                    "The masks differ, so gradients were compared in eval mode."
+                )
+            _compare_gradients(in_eval if is_random else subject, plan, verdict)
+    report = verdict.finished(strict)
+    if not strict:
+        announce(report)
     return report
 
 
-def _dropout_masks(machine: Machine) -> list[tuple[float, Node]]:
-    """Each comparison of random numbers with a constant, and the share of units that it drops."""
-    random: set[Node] = set()
-    found = []
-    for node in machine.nodes:
-        if node.op.startswith(("random_bits", "threefry")) or not random.isdisjoint(node.inputs):
-            numbers = [each.number_value() for each in node.inputs]
-            if (
-                node.op in ("lt", "le", "gt", "ge")
-                and node.inputs[0].is_float
-                and numbers.count(None) == 1
-            ):
-                keeps_low = (node.op in ("lt", "le")) == (numbers[0] is None)
-                threshold = numbers[1] if numbers[0] is None else numbers[0]
-                found.append((1 - (threshold or 0) if keeps_low else threshold or 0, node))
-            elif node.kind is not Kind.ACTIVATION:
-                random.add(node)
-    return found
+def _by_path(subject: Subject) -> Plan | None:
+    """The plan that copies each array, if both models hold the same ones under the same paths."""
+    theirs, ours = (slots(function.model) for function in subject.functions)
+    if {path: slot.shape for path, slot in theirs.items()} != {
+        path: slot.shape for path, slot in ours.items()
+    }:
+        return None
+    carried = {path: slot for path, slot in ours.items() if slot.collection != "rngs"}
+    plan = Plan(theirs, carried, {path: [{"op": "source", "path": path}] for path in carried}, [])
+    return plan if _gives_the_target(plan, subject) else None
 
 
-def _compare_dropout(pair: Pair, source: Machine, target: Machine, masks: Any) -> None:
-    rates = [sorted({round(rate, 4) for rate, _ in side if rate > 0}) for side in masks]
-    sizes = [sum(node.size for rate, node in side if rate > 0) for side in masks]
-    if rates[0] != rates[1] or sizes[0] != sizes[1]:
-        cause = (
-            f"another dropout rate: {listing(rates[0])} in the source, {listing(rates[1])} in the "
-            "target"
-            if rates[0] != rates[1]
-            else (
-                f"another dropout: {sizes[0]} independent draws in the source, {sizes[1]} in the "
-                "target"
-            )
+def _gives_the_target(plan: Plan, subject: Subject) -> bool:
+    """Whether the target holds what the plan makes of the source's arrays, but for rounding."""
+    theirs, ours = subject.arrays
+
+    def read(path: str) -> np.ndarray:
+        return recipes.widened(to_host(theirs[path]))
+
+    for path, steps in plan._steps.items():
+        arrays = [ours[path], *(theirs[name] for name in recipes.sources_of(steps))]
+        if any(map(is_key, arrays)):
+            continue
+        types = {dtype_of(array) for array in arrays if is_inexact(array)}
+        is_exact = len(types) == 1 and recipes.only_moves(steps)
+        rounding = 0 if is_exact else max((2 * rounding_of(dtype) for dtype in types), default=0)
+        if error_between(ours[path], recipes.run(steps, read, np)) > max(
+            rounding, _SAME_WEIGHTS if types else 0
+        ):
+            return False
+    return all((recipes.run(steps, read, np) == value).all() for steps, value in plan._requirements)
+
+
+def _compare_gradients(subject: Subject, plan: Plan | None, verdict: Verdict) -> None:
+    report, tolerance = verdict.report, _GRADIENT_MARGIN * verdict.tolerance
+    if plan is None:
+        sentence = (
+            "the weights cannot be paired, so neither can their gradients; bridge.port says why"
         )
-        nodes = [
-            next(
-                (machine.consumers[n][0] for r, n in side if round(r, 4) not in other),
-                side[0][1] if side else None,
-            )
-            for machine, side, other in zip((source, target), masks, rates[::-1], strict=True)
-        ]
-        pair.report.first_divergence = located(Difference(cause, *nodes), source, target)
-    for _, node in (*masks[0], *masks[1]):
-        node.value = np.ones(node.shape, bool)
-    theirs, ours = source.outputs(), target.outputs()
-    pair.report.checks.append(
-        Check(
-            "outputs in train, all units kept",
-            pair.difference(ours, theirs),
-            5 * pair.base_tolerance,
-        )
-    )
-
-
-def _updates(model: Model, machine: Machine) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The float state that a step changes, sorted: its new values, and its changes."""
-    sums = {s.hidden for s in statistics.statistics_of(model).values() if s.hidden != s.value}
-    found = {}
-    for name, node in machine.graph.state.items():
-        if node.is_float and name not in sums and name in model:
-            new, old = (
-                machine.value(node),
-                machine.value(machine.graph.leaves[model._layout.index[name]]),
-            )
-            if new.shape != old.shape or (new != old).any():
-                found[name] = (
-                    np.sort(new.real, None),
-                    np.sort((new - old if new.shape == old.shape else new).real, None),
-                )
-    return found
-
-
-def _compare_state(pair: Pair, source: Machine, target: Machine) -> None:
-    theirs, ours = _updates(pair.source, source), _updates(pair.target, target)
-    if not (theirs or ours):
+        report.first_divergence = Divergence(sentence, kind=Cause.GRADIENT.value)
         return
-    # Pooled, since one model may stack the layers that the other keeps apart.
-    pooled = [
-        np.sort(np.concatenate([np.zeros(0), *(new for new, _ in side.values())]))
-        for side in (ours, theirs)
-    ]
-    error = outputs.error_between(*pooled)
-    pair.report.checks.append(Check("state after a training step", error, pair.base_tolerance))
-    if error <= pair.base_tolerance:
-        return
-
-    def unmatched(side: Any, other: Any) -> str | None:
-        names = (
-            n
-            for n in side
-            if all(
-                outputs.error_between(side[n][0], o[0]) > pair.base_tolerance
-                for o in other.values()
-            )
-        )
-        return next(names, next(iter(side), None))
-
-    def momentum(machine: Machine, name: str | None) -> str:
-        nodes = (
-            ancestors(
-                [machine.graph.state[name]],
-                lambda n: n.is_weights or n.op not in ("add", "mul", "div"),
-            )
-            if name
-            else []
-        )
-        return (
-            listing(dict.fromkeys(f"{n.affine[0]:g}" for n in nodes if n.kind is Kind.VIEW))
-            if name
-            else "no update"
-        )
-
-    a, b = unmatched(theirs, ours), unmatched(ours, theirs)
-    lines = [m.graph.state[name].line() if name else None for m, name in ((source, a), (target, b))]
-    cause = (
-        f"a training step writes other state. The momentum is {momentum(source, a)} in the source "
-        f"and {momentum(target, b)} in the target; if those agree, the statistic itself differs"
-    )
-    pair.report.first_divergence = Divergence(cause, b, lines[1], a, lines[0])
-
-
-def _gradients(pair: Pair, side: int) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
-    """Of a loss that does not depend on the outputs' layout, by parameter and by input."""
-    model, data = (pair.source, pair.target)[side], pair.examples.given[side].arrays()
-    chosen = [
-        i for i in model._layout.by_collection.get("params", ()) if is_inexact(model._arrays[i])
-    ]
-    floats = [i for i, x in enumerate(data) if not is_key(x) and is_inexact(x)]
-
-    def loss(weights: dict[int, Any], inputs: dict[int, Any]) -> Any:
-        arrays = [weights.get(i, array) for i, array in enumerate(model._arrays)]
-        results, _ = pair.functions[side](
-            arrays, [inputs.get(i, x) for i, x in enumerate(data)], pair.key
-        )
-        wide = [jnp.real(y).astype("float32") for y in results if is_inexact(y)]
-        return sum((jnp.tanh(y) + jnp.cos(y)).sum() for y in wide) + 0.0
-
-    with jax.default_matmul_precision("highest"):
-        found = jax.jit(jax.grad(loss, (0, 1)))(
-            {i: model._arrays[i] for i in chosen}, {i: data[i] for i in floats}
-        )
-    host = jax.tree.map(lambda g: recipes.widened(to_host(g)), found)
-    return {model._layout.names[i]: g for i, g in host[0].items()}, list(host[1].values())
-
-
-def _compare_gradients(pair: Pair, reporting: Pair, example: Any) -> None:
-    report, tolerance = reporting.report, 10 * reporting.base_tolerance
-    (theirs, their_inputs), (ours, our_inputs) = _gradients(pair, 0), _gradients(pair, 1)
-    args, kwargs, target_args, target_kwargs, key = example
-    try:
-        plan = port(
-            pair.source,
-            pair.target,
-            *args,
-            kwargs=kwargs,
-            target_args=target_args,
-            target_kwargs=target_kwargs,
-            key=key,
-        ).plan
-    except PortError as error:
-        cause = (
-            "the weights cannot be paired, so neither can their gradients: "
-            f"{error.report.first_divergence}"
-        )
-        report.first_divergence = Divergence(cause)
-        return
-    given = {
-        name: recipes.widened(jnp.asarray(to_host(pair.source[name].value))) for name in pair.source
-    }
-
-    def through_plan(weights: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: recipes.run(plan._steps[name], {**given, **weights}.__getitem__, jnp)
-            for name in ours
-        }
-
-    # By the chain rule, the target's gradients pulled back through the plan are the source's.
-    _, pull_back = jax.vjp(through_plan, {name: given[name] for name in theirs})
-    (expected,) = pull_back(ours)
-    dropped = {name for steps, _ in plan._requirements for name in recipes.sources_of(steps)}
-    scale = max((float(np.abs(g).max(initial=0)) for g in theirs.values()), default=0) or 1
-    errors = {
-        n: float(np.abs(g - expected[n]).max(initial=0)) / scale
-        for n, g in theirs.items()
-        if n not in dropped
-    }
-    errors = {name: np.inf if np.isnan(error) else error for name, error in errors.items()}
+    # What is already known to differ in the outputs differs in the gradients too.
+    tolerance = max(tolerance, _GRADIENT_MARGIN * max(check.tolerance for check in report.checks))
+    errors = gradient_errors(subject, plan)
     report.checks.append(
-        Check("gradients of the weights", max(errors.values(), default=0.0), tolerance)
+        Check("gradients of the weights", max(errors.weights.values(), default=0.0), tolerance)
     )
-    if len(our_inputs) == len(their_inputs) > 0:
-        found = (
-            outputs.best_layout(a, b, pair.examples.transposed)[1]
-            for a, b in zip(our_inputs, their_inputs, strict=True)
-        )
-        report.checks.append(Check("gradients of the input", max(found), tolerance))
+    if errors.inputs is not None:
+        report.checks.append(Check("gradients of the input", errors.inputs, tolerance))
     if not report.ok:
-        worst = max(errors, key=errors.__getitem__, default=None)
+        worst = max(errors.weights, key=errors.weights.__getitem__, default=None)
         twin = next(
             (name for name, steps in plan._steps.items() if worst in recipes.sources_of(steps)),
             None,
         )
-        cause = (
-            "the outputs agree but the gradients do not: look for stop_gradient or a custom "
-            "derivative"
+        sentence = "the outputs agree but the gradients do not: look for stop_gradient or a custom derivative"
+        report.first_divergence = Divergence(
+            sentence, twin, None, worst, None, Cause.GRADIENT.value
         )
-        report.first_divergence = Divergence(cause, twin, None, worst, None)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
+from bridge._check.findings import Cause
 from bridge._core.model import Model
 from bridge._core.progress import Progress
-from bridge._port.attempt import Attempt
-from bridge._port.result import Ported
-from bridge._port.verify import Pair, float_positions
+from bridge._core.view import view
+from bridge._explain.report import Report
+from bridge._explain.write import Writer
+from bridge._match.attempt import Match, match
+from bridge._port.filling import planned_arrays
+from bridge._port.result import Ported, PortError
+from bridge._port.subject import Example, filled, subject_of, task_of
+from bridge._port.verdict import Verdict, announce
 
 
 def port(
@@ -22,10 +30,12 @@ def port(
     target_kwargs: Mapping[str, Any] | None = None,
     key: Any = None,
     hints: Mapping[str, str] | None = None,
+    strict: bool = False,
 ) -> Ported:
     """Move weights into another implementation of the same function, found by what they compute.
 
-    Both models run in eval mode. Only a verified port is returned.
+    Both models run in eval mode. Only a verified port is returned. Each of the report's warnings
+    is also raised as a `BridgeWarning`.
 
     Args:
         source: The model that has the weights: a `Model`, or what `view` takes alone.
@@ -36,31 +46,53 @@ def port(
         target_kwargs: Likewise, for the keyword arguments.
         key: The key for both models, if they draw random numbers in eval mode.
         hints: Source paths by target path, for weights that the example never reaches.
+        strict: Refuse the port if there is any warning.
 
     Raises:
         PortError: With a `.report` that says where the models differ, and a partial `.plan`.
     """
-    pair = Pair(source, target, args, kwargs, target_args, target_kwargs, key)
-    named = {
-        _name(pair.target, ours): _name(pair.source, theirs)
-        for ours, theirs in (hints or {}).items()
-    }
-    buffers = [_buffers(model) for model in (pair.source, pair.target)]
+    source, target = filled(view(source), "source"), view(target)
+    named = {_name(target, ours): _name(source, theirs) for ours, theirs in (hints or {}).items()}
     with Progress("Tracing") as progress:
-        attempt = Attempt(pair, named, progress, ([], []), gentle=False)
-        # What failed may be the probe itself: it can overflow, or disturb a fixed table.
-        if not attempt.found and (attempt.search.saw_non_finite or any(buffers)):
-            retry = Attempt(pair, named, progress, buffers, gentle=attempt.search.saw_non_finite)
-            attempt = retry if retry.found else attempt
-        return attempt.finish()
+        subject = subject_of(
+            source, target, Example(args, kwargs, target_args, target_kwargs, key), "eval"
+        )
+        found = match(task_of(subject, named), progress)
+        ported = functools.cache(lambda: planned_arrays(found.plan, source, target))
+        progress(stage="Verifying")
+        if found.guess is not None:
+            verdict = Verdict(subject, "eval")
+            verdict.explain(found.guess)
+        elif found.obstacle is not None:
+            sentence, *paths = found.obstacle
+            theirs, ours = (
+                graph.weights.get(path or "")
+                for graph, path in zip(subject.graphs, paths, strict=True)
+            )
+            raise _refusal(
+                Report(Writer(subject).placed(Cause.WEIGHTS, sentence, theirs, ours)), found
+            )
+        else:
+            verdict = Verdict(dataclasses.replace(subject, plan=found.plan), "eval")
+            verdict.warn(found.warnings)
+            verdict.verify(lambda: (source._arrays, ported()))
+    report = verdict.finished(strict)
+    report.notes += found.notes
+    if not report.ok:
+        raise _refusal(report, found)
+    announce(report)
+    return Ported(Model(target._structure, ported()), found.plan, report)
 
 
 def _name(model: Model, path: str) -> str:
     return model._layout.names[model._layout.position(path)]
 
 
-def _buffers(model: Model) -> list[int]:
-    entries = model._layout.entries
-    return [
-        i for i in float_positions(model) if entries[i].collection not in ("params", "batch_stats")
-    ]
+def _refusal(report: Report, found: Match) -> PortError:
+    lines = [f"Cannot port: {report.first_divergence}", *found.leftovers]
+    if report.witness is not None:
+        lines.append(
+            "Make the target compute what the source does there, then port again. The error's report.witness has an input that shows the difference."
+        )
+    lines += [f"Warning: {warning}" for warning in report.warnings]
+    return PortError("\n".join(lines), report, found.plan)

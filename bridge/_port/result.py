@@ -6,8 +6,8 @@ import dataclasses
 
 from bridge._core.errors import BridgeValueError
 from bridge._core.model import Model
+from bridge._explain.report import Report
 from bridge._plan.plan import Plan
-from bridge._port.report import Report
 
 
 class PortError(BridgeValueError):

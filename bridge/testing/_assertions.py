@@ -17,8 +17,8 @@ def assert_equivalent(a: Any, b: Any, /, *args: Any, strict: bool = False, **opt
     Takes the arguments of `bridge.compare`. With `strict`, a warning fails too.
     """
     __tracebackhide__ = True
-    report = bridge.compare(a, b, *args, **options)
-    if not report.ok or (strict and report.warnings):
+    report = bridge.compare(a, b, *args, strict=strict, **options)
+    if not report.ok:
         raise AssertionError(f"The models are not equivalent.\n{report}")
     return report
 

@@ -1,0 +1,248 @@
+"""Running the models themselves, so that a fault in the graphs cannot vouch for itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import checkify
+
+from bridge._check import masks
+from bridge._check.cuts import Cut
+from bridge._check.judge import jitter, judge_models
+from bridge._check.pair import Pair
+from bridge._check.subject import Subject
+from bridge._check.weights import Point, own_weights
+from bridge._check.witness import VISIBLE
+from bridge._core.leaves import dtype_of, is_key, place, placement_of, to_host
+from bridge._graph.domains import Sort
+from bridge._graph.evaluate import Array, stored
+from bridge._graph.function import Inputs, concrete
+from bridge._graph.nodes import ancestors
+from bridge._graph.normal import rounding_of
+from bridge._graph.outputs import Pairing, as_numbers, error_between, errors_between
+from bridge._graph.statistics import settled
+
+Arrays = tuple[Sequence[Any], Sequence[Any]]  # The source's and the target's, in their own order.
+
+# What a few layers lose in float32, and in rounding steps of a narrower type. Beyond that, the
+# rounding is measured.
+_FLOAT32_TOLERANCE, _NARROW_STEPS = 5e-5, 8
+# Real rounding may move an output by this many times what simulated rounding did.
+_NOISE_MARGIN = 6
+# Where a fill or an excluded position changes an output by more, it is not compared.
+_KNOWN_TO_DIFFER = 0.1
+
+
+class Measurement(NamedTuple):
+    """`point` is set if the graphs differ there too, beyond what the checker has reported."""
+
+    error: float
+    tolerance: float
+    point: tuple[Subject, Point] | None = None
+
+
+class Shown(NamedTuple):
+    """A difference as the models themselves show it. Without `arrays`, on their own weights."""
+
+    inputs: tuple[Inputs, Inputs]
+    arrays: tuple[dict[str, Array], dict[str, Array]] | None
+    error: float | None
+
+
+class Native:
+    """The subject's two models, compiled.
+
+    Attributes:
+        tolerance: The error that rounding gives in any model of these float types.
+        is_random: Whether they draw random numbers, which no two frameworks do alike.
+    """
+
+    def __init__(self, subject: Subject, outputs: Sequence[Pairing]) -> None:
+        self._subject, self._outputs = subject, outputs
+        nodes = ancestors([node for graph in subject.graphs for node in graph.outputs.values()])
+        rounding = max((rounding_of(t) for t in {n.dtype for n in nodes if n.is_float}), default=0)
+        self.tolerance = max(_FLOAT32_TOLERANCE, _NARROW_STEPS * rounding)
+        self.is_random = any(node.op == "draw" for node in nodes)
+        self._compiled = [self._compile(side) for side in (0, 1)]
+
+    def _compile(self, side: int) -> Callable[..., list[Any]]:
+        function = self._subject.functions[side]
+
+        def run(*args: Any) -> list[Any]:
+            if self._subject.graphs[side].has_checks:  # New inputs may fail them, harmlessly.
+                return checkify.checkify(function)(*args)[1][0]  # type: ignore[no-any-return]
+            return function(*args)[0]
+
+        return jax.jit(run)
+
+    def _run(self, side: int, arrays: Sequence[Any], inputs: Inputs) -> dict[str, Array]:
+        key = self._subject.functions[side].key
+        results = self._compiled[side](list(arrays), _beside(inputs.arrays(), arrays), key)
+        return dict(zip(self._subject.graphs[side].outputs, map(as_numbers, results), strict=True))
+
+    def _values(
+        self, arrays: Arrays, inputs: tuple[Inputs, Inputs]
+    ) -> list[tuple[Array, Array]] | None:
+        """Each output of the source with the target's, or `None` if they do not pair up."""
+        theirs, ours = (self._run(side, arrays[side], inputs[side]) for side in (0, 1))
+        found = [
+            (p.layout.apply(theirs[p.source]), ours[p.target])
+            for p in self._outputs
+            if p.source is not None and p.layout is not None
+        ]
+        return found if len(found) == len(theirs) == len(ours) else None
+
+    def measure(self, arrays: Arrays, inputs: Mapping[int, Array]) -> Measurement | None:
+        """How far apart the outputs are; `None` if the source gives nothing but NaN."""
+        calls = self._subject.examples.with_values(inputs)
+        values = self._values(arrays, calls)
+        assert values is not None
+        if all(np.isnan(theirs).all() for theirs, _ in values) and any(v.size for v, _ in values):
+            return None
+        error = max(error_between(ours, theirs) for theirs, ours in values)
+        if error <= self.tolerance:
+            return Measurement(error, self.tolerance)
+        given = calls[0].arrays()
+        return self._closely(arrays, {i: stored(to_host(given[i])) for i in inputs}, values)
+
+    def _closely(
+        self, arrays: Arrays, inputs: Mapping[int, Array], values: list[tuple[Array, Array]]
+    ) -> Measurement:
+        """Depth and conditioning magnify rounding, so simulate it on the graphs."""
+        models = [function.model for function in self._subject.functions]
+        theirs, ours = (
+            dict(zip(m.paths(), settled(m, a), strict=True))
+            for m, a in zip(models, arrays, strict=True)
+        )
+        subject = dataclasses.replace(
+            self._subject, arrays=(theirs, ours), plan=None, with_state=False
+        )
+        pair, point = (
+            Pair(subject, subject.graphs, subject.domains),
+            Point(inputs, own_weights(subject)),
+        )
+        ends = [
+            Cut(
+                subject.graphs[0].outputs[p.source],
+                subject.graphs[1].outputs[p.target],
+                p.layout,
+                0.0,
+            )
+            for p in self._outputs
+            if p.source is not None and p.layout is not None
+        ]
+        verdict = judge_models(pair, ends, point, is_extreme=True)
+        if verdict.error > max(VISIBLE, self.tolerance) and not masks.is_excluded(pair, verdict):
+            return Measurement(
+                max(error_between(b, a) for a, b in values), self.tolerance, (subject, point)
+            )
+        fills = {
+            n: stored(n.params["value"])
+            for side in pair.nodes
+            for n in side
+            if n.params.get("role") == "fill"
+        }
+        exact, *noisy = (
+            [
+                (
+                    cut.layout.apply(as_numbers(run.value(cut.source))),
+                    as_numbers(run.value(cut.target)),
+                )
+                for cut in ends
+            ]
+            for run in (
+                pair.run(point, given=fills, disturb=disturb)
+                for disturb in (
+                    None,
+                    *(jitter(lambda n: rounding_of(n.dtype), seed) for seed in (0, 1)),
+                )
+            )
+        )
+        error = expected = noise = 0.0
+        for i, (theirs_exactly, ours_exactly) in enumerate(exact):
+            known = errors_between(ours_exactly, theirs_exactly)
+            moved = functools.reduce(
+                np.maximum,
+                (errors_between(run[i][s], exact[i][s]) for run in noisy for s in (0, 1)),
+            )
+            counts = (known < _KNOWN_TO_DIFFER) & np.isfinite(moved)
+            error = max(
+                error, errors_between(values[i][1], values[i][0]).max(initial=0, where=counts)
+            )
+            expected = max(expected, known.max(initial=0, where=counts))
+            noise = max(noise, moved.max(initial=0, where=counts))
+        return Measurement(
+            float(error), float(self.tolerance + 1.5 * expected + _NOISE_MARGIN * noise)
+        )
+
+    def show(self, point: Point, own: Arrays | None) -> Shown:
+        """The difference at `point`, or on the models' `own` weights if it is plain there too."""
+        examples = self._subject.examples
+        at_example = all(x.shape == examples.arrays[0][i].shape for i, x in point.inputs.items())
+        if own is not None and at_example and not self.is_random:
+            for inputs in map(examples.with_values, self._rescaled(point)):
+                if (error := self._error(own, inputs)) > min(
+                    20 * self.tolerance, 0.2
+                ) and np.isfinite(error):
+                    return Shown(inputs, None, error)
+        inputs = examples.with_values(point.inputs)
+        by_path = [self._arrays(side, point) for side in (0, 1)]
+        arrays = (
+            [
+                [
+                    place(by_path[side][p], placement_of(a)) if p in by_path[side] else concrete(a)
+                    for p, a in zip(f.model.paths(), f.model._arrays, strict=True)
+                ]
+                for side, f in enumerate(self._subject.functions)
+            ]
+            if at_example
+            else None
+        )
+        is_own = own is not None and point.weights.is_own
+        error = None if arrays is None else self._error((arrays[0], arrays[1]), inputs)
+        return Shown(inputs, None if is_own else (by_path[0], by_path[1]), error)
+
+    def _rescaled(self, point: Point) -> Iterator[Mapping[int, Array]]:
+        reals = {i for i, domain in self._subject.domains.items() if domain.sort is Sort.REAL}
+        for factor in (1, 10, 100, -100, 1e4) if reals else (1,):
+            yield {i: factor * x if i in reals else x for i, x in point.inputs.items()}
+
+    def _error(self, arrays: Arrays, inputs: tuple[Inputs, Inputs]) -> float:
+        values = self._values(arrays, inputs)
+        return (
+            np.inf
+            if values is None
+            else max(error_between(ours, theirs) for theirs, ours in values)
+        )
+
+    def _arrays(self, side: int, point: Point) -> dict[str, Array]:
+        read, model = (
+            (point.weights.source, point.weights.target)[side],
+            self._subject.functions[side].model,
+        )
+        with np.errstate(over="ignore"):
+            return {
+                path: np.ascontiguousarray(read(path))
+                .astype(dtype_of(array), copy=False)
+                .reshape(np.shape(read(path)))
+                for path, array in zip(model.paths(), model._arrays, strict=True)
+                if not is_key(array)
+            }
+
+
+def _beside(data: list[Any], arrays: Sequence[Any]) -> list[Any]:
+    """Inputs that are pinned to other devices than the weights go by way of the host."""
+    pinned = next(
+        (a.sharding.device_set for a in arrays if isinstance(a, jax.Array) and a.committed), None
+    )
+    return [
+        to_host(x)
+        if pinned and isinstance(x, jax.Array) and x.committed and x.sharding.device_set != pinned
+        else x
+        for x in data
+    ]

@@ -1,0 +1,121 @@
+"""From values on which a segment differs to inputs and weights on which the models do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge._check.cuts import Cuts, Segment
+from bridge._check.draws import Draw, inputs_of, weights_of
+from bridge._check.judge import Trial, Verdict, judge, judge_models
+from bridge._check.weights import Point
+from bridge._graph.domains import Sort
+from bridge._graph.nodes import Kind, Node, ancestors
+from bridge._graph.outputs import typical_size
+
+# A smaller difference is lost in float32, so the models themselves could not show it.
+VISIBLE = 1e-6
+# One this large shows in bfloat16 too, so the search ends there.
+_PLAIN = 0.1
+_FACTORS = (4.0, 16.0, -4.0, 100.0, 0.0, 0.05, -1.0, 1e3, 1e-3, -100.0, 1e5, 1e-6)
+# Nanoseconds of evaluation that one search may take, and the tries that it gets anyway.
+_BUDGET, _FEWEST_TRIES = 2e9, 8
+_TRIES_AFTER_A_FIND = 6
+_TRIES_WITHOUT_EFFECT = 5
+
+
+class Failure(NamedTuple):
+    draw: Draw
+    verdict: Verdict
+
+
+class Search(NamedTuple):
+    """`is_reached` says whether the segment differed at some real point, whatever the outputs did."""
+
+    point: Point | None
+    error: float
+    is_reached: bool
+
+
+def find_witness(cuts: Cuts, segment: Segment, failures: Sequence[Failure]) -> Search:
+    pair = cuts.pair
+    best, reached, since = Search(None, 0.0, False), 0, 0
+    tries = max(_FEWEST_TRIES, int(_BUDGET / pair.work))
+    for (point, is_extreme), _ in zip(_points(cuts, segment, failures), range(tries), strict=False):
+        nodes = segment.source, segment.target
+        local = Trial(pair, [segment.cut], nodes, point, {}, cuts.links, pair.lenient, is_extreme)
+        if judge(local).differs:
+            reached += 1
+            error = judge_models(pair, cuts.ends, point, is_extreme).error
+            if error > max(best.error, VISIBLE):
+                best = Search(point, error, True)
+        since += best.point is not None
+        if best.error > _PLAIN or since > _TRIES_AFTER_A_FIND:
+            break
+        if best.point is None and reached >= _TRIES_WITHOUT_EFFECT * (1 if tries < 50 else 4):
+            break
+    return best._replace(is_reached=bool(reached))
+
+
+def _producers(free: Sequence[Node]) -> list[Node]:
+    """Back to the nearest weights or inputs that the values are proportional to."""
+
+    def is_scaled_by_weights(node: Node) -> bool:
+        scales = node.op in ("mul", "gather") and any(x.kind is Kind.WEIGHTS for x in node.inputs)
+        return node.kind is Kind.ACTIVATION and (node.is_layer or scales)
+
+    nodes = ancestors(free, is_scaled_by_weights)
+    factors = [x for node in nodes for x in node.inputs if x.kind is Kind.WEIGHTS]
+    return [*nodes, *ancestors(factors)]
+
+
+def _points(
+    cuts: Cuts, segment: Segment, failures: Sequence[Failure]
+) -> Iterator[tuple[Point, bool]]:
+    """Each failing draw's own inputs and weights, with what makes the free values rescaled."""
+    pair, producers = cuts.pair, _producers(segment.free)
+    spreads = cuts.point.weights.spreads
+    paths = [path for path in weights_of(cuts, producers) if not spreads[path].is_positive]
+    reals = [i for i, domain in pair.domains.items() if domain.sort is Sort.REAL]
+    near = [i for i in inputs_of(cuts, producers) if i in reals]
+
+    def rescaled(point: Point, factor: float) -> Iterator[Point]:
+        def inputs(positions: list[int]) -> dict[int, np.ndarray]:
+            return {i: factor * x if i in positions else x for i, x in point.inputs.items()}
+
+        if paths:
+            yield Point(inputs(near), point.weights.scaled(paths, factor))
+        if reals and (not paths or factor in _FACTORS[:4]):
+            yield Point(inputs(reals), point.weights)
+
+    for draw, _ in failures:
+        yield draw.point, draw.is_extreme
+    if not segment.free:
+        return
+    aims = [(f.draw.point, factor) for f in failures for factor in _aims(cuts, f)]
+    ladder = [(f.draw.point, factor) for f in failures[:2] for factor in _FACTORS]
+    for point, factor in (*aims[:3], *ladder[:4], *aims[3:], *ladder[4:]):
+        for each in rescaled(point, factor):
+            yield each, True
+    # One-sided values, for a branch on a sum or on all of them.
+    for factor in (1.0, -1.0, 30.0, -30.0):
+        point = failures[0].draw.point
+        positive = {i: np.abs(x) if i in reals else x for i, x in point.inputs.items()}
+        offsets = {path: factor * np.abs(point.weights.source(path)) for path in paths}
+        yield Point(positive, point.weights.replaced(offsets)), True
+
+
+def _aims(cuts: Cuts, failure: Failure) -> Iterator[float]:
+    """Factors that give the free values the failing ones' size, or hit one of them exactly."""
+    wrong = failure.verdict.wrong[0]
+    for node, wanted in list(failure.draw.free.items())[-2:]:
+        usual = cuts.run.value(node).real
+        if size := typical_size(usual):
+            yield typical_size(wanted) / size
+        if wrong.size == wanted.size and np.isfinite(usual).all():
+            value = float(wanted.real.flat[int(np.argmax(wrong))])
+            closest = float(usual.flat[int(np.argmin(np.abs(usual - value)))])
+            if closest:
+                yield value / closest

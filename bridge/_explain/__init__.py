@@ -1,0 +1,1 @@
+"""From what the checker found to causes, places, the report and its page."""

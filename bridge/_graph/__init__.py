@@ -1,0 +1,1 @@
+"""A model as a flat program: capture, normal form, index maps, repeats and evaluation."""

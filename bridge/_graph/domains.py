@@ -1,0 +1,214 @@
+"""What values each input can take, judged from the example and from how the models use it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from bridge._graph import kernels
+from bridge._graph.evaluate import stored
+from bridge._graph.examples import Examples
+from bridge._graph.nodes import (
+    Graph,
+    Kind,
+    Node,
+    ancestors,
+    consumers_in,
+    literals_of,
+    scalar_of,
+    unmoved,
+)
+
+
+class Sort(enum.Enum):
+    REAL = enum.auto()
+    MASK = enum.auto()
+    INTEGER = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Domain:
+    """The values of one input.
+
+    Attributes:
+        low: An integer's least value; what a mask holds where it excludes; a real's usual mean.
+        high: An integer's greatest value; what a mask holds elsewhere; a real's usual spread.
+        literals: The numbers that the models compare an integer with.
+        is_positive: Whether a real is positive throughout the example.
+    """
+
+    sort: Sort
+    low: float
+    high: float
+    literals: tuple[int, ...] = ()
+    is_positive: bool = False
+
+    def typical(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        """Values like the example's. A mask has holes, but leaves something of every row."""
+        if self.sort is Sort.REAL:
+            values = self.low + self.high * rng.standard_normal(shape)
+            return np.asarray(np.abs(values) if self.is_positive else values)
+        if self.sort is Sort.INTEGER:
+            return np.asarray(rng.integers(int(self.low), int(self.high), shape, endpoint=True))
+        kept = np.asarray(rng.random(shape) < 0.75)
+        for axis in (axis for axis, size in enumerate(shape) if size > 1):
+            kept |= ~kept.any(axis, keepdims=True)
+        return self.mask(kept)
+
+    def mask(self, kept: np.ndarray) -> np.ndarray:
+        return np.where(kept, self.high, self.low)
+
+
+class _Uses:
+    """What is computed from one input and constants alone, and what that then meets."""
+
+    def __init__(self, leaves: Sequence[Node], consumers: Mapping[Node, list[Node]]) -> None:
+        self.own, self.meetings = set(leaves), set()
+        pending = list(leaves)
+        while pending:
+            for node in consumers.get(pending.pop(), ()):
+                if not all(x in self.own or x.kind is Kind.CONSTANT for x in node.inputs):
+                    self.meetings.add(node)
+                elif node not in self.own:
+                    self.own.add(node)
+                    pending.append(node)
+        self.meetings -= self.own
+        self.leaves = set(leaves)
+        self.all = self.own | self.meetings
+
+    def is_the_input(self, node: Node) -> bool:
+        """Whether `node` holds the input's own values. Negative indices are wrapped on the way."""
+        node = unmoved(node)
+        if node.op == "convert_element_type" or (node.op == "select_n" and is_wrap(node.inputs[0])):
+            return self.is_the_input(node.inputs[node.op == "select_n"])
+        return node in self.leaves
+
+    def table_lengths(self) -> list[int]:
+        lengths = []
+        for node in self.all:
+            if node.op == "gather" and self.is_the_input(node.inputs[1]):
+                axes = node.params["dimension_numbers"].start_index_map
+                lengths += [node.inputs[0].shape[axis] for axis in axes[:1] if len(axes) == 1]
+            elif node.op == "dynamic_slice":
+                starts = zip(
+                    node.inputs[1:], node.inputs[0].shape, node.params["slice_sizes"], strict=True
+                )
+                lengths += [n - size + 1 for start, n, size in starts if self.is_the_input(start)]
+            elif node.op == "eq" and any(map(self.is_the_input, node.inputs)):  # One-hot.
+                lines = (x for x in map(unmoved, node.inputs) if x.op == "iota")
+                lengths += [line.shape[line.params["dimension"]] for line in lines]
+        return lengths
+
+    def meets_positions(self) -> bool:
+        operands = (
+            x
+            for node in self.own
+            if node.op in (*kernels.COMPARISONS, "add", "sub")
+            and any(map(self.is_the_input, node.inputs))
+            for x in node.inputs
+        )
+        return any(
+            x.kind is Kind.CONSTANT and x.size > 1 and scalar_of(x) is None for x in operands
+        )
+
+    def is_data(self) -> bool:
+        """Whether it is used as numbers to compute with, and not as a mask."""
+        own_floats = {node for node in self.own if node.is_float}
+        if any(x.params.get("role") == "fill" for n in self.own for x in map(unmoved, n.inputs)):
+            return False
+        if any(node.op in ("sin", "cos", "exp", "tanh", "logistic") for node in own_floats):
+            return True
+        return any(
+            not own_floats.isdisjoint(node.inputs)
+            and (
+                node.op in ("add", "sub", "concatenate")
+                or any(x.kind is Kind.WEIGHTS for x in node.inputs)
+            )
+            for node in self.meetings
+        )
+
+    def literals(self) -> list[int]:
+        bounds = (
+            node
+            for node in self.own
+            if node.op in (*kernels.COMPARISONS, "max", "min", "clamp", "rem")
+        )
+        numbers = (number for node in bounds for number in literals_of(node))
+        return sorted({round(number) for number in numbers if math.isfinite(number)})
+
+
+def is_wrap(node: Node) -> bool:
+    """Whether `node` is the test for a negative index that `jax.numpy` puts before a lookup."""
+    node = unmoved(node)
+    return node.op == "lt" and not node.inputs[0].is_float and scalar_of(node.inputs[1]) == 0
+
+
+def domains_of(examples: Examples, source: Graph, target: Graph) -> dict[int, Domain]:
+    """The domain of each of the source's inputs that can be varied, by its position."""
+    consumers = consumers_in(ancestors([*source.roots, *target.roots]))
+    longest = max((size for node in source.inputs for size in node.shape), default=1)
+    found = {}
+    for position in examples.shared:
+        twins = [target.inputs[i] for i, link in examples.links.items() if link.source == position]
+        uses = _Uses([source.inputs[position], *twins], consumers)
+        example = stored(examples.arrays[0][position])
+        if any(leaf.dtype == bool for leaf in uses.leaves):
+            domain: Domain | None = _mask(example.astype(bool))
+        elif all(leaf.is_float for leaf in uses.leaves):
+            domain = _of_floats(example, uses, position == 0)
+        else:
+            domain = _of_integers(example, uses, position == 0, longest)
+        if domain is not None and example.size:
+            found[position] = domain
+    return found
+
+
+def _mask(example: np.ndarray) -> Domain:
+    # An example that is false throughout marks what to leave out, as a padding mask may.
+    return Domain(Sort.MASK, 0, 1) if example.any() else Domain(Sort.MASK, 1, 0)
+
+
+def _is_binary(example: np.ndarray) -> bool:
+    return bool(example.ndim and ((example == 0) | (example == 1)).all())
+
+
+def _of_floats(example: np.ndarray, uses: _Uses, is_first: bool) -> Domain | None:
+    if not example.size:
+        return None
+    if example.dtype.kind == "c":
+        return Domain(Sort.REAL, 0, float(np.abs(example).mean()) or 1)
+    if not is_first and _is_binary(example) and not uses.is_data():
+        return _mask(example)
+    fills = example <= -kernels.SMALLEST_FILL
+    if fills.any() and (fills | (example == 0)).all():
+        return Domain(Sort.MASK, max(float(example.min()), -1e30), 0)
+    if not np.isfinite(example).all():
+        return None
+    wide = example.astype(np.float64)
+    spread = float(wide.std()) or (
+        1.0 if example.size > 1 else 0.2 * abs(float(wide.mean())) or 0.2
+    )
+    is_positive = bool(wide.min() > 0) and (example.size == 1 or bool(wide.std()))
+    return Domain(Sort.REAL, float(wide.mean()), spread, is_positive=is_positive)
+
+
+def _of_integers(example: np.ndarray, uses: _Uses, is_first: bool, longest: int) -> Domain | None:
+    if not example.size or any(node.op == "random_wrap" for node in uses.all):  # A raw key.
+        return None
+    least, greatest, literals = int(example.min()), int(example.max()), uses.literals()
+    low = min(least, 0)
+    if lengths := uses.table_lengths():
+        high = max(min(lengths) - 1, 0)
+    elif uses.meets_positions():  # A length or an offset.
+        low, high = min(least, 1), max(greatest, longest)
+    elif not is_first and _is_binary(example):
+        return _mask(example)
+    else:
+        high = max(2 * greatest, 8, *(number + 2 for number in literals))
+    for leaf in uses.leaves:
+        high = high if leaf.is_float else min(high, int(np.iinfo(leaf.dtype).max))
+    return Domain(Sort.INTEGER, low, high, tuple(n for n in literals if low <= n <= high))

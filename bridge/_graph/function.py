@@ -1,0 +1,94 @@
+"""A model and one call of it, as a pure function of arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bridge._core.leaves import is_abstract, is_array
+from bridge._core.model import Model
+from bridge._core.path import write
+from bridge._core.tree import path_key
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """The arguments of one call."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def leaves(self) -> dict[str, Any]:
+        """Every leaf, array or not, under a name such as `argument 0` or `mask`."""
+        found = {}
+        for keys, leaf in jax.tree_util.tree_flatten_with_path((self.args, self.kwargs))[0]:
+            is_keyword, *path = map(path_key, keys)
+            found[write(tuple(path)) if is_keyword else f"argument {write(tuple(path))}"] = leaf
+        return found
+
+    def names(self) -> list[str]:
+        return [name for name, leaf in self.leaves().items() if is_array(leaf)]
+
+    def arrays(self) -> list[Any]:
+        return [leaf for leaf in jax.tree.leaves((self.args, self.kwargs)) if is_array(leaf)]
+
+    def with_arrays(self, arrays: Iterable[Any]) -> Inputs:
+        remaining = iter(arrays)
+        return Inputs(
+            *jax.tree.map(lambda x: next(remaining) if is_array(x) else x, (self.args, self.kwargs))
+        )
+
+
+def named_arrays(tree: Any, prefix: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The arrays in an output, which may hold dataclasses that are not pytrees."""
+    for keys, leaf in jax.tree_util.tree_flatten_with_path(tree)[0]:
+        path = (*prefix, *map(path_key, keys))
+        if dataclasses.is_dataclass(leaf):
+            yield from named_arrays(
+                {f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf)}, path
+            )
+        elif is_array(leaf):
+            yield write(path), leaf
+
+
+def concrete(array: Any) -> Any:
+    """A stand-in for an array that has only a shape."""
+    if not is_abstract(array):
+        return array
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return jnp.broadcast_to(jax.random.key(0), array.shape)
+    return np.zeros(array.shape, array.dtype)
+
+
+class Function:
+    """A model as a pure function of its arrays, the input's arrays and a key.
+
+    The names of what it returns are known once it has been called or traced.
+    """
+
+    def __init__(self, model: Model, inputs: Inputs, key: Any) -> None:
+        self.model, self.inputs, self.key = model, inputs, key
+        self.output_names: list[str] = []
+        self.state_names: list[str] = []
+
+    def __call__(
+        self, arrays: Sequence[Any], data: Sequence[Any], key: Any
+    ) -> tuple[list[Any], list[Any]]:
+        """The outputs, and the state that the call wrote."""
+        inputs, model = self.inputs.with_arrays(data), Model(self.model._structure, arrays)
+        kwargs = dict(inputs.kwargs)
+        if "key" in kwargs:  # The model's own argument of that name.
+            model = model.partial(key=kwargs.pop("key"))
+        with jax.default_matmul_precision("highest"):
+            output, after = model.apply(*inputs.args, key=key, **kwargs)
+        outputs = dict(named_arrays(output))
+        untouched = set(map(id, arrays))
+        written = zip(after.paths(), after._arrays, strict=True)
+        state = {path: array for path, array in written if id(array) not in untouched}
+        self.output_names, self.state_names = list(outputs), list(state)
+        return list(outputs.values()), list(state.values())

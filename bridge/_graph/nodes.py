@@ -1,0 +1,243 @@
+"""The graph: one node for each value that a model computes."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from bridge._core import jaxprs
+from bridge._graph import kernels
+
+# Shared by all graphs, so that any two nodes can be put in an order in which they can run.
+_numbers = itertools.count()
+
+
+class Kind(enum.IntFlag):
+    """What a value depends on."""
+
+    CONSTANT = 0
+    DATA = 1
+    WEIGHTS = 2
+    ACTIVATION = DATA | WEIGHTS
+
+
+class Origin(NamedTuple):
+    """Where in the user's program a value is made.
+
+    Attributes:
+        equations: Its equation in the jaxpr, then each one around that.
+        steps: The step of each loop around it, outermost first.
+    """
+
+    equations: tuple[Any, ...] = ()
+    steps: tuple[int, ...] = ()
+
+    @property
+    def line(self) -> str | None:
+        return jaxprs.source_line(self.equations)
+
+    @property
+    def equation(self) -> Any:
+        return self.equations[0] if self.equations else None
+
+
+@dataclasses.dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """One value.
+
+    `op` is the name of a JAX primitive or one of these: the leaves `input`, `weight` and
+    `constant`; `cast`, between two float types; `result`, one of a primitive's several results;
+    and `gelu_gate` and `draw`, which the normal form brings in. `dtype` is the model's own.
+    """
+
+    op: str
+    inputs: tuple[Node, ...]
+    params: Mapping[str, Any]
+    shape: tuple[int, ...]
+    dtype: Any
+    origin: Origin = Origin()  # noqa: RUF009
+    kind: Kind = Kind.CONSTANT
+    number: int = 0
+    is_float: bool = False
+
+    def __post_init__(self) -> None:
+        self.is_float = isinstance(self.dtype, np.dtype) and is_inexact(self.dtype)
+        self.renumber()
+
+    def renumber(self) -> None:
+        """Put this node after all others, and take its kind from its inputs."""
+        self.number = next(_numbers)
+        if self.inputs:
+            self.kind = Kind(_union(each.kind.value for each in self.inputs))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def moved(self) -> tuple[Node, ...]:
+        """The operands whose values a layout operation moves."""
+        return self.inputs[: kernels.LAYOUT[self.op]] if self.op in kernels.LAYOUT else ()
+
+    @property
+    def is_layer(self) -> bool:
+        """Whether this is a product of weights with something that depends on the input."""
+        return (
+            self.op in kernels.PRODUCTS
+            and self.kind is Kind.ACTIVATION
+            and any(each.kind is Kind.WEIGHTS for each in self.inputs)
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{list(self.shape)} #{self.number}>"
+
+
+def _union(flags: Iterable[int]) -> int:
+    found = 0
+    for flag in flags:
+        found |= flag
+    return found
+
+
+def is_inexact(dtype: np.dtype) -> bool:
+    return dtype.kind in "fc" or (dtype.kind == "V" and bool(jnp.issubdtype(dtype, jnp.floating)))
+
+
+def constant(value: Any, dtype: Any = None, origin: Origin = Origin()) -> Node:  # noqa: B008
+    value = np.asarray(value)
+    return Node(
+        "constant", (), {"value": value}, value.shape, np.dtype(dtype or value.dtype), origin
+    )
+
+
+class Loop(NamedTuple):
+    """The code of a `while` whose length depends on values: its own small graph."""
+
+    arguments: tuple[Node, ...]
+    goes_on: Node
+    carried: tuple[Node, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """One call of a model, at one set of shapes.
+
+    Attributes:
+        inputs: A leaf for each array among the arguments.
+        weights: A leaf for each of the model's arrays, by path.
+        outputs: By their path in what the call returns.
+        state: The arrays that the call writes, by path.
+        callbacks: Branches that call back into Python, as error checks do, and are left out.
+        has_checks: Whether the model calls `checkify.check`.
+    """
+
+    inputs: tuple[Node, ...]
+    weights: Mapping[str, Node]
+    outputs: Mapping[str, Node]
+    state: Mapping[str, Node]
+    callbacks: tuple[Origin, ...] = ()
+    has_checks: bool = False
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.outputs.values(), *self.state.values()]
+
+
+def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """`roots` and all they depend on, in order, not looking behind nodes where `stop` holds."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        node = pending.pop()
+        if stop is None or not stop(node):
+            for each in node.inputs:
+                if each not in seen:
+                    seen.add(each)
+                    pending.append(each)
+    return in_order(seen)
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=lambda node: node.number)
+
+
+def consumers_in(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    found: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for each in dict.fromkeys(node.inputs):
+            found[each].append(node)
+    return found
+
+
+def descendants(
+    start: Node, consumers: Mapping[Node, list[Node]], through: Callable[[Node], bool]
+) -> list[Node]:
+    """What uses `start`, in order, looking further only past nodes where `through` holds."""
+    seen: set[Node] = set()
+    pending = [start]
+    while pending:
+        for each in consumers.get(pending.pop(), ()):
+            if each not in seen:
+                seen.add(each)
+                if through(each):
+                    pending.append(each)
+    return in_order(seen)
+
+
+def only_moves(node: Node) -> bool:
+    """Whether the node's values are those of its first operand, in other places or types."""
+    return node.op == "cast" or len(node.moved) == 1
+
+
+def unmoved(node: Node) -> Node:
+    """The value behind any casts and changes of layout."""
+    while only_moves(node):
+        node = node.inputs[0]
+    return node
+
+
+def scalar_of(node: Node) -> float | None:
+    """The number, if the node is one real literal or a spread of one."""
+    node = unmoved(node)
+    while node.op == "convert_element_type" and node.is_float:
+        node = unmoved(node.inputs[0])
+    value = node.params["value"] if node.op == "constant" else None
+    if not isinstance(value, np.ndarray) or value.size != 1 or value.dtype.kind == "c":
+        return None
+    return float(value.flat[0])
+
+
+def literals_of(node: Node) -> list[float]:
+    return [number for each in node.inputs if (number := scalar_of(each)) is not None]
+
+
+def work_of(nodes: Iterable[Node]) -> float:
+    """Roughly how many nanoseconds it takes to evaluate `nodes` once."""
+    total = 0.0
+    for node in nodes:
+        total += 15_000 + (0 if node.op in kernels.VIEWS or not node.inputs else 3 * node.size)
+        if node.op in kernels.PRODUCTS:
+            sizes = [each.size for each in node.inputs]
+            total += (
+                2 * sum(sizes)
+                + node.size * kernels.depth_of(node.op, node.params, node.inputs[1].shape) / 10
+            )
+    return total
+
+
+def first_uses(graph: Graph) -> dict[Node, int]:
+    """The weights that some output depends on, each with the number of the node that reads it."""
+    found: dict[Node, int] = {}
+    for node in ancestors(graph.outputs.values()):
+        for each in node.inputs:
+            if each.op == "weight":
+                found.setdefault(each, node.number)
+    return found

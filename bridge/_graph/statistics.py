@@ -1,0 +1,47 @@
+"""Moving averages without the counters and running sums that only training reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bridge._core.backend import RunningStatistic
+from bridge._core.leaves import dtype_of, is_abstract, shape_of, to_host
+from bridge._core.model import Model
+from bridge._plan import operations
+
+# So many updates that no start-up correction is left, whatever the momentum.
+SETTLED = 10**9
+
+
+def statistics_of(model: Model) -> dict[str, RunningStatistic]:
+    def name(path: Any) -> Any:
+        return model._layout.names[model._layout.position(path)] if isinstance(path, str) else path
+
+    found = model._structure.backend.statistics(model)
+    return {name(s.value): RunningStatistic(*map(name, s)) for s in found}
+
+
+def settled(model: Model, arrays: Sequence[Any]) -> list[Any]:
+    """`arrays` with the same averages, stored as they would be after endless training."""
+    result, index = list(arrays), model._layout.index
+    for statistic in statistics_of(model).values():
+        value = arrays[index[statistic.value]]
+        if statistic.counter is None:
+            continue
+        count = arrays[index[statistic.counter]]
+        if statistic.momentum is not None and not is_abstract(value) and not is_abstract(count):
+            counts = to_host(count).reshape(aligned(shape_of(count), shape_of(value)))
+            value = operations.debias(np, [to_host(value), counts], statistic.momentum).astype(
+                dtype_of(value)
+            )
+        result[index[statistic.value]] = result[index[statistic.hidden or statistic.value]] = value
+        result[index[statistic.counter]] = np.full(shape_of(count), SETTLED, dtype_of(count))
+    return result
+
+
+def aligned(count: tuple[int, ...], value: tuple[int, ...]) -> list[int]:
+    """The shape in which a stack's counters broadcast against its averages."""
+    return [*count, *[1] * (len(value) - len(count))] if count else []

@@ -1,0 +1,1 @@
+"""From two graphs to a plan. It may guess, and nothing trusts it."""

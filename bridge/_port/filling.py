@@ -1,0 +1,32 @@
+"""The target's real arrays, made by a plan and placed as the target's are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from bridge._core.leaves import dtype_of, is_abstract, is_key, place, placement_of, to_host
+from bridge._core.model import Model
+from bridge._graph.function import concrete
+from bridge._plan.plan import Plan
+
+
+def _is_in_host_memory(array: Any) -> bool:
+    devices = array.devices() if isinstance(array, jax.Array) else ()
+    return len(devices) < 2 and all(device.platform == "cpu" for device in devices)
+
+
+def planned_arrays(plan: Plan, source: Model, target: Model) -> list[Any]:
+    """Each is placed as it is made. Those that the plan lacks stay the target's own."""
+    arrays, result = list(source._arrays), list(target._arrays)
+    if all(is_key(a) or _is_in_host_memory(a) for a in arrays):  # NumPy has nothing to compile.
+        arrays = [a if is_key(a) else to_host(a) for a in arrays]
+    for name, value in plan._apply(dict(zip(source.paths(), arrays, strict=True))):
+        old = result[i := target._layout.index[name]]
+        sharding, pinned = placement_of(old), placement_of(value)
+        if not is_key(value):
+            is_elsewhere = pinned and (not sharding or pinned.device_set != sharding.device_set)
+            value = (to_host(value) if is_elsewhere else value).astype(dtype_of(old), copy=False)
+        result[i] = place(value, sharding)
+    return [place(concrete(a), placement_of(a)) if is_abstract(a) else a for a in result]

@@ -1,0 +1,183 @@
+"""Checking a subject, running its models, and writing the report."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from bridge._check import check
+from bridge._check.findings import Cause, Difference, Excluded, Findings, OtherShape
+from bridge._check.native import Arrays, Native
+from bridge._check.subject import Subject
+from bridge._check.weights import Point, own_weights
+from bridge._check.witness import VISIBLE
+from bridge._core.errors import BridgeWarning, listing
+from bridge._core.model import Model
+from bridge._explain.report import Check, Divergence, Report
+from bridge._explain.write import Writer, witness_of
+from bridge._match.attempt import Guess
+
+_GRAPHS = "the graphs, in float64"
+
+
+class Verdict:
+    """A report in the making.
+
+    Attributes:
+        tolerance: The error that rounding gives in any model of these float types.
+    """
+
+    def __init__(self, subject: Subject, mode: str) -> None:
+        self.report, self.tolerance = Report(), 0.0
+        self._subject, self._mode = subject, mode
+        self._warnings: list[Divergence] = []
+
+    def warn(self, sentences: Sequence[str]) -> None:
+        self._warnings += [Divergence(each, kind=Cause.UNVERIFIED.value) for each in sentences]
+
+    def verify(self, own: Callable[[], Arrays]) -> None:
+        """Check the graphs, then run the models on the real weights that `own` gives."""
+        findings = check.check(self._subject)
+        if not findings.has_values:
+            sentence = "the source gives only NaN, on the example and on every probe, so nothing can be verified"
+            self.report.first_divergence = Divergence(sentence, kind=Cause.UNVERIFIED.value)
+            return
+        native, arrays = Native(self._subject, findings.outputs), own()
+        self.tolerance = native.tolerance
+        self._record(self._subject, findings, native, arrays)
+        if not self._subject.domains and self._subject.graphs[0].inputs:
+            self.warn(
+                [
+                    "No new inputs could be made from the example, so it is the only input that was verified."
+                ]
+            )
+        if findings.difference is None:
+            self._run_models(native, arrays)
+
+    def explain(self, guess: Guess) -> None:
+        """Say where the models part, with the weights that a failed search got so far."""
+        subject = dataclasses.replace(self._subject, arrays=guess.arrays)
+        findings = check.locate(subject, Point(guess.inputs, own_weights(subject)), 0.0)
+        self._record(subject, findings, Native(subject, findings.outputs), None)
+        found = self.report.first_divergence
+        assert found is not None
+        counts = [_parameters(function.model) for function in subject.functions]
+        if guess.homeless and found.kind != Cause.RECURRENCE:
+            sentence = (
+                f"nothing at this depth of the source fits {listing(guess.homeless, 4)}: a missing "
+                f"layer, or one of another size, tie or wiring ({found.cause})"
+            )
+            is_vague = found.kind in (Cause.WEIGHTS, Cause.OPERATION, Cause.AXIS)
+            found = dataclasses.replace(
+                found, cause=sentence, kind=Cause.LAYER.value if is_vague else found.kind
+            )
+        elif counts[0] != counts[1] and found.kind == Cause.ACTIVATION:
+            sentence = (
+                f"{found.cause}. There may be a missing layer too: the source has {counts[0]:,} "
+                f"parameters, and the target {counts[1]:,}"
+            )
+            found = dataclasses.replace(found, cause=sentence)
+        if guess.spent_budget is not None:
+            sentence = (
+                f"the search ran out of its budget of {guess.spent_budget} tries; hints= narrows "
+                f"it. So far: {found.cause}"
+            )
+            found = dataclasses.replace(found, cause=sentence)
+        self.report.first_divergence = found
+
+    def _record(
+        self, subject: Subject, findings: Findings, native: Native, own: Arrays | None
+    ) -> None:
+        report, writer = self.report, Writer(subject)
+        self._warnings[:0] = writer.warnings(findings)
+        report.notes += writer.notes(findings)
+        report.layers, report.scope = writer.layers(findings), writer.scope(findings, self._mode)
+        if findings.difference is not None:
+            report.first_divergence = writer.divergence(findings.difference)
+            report.checks.append(Check(_GRAPHS, findings.difference.error, VISIBLE))
+            self._show(findings.difference, native, own)
+            return
+        # Beyond `VISIBLE`, each step's own test has put the error down to rounded constants.
+        report.checks.append(Check(_GRAPHS, findings.error, max(VISIBLE, 2 * findings.error)))
+        for remark in findings.remarks:
+            if (
+                isinstance(remark, OtherShape | Excluded)
+                and remark.difference.point
+                and not report.witness
+            ):
+                report.witness = witness_of(native.show(remark.difference.point, own))
+
+    def _show(self, difference: Difference, native: Native, own: Arrays | None) -> None:
+        assert difference.point is not None
+        shown = native.show(difference.point, own if difference.state is None else None)
+        self.report.witness = witness_of(shown)
+        if shown.error is None or difference.state is not None:
+            return
+        self.report.checks.append(
+            Check("the models, on the witness", shown.error, native.tolerance)
+        )
+        if shown.error <= native.tolerance:
+            self.report.notes.append(
+                "On the witness, the models' own rounding is as large as the difference."
+            )
+
+    def _run_models(self, native: Native, arrays: Arrays) -> None:
+        subject, report = self._subject, self.report
+        if native.is_random:
+            report.notes.append(
+                "The models draw different random numbers, so they were compared as graphs with "
+                "shared draws, and not run."
+            )
+            return
+        rng, leaves = np.random.default_rng(3), subject.graphs[0].inputs
+        for name, tries in (("a new input", 4), ("the example", 1)):
+            drawn = (
+                {
+                    i: d.typical(rng, leaves[i].shape)
+                    for i, d in subject.domains.items()
+                    if tries > 1
+                }
+                for _ in range(tries)
+            )
+            measured = next(
+                filter(None, (native.measure(arrays, inputs) for inputs in drawn)), None
+            )
+            if measured is None:
+                sentence = f"On its own weights and {name} the source gives only NaN, so the models were not compared there."
+                self.warn([sentence]) if tries == 1 else report.notes.append(sentence)
+                continue
+            report.checks.append(Check(f"real weights, {name}", measured.error, measured.tolerance))
+            if measured.point is not None:
+                self._record(
+                    measured.point[0], check.locate(*measured.point, measured.error), native, arrays
+                )
+            elif not report.checks[-1].ok:
+                sentence = (
+                    f"on real weights and {name}, the models differ by more than rounding explains, "
+                    "although their graphs agree in float64: look for an overflow or a narrow type"
+                )
+                report.first_divergence = Divergence(sentence, kind=Cause.PRECISION.value)
+            if report.first_divergence is not None:
+                return
+
+    def finished(self, strict: bool) -> Report:
+        report = self.report
+        report.warnings = list(dict.fromkeys(each.on_one_line() for each in self._warnings))
+        if strict and self._warnings and report.first_divergence is None:
+            first = self._warnings[0]
+            sentence = f"{first.cause.removesuffix('.')} (a warning, which strict refuses)"
+            report.first_divergence = dataclasses.replace(first, cause=sentence)
+        return report
+
+
+def _parameters(model: Model) -> int:
+    return sum(model[path].value.size for path in model if model[path].collection == "params")
+
+
+def announce(report: Report) -> None:
+    """Raise the report's warnings at the line that called `port` or `compare`."""
+    for warning in report.warnings:
+        warnings.warn(warning, BridgeWarning, stacklevel=3)
