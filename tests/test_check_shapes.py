@@ -100,8 +100,8 @@ def test_a_batch_that_is_mixed():
     warn("size 2, .*axis", *pair(centring(1), centring((0, 1)), a=(WIDTH, WIDTH)), SEQUENCE[:1])
 
 
-def on_keys(w, x, mask, **options):
-    return attend(w, x, mask[:, None] > 0, **options)
+def on_keys(w, x, mask, fill=-1e9):
+    return attend(w, x, mask[:, None] > 0, fill=fill)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int32", "float32"])

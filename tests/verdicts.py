@@ -51,25 +51,26 @@ def attentions(source, target, dtype="float32", **more):
 
 
 def _reports(source, target, args, options):
-    """`compare`'s and `port`'s, each with the warnings that it raised and the port's error."""
+    """`compare`'s and `port`'s, each with the warnings that it raised."""
     for call in (bridge.compare, bridge.port):
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
                 result = call(source, target, *args, **options)
             except bridge.PortError as error:
                 result = error
+        assert call is bridge.compare or result.report.ok == isinstance(result, bridge.Ported)
         raised = [str(w.message) for w in caught if w.category is bridge.BridgeWarning]
-        yield getattr(result, "report", result), raised, result
+        yield getattr(result, "report", result), raised
 
 
 def agree(source, target, *args, **options):
-    for report, raised, _ in _reports(source, target, args, options):
+    for report, raised in _reports(source, target, args, options):
         assert report.ok and not report.warnings and not raised, report
     return report
 
 
 def warn(pattern, source, target, *args, **options):
-    for report, raised, _ in _reports(source, target, args, options):
+    for report, raised in _reports(source, target, args, options):
         assert report.ok and raised == report.warnings, report
         assert len(raised) == 1 and re.search(pattern, raised[0]), report
     with pytest.raises(bridge.PortError, match=pattern):
@@ -78,12 +79,11 @@ def warn(pattern, source, target, *args, **options):
 
 
 def differ(kind, source, target, *args, **options):
-    for report, _, result in _reports(source, target, args, options):
+    for report, _ in _reports(source, target, args, options):
         found = report.first_divergence
         assert not report.ok and found.kind == kind, report
         assert found.source_line and found.target_line, report
         assert_shows(report.witness, source, target)
-    assert isinstance(result, bridge.PortError)
     return report
 
 

@@ -118,7 +118,7 @@ def _at_the_example(cuts: Cuts) -> Findings:
         error = segments.difference.error
     return Findings(
         segments.difference,
-        tuple(segments.remarks),
+        tuple(settings.joined(segments.remarks)),
         error=error,
         identical=segments.identical,
         tested=segments.tested,

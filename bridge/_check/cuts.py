@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bridge._check.pair import Pair
+from bridge._check.judge import Trial, judge
+from bridge._check.pair import Cut, Pair
 from bridge._check.weights import Point
 from bridge._graph import indexmap, outputs
 from bridge._graph.evaluate import FILL, Array
@@ -25,15 +26,6 @@ _EQUAL = 1e-9
 # How much the few operations between two cuts can magnify the rounding of a constant.
 _MAGNIFIED = 8
 _CANDIDATES = 4
-
-
-class Cut(NamedTuple):
-    """The target's node has the values of the source's, in this layout."""
-
-    source: Node
-    target: Node
-    layout: IndexMap
-    error: float
 
 
 class Segment(NamedTuple):
@@ -95,7 +87,7 @@ class Cuts:
     def _can_be_cut(self, node: Node) -> bool:
         if not (node.is_float and Kind.DATA in node.kind and node.inputs and node.size):
             return False
-        if node.op in ("cast", "apply") or node in self.pair.given:
+        if node.op in ("cast", "apply") or node in self.pair.given or node in self.pair.random:
             return False
         is_rearranged = len(node.moved) == 1 and node.inputs[0].size <= node.size
         return not is_rearranged or node.op == "gather"
@@ -145,11 +137,20 @@ class Cuts:
             corner = (slice(3),) * ours.ndim  # Most wrong layouts show at once.
             if _error(ours[corner], moved[corner], floor) > self._tolerance:
                 continue
-            if (error := _error(ours, moved, floor)) <= self._tolerance:
+            cut = Cut(source, target, layout, _error(ours, moved, floor))
+            if cut.error <= _EQUAL or (cut.error <= self._tolerance and self._is_rounding(cut)):
                 if not layout.keeps_order and layout not in known:
                     known.insert(0, layout)
-                return Cut(source, target, layout, error)
+                return cut
         return None
+
+    def _is_rounding(self, cut: Cut) -> bool:
+        """Whether the rounded constants since the last cuts explain an error of this size."""
+        segment = self.segment(cut)
+        free = {node: self.run.value(node) for node in segment.free}
+        nodes = segment.source, segment.target
+        trial = Trial(self.pair, [cut], nodes, self.point, free, self.links, self.pair.lenient)
+        return not judge(trial).differs
 
     def drop(self, cut: Cut) -> None:
         """Two values that were equal by chance."""

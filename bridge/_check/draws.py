@@ -91,7 +91,7 @@ def inner_nodes(nodes: Sequence[Node]) -> list[Node]:
     return [*nodes, *(node for each in inside for node in each)]
 
 
-def _literals(nodes: Sequence[Node]) -> list[float]:
+def literals_in(nodes: Sequence[Node]) -> list[float]:
     """Those at which something switches come first."""
     varying = [node for node in inner_nodes(nodes) if node.kind is not Kind.CONSTANT]
     switches = (*kernels.COMPARISONS, "max", "min", "clamp")
@@ -157,7 +157,7 @@ def draws(cuts: Cuts, segment: Segment, most: int) -> Iterator[Draw]:
         for p in weights_of(cuts, nodes)
         if pair.graphs[0].weights[p].size <= _LARGEST_VARIED_WEIGHTS
     ]
-    styles, rng = _styles(_literals(nodes)), np.random.default_rng(0)
+    styles, rng = _styles(literals_in(nodes)), np.random.default_rng(0)
     integers = [i for i in positions if pair.domains[i].sort is Sort.INTEGER]
     sweeps = max(
         ((pair.domains[i].high - pair.domains[i].low) // leaves[i].size + 1 for i in integers),

@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from bridge._check.cuts import Cut, Cuts
+from bridge._check.cuts import Cuts
+from bridge._check.pair import Cut
 from bridge._core import jaxprs
 from bridge._graph import kernels
 from bridge._graph.domains import Sort, is_wrap
@@ -25,7 +26,7 @@ from bridge._graph.evaluate import Array, Run
 from bridge._graph.nodes import Node, ancestors, unmoved
 
 _EQUAL = 1e-9
-# A constant c stands as c ** _POWER, which keeps products and reciprocals. 1e-18 becomes 0.2.
+# A constant c stands as c ** _POWER, which keeps products and reciprocals. 1e-12 becomes 0.3.
 _POWER = 0.0391
 _ALGEBRA = {
     *("add", "sub", "mul", "neg", "square", "integer_pow", "reduce_sum", "cumsum"),

@@ -13,17 +13,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from bridge._check.cuts import Cut
-from bridge._check.pair import Pair
+from bridge._check.pair import Cut, Pair
 from bridge._check.weights import Point
 from bridge._graph import kernels
-from bridge._graph.evaluate import Array, Links, Run
+from bridge._graph.evaluate import FILL, Array, Links, Run
 from bridge._graph.nodes import Node
 from bridge._graph.normal import rounding_of
 from bridge._graph.outputs import as_numbers, errors_between, typical_size
 
 # Relative differences under this need no closer look.
 _NEGLIGIBLE = 1e-11
+# No float type that models use has a smaller normal number.
+_UNDERFLOW = 1e-38
 # Each result is moved by up to this, which is a thousand times float64's rounding.
 _JITTER = 1e-13
 # An element may differ by this many times what the jitter moved it.
@@ -32,6 +33,12 @@ _SCALAR_MARGIN = 1.5
 _ARRAY_MARGIN = 4
 # More rounded literals than this are disturbed together, as the elements of an array are.
 _DISTURBED_ALONE = 6
+# Operations that round nothing, and so keep a tie a tie.
+_EXACT = frozenset(
+    {"select_n", "max", "min", "clamp", "neg", "abs", "sign", "floor", "ceil", "round", "draw"}
+    | {"reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "apply"}
+    | {"convert_element_type", "iota"}
+)
 
 Values = list[tuple[Array, Array]]  # For each cut: the source's, and the target's.
 
@@ -95,7 +102,8 @@ def judge(trial: Trial, run: Run | None = None) -> Verdict:
         values = trial.read(run)
         gaps = [_gaps(theirs, ours, trial.is_extreme or trial.lenient) for theirs, ours in values]
         allowed = [
-            _NEGLIGIBLE * (np.abs(theirs) + typical_size(theirs) / 10) for theirs, _ in values
+            _NEGLIGIBLE * (np.abs(theirs) + typical_size(theirs) / 10) + _UNDERFLOW
+            for theirs, _ in values
         ]
 
         def wrong() -> list[Array]:
@@ -132,7 +140,10 @@ def jitter(
     rng = np.random.default_rng(seed)
 
     def disturb(node: Node, value: Array) -> Array:
-        noise = sign * rng.uniform(-1, 1, value.shape)
+        if node.op in _EXACT:
+            return value
+        # A mask's fill is the same number wherever it is.
+        noise = sign * rng.uniform(-1, 1, value.shape) * (np.abs(value) < FILL**0.5)
         moved = value * (1 + size(node) * noise)
         # Near the bottom of the range, an exponential has few digits left.
         return np.asarray(moved + 1e-300 * np.abs(noise) if node.op == "exp" else moved)

@@ -29,67 +29,76 @@ class Traits(NamedTuple):
     Attributes:
         has_positions: Whether anything tells its positions apart or mixes them, unlike a batch's.
         has_strides: Whether some window moves in steps, so that parity can matter.
+        is_patched: Whether its size must be a multiple of something, as of a patch.
         has_tables: Whether NumPy builds an array that grows with its square.
         has_loops: Whether the number of operations grows with it.
     """
 
     has_positions: bool
     has_strides: bool
+    is_patched: bool
     has_tables: bool
     has_loops: bool
 
 
-def traits_of(before: Sides, after: Sides, size: int, larger: int) -> Traits:
-    def count(sides: Sides, n: int) -> Counter[str]:
-        """Of the things that involve an axis of size `n`."""
-        found: Counter[str] = Counter()
-        for node in (node for side in sides for node in side):
-            axes = node.shape.count(n)
-            found["square"] += axes > 1
-            found["table"] += axes > 1 and node.op == "constant"
-            is_spread = scalar_of(node) is not None or node.op == "broadcast_in_dim"
-            found["fixed"] += bool(axes) and Kind.DATA not in node.kind and not is_spread
-            found["mixed"] += any(x.shape.count(n) > axes for x in node.inputs) or (
-                bool(axes) and node.op == "cumsum"
-            )
-        return found
+def _marks(sides: Sides, size: int) -> Counter[str]:
+    """Counts the operations that treat an axis of this size as more than a batch."""
+    found: Counter[str] = Counter()
+    for node in (node for side in sides for node in side):
+        axes = node.shape.count(size)
+        if node.op == "iota":
+            found["counts"] += node.shape[node.params["dimension"]] == size
+        elif node.op == "constant":
+            found["counts"] += axes
+            found["table"] += axes > 1
+        elif node.op in ("slice", "dynamic_slice") and Kind.DATA not in node.kind:
+            found["counts"] += axes > node.inputs[0].shape.count(size)
+        elif node.op.startswith(("cum", "sort", "rev")):
+            found["mixes"] += axes
+        elif node.op != "reshape":
+            found["mixes"] += any(x.shape.count(size) > axes for x in node.inputs)
+    return found
 
-    def windows(sides: Sides) -> list[Node]:
-        return [node for side in sides for node in side if "window_strides" in node.params]
 
-    def spans(node: Node) -> list[int]:
+def _windows(sides: Sides) -> list[tuple[list[int], int]]:
+    """For each convolution or pooling, the sizes that it moves over and its longest step."""
+    found = []
+    for node in (node for side in sides for node in side if "window_strides" in node.params):
         shape, params = node.inputs[0].shape, node.params
         if node.op == "conv_general_dilated":
-            return [shape[axis] for axis in params["dimension_numbers"][0][2:]]
-        return [
-            n
-            for n, size in zip(shape, params.get("window_dimensions", shape), strict=True)
-            if size > 1
-        ]
+            sizes = [shape[axis] for axis in params["dimension_numbers"][0][2:]]
+        else:
+            sizes = [
+                n
+                for n, k in zip(shape, params.get("window_dimensions", shape), strict=True)
+                if k > 1
+            ]
+        found.append((sizes, max(params["window_strides"], default=1)))
+    return found
 
-    # What had that size by chance at the example's shapes does not count.
-    new = count(after, larger) - count(before, larger)
-    is_windowed = list(map(spans, windows(before))) != list(map(spans, windows(after)))
-    has_strides = is_windowed and any(
-        max(n.params["window_strides"], default=1) > 1 for n in windows(after)
-    )
-    grown = sum(map(len, after)) - sum(map(len, before))
-    has_loops = (size > 1 and grown > 2 * (larger - size)) or (
-        size == 1
-        and any(node.origin.steps[-1:] == (larger - 1,) for side in after for node in side)
-        and grown > sum(map(len, before)) / 4
-    )
+
+def traits_of(before: Sides, after: Sides, size: int, larger: int) -> Traits:
+    """From the graphs at the example's `size` and at a `larger` one."""
+    # What had the larger size by chance at the example's shapes does not count.
+    marks = _marks(after, larger) - _marks(before, larger)
+    is_windowed = _windows(before) != _windows(after)
+    has_strides = is_windowed and any(step > 1 for _, step in _windows(after))
+    old, new = (sum(map(len, sides)) for sides in (before, after))
+    # JAX leaves out many small steps where an axis has the size 1.
+    has_loops = new > (1.3 * old if size == 1 else old + 2 * (larger - size))
+    is_patched = size > 1 and larger == 2 * size
     return Traits(
-        bool(new) or has_loops or is_windowed,
-        has_strides or larger > size + 1,
-        bool(new["table"]),
+        bool(marks) or has_loops or is_windowed,
+        has_strides,
+        is_patched,
+        bool(marks["table"]),
         has_loops,
     )
 
 
 def small_sizes(traits: Traits, size: int, larger: int) -> list[int]:
     sizes = [larger, 1]
-    if traits.has_strides:
+    if traits.has_strides and not traits.is_patched:
         # Halved again and again, one stays even and the other odd.
         power = min(64, max(8, 1 << (size - 1).bit_length()))
         sizes += [power, power + 1]
@@ -99,9 +108,9 @@ def small_sizes(traits: Traits, size: int, larger: int) -> list[int]:
 def far_size(traits: Traits, size: int, larger: int) -> int | None:
     """Long enough for a window that NumPy or an `if` applies, and that leaves no literal."""
     far = _FAR_FOR_LOOPS if traits.has_loops else _FAR_FOR_TABLES if traits.has_tables else _FAR
-    if traits.has_strides and larger == size + 1 and not traits.has_loops:
+    if traits.has_strides and not traits.has_loops:
         return None  # An image.
-    far = far if larger == size + 1 else -(-far // size) * size
+    far = -(-far // size) * size if traits.is_patched else far
     return far if far > larger else None
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from jax.experimental import checkify
 
 from bridge._check import masks
-from bridge._check.cuts import Cut
+from bridge._check.findings import Excluded, Findings, Setting
 from bridge._check.judge import jitter, judge_models
-from bridge._check.pair import Pair
+from bridge._check.pair import Cut, Pair
 from bridge._check.subject import Subject
 from bridge._check.weights import Point, own_weights
 from bridge._check.witness import VISIBLE
@@ -24,7 +24,7 @@ from bridge._graph.evaluate import Array, stored
 from bridge._graph.function import Inputs, concrete
 from bridge._graph.nodes import ancestors
 from bridge._graph.normal import rounding_of
-from bridge._graph.outputs import Pairing, as_numbers, error_between, errors_between
+from bridge._graph.outputs import as_numbers, error_between, errors_between
 from bridge._graph.statistics import settled
 
 Arrays = tuple[Sequence[Any], Sequence[Any]]  # The source's and the target's, in their own order.
@@ -62,8 +62,9 @@ class Native:
         is_random: Whether they draw random numbers, which no two frameworks do alike.
     """
 
-    def __init__(self, subject: Subject, outputs: Sequence[Pairing]) -> None:
-        self._subject, self._outputs = subject, outputs
+    def __init__(self, subject: Subject, findings: Findings) -> None:
+        self._subject, self._outputs = subject, findings.outputs
+        self._is_excused = any(isinstance(each, Setting | Excluded) for each in findings.remarks)
         nodes = ancestors([node for graph in subject.graphs for node in graph.outputs.values()])
         rounding = max((rounding_of(t) for t in {n.dtype for n in nodes if n.is_float}), default=0)
         self.tolerance = max(_FLOAT32_TOLERANCE, _NARROW_STEPS * rounding)
@@ -165,7 +166,9 @@ class Native:
         )
         error = expected = noise = 0.0
         for i, (theirs_exactly, ours_exactly) in enumerate(exact):
-            known = errors_between(ours_exactly, theirs_exactly)
+            known = errors_between(
+                ours_exactly, theirs_exactly if self._is_excused else ours_exactly
+            )
             moved = functools.reduce(
                 np.maximum,
                 (errors_between(run[i][s], exact[i][s]) for run in noisy for s in (0, 1)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,17 @@ from bridge._check.subject import Subject
 from bridge._check.weights import Point
 from bridge._graph.domains import Domain
 from bridge._graph.evaluate import Array, Links, Run, stored, wide_dtype
-from bridge._graph.nodes import Graph, Node, ancestors, work_of
+from bridge._graph.indexmap import IndexMap
+from bridge._graph.nodes import Graph, Kind, Node, ancestors, work_of
+
+
+class Cut(NamedTuple):
+    """The target's node has the values of the source's, in this layout."""
+
+    source: Node
+    target: Node
+    layout: IndexMap
+    error: float
 
 
 class Pair:
@@ -48,6 +59,16 @@ class Pair:
     @functools.cached_property
     def work(self) -> float:
         return sum(map(work_of, self.nodes))
+
+    @functools.cached_property
+    def random(self) -> frozenset[Node]:
+        """The random numbers, and what is computed from them alone."""
+        found: set[Node] = set()
+        for node in (*self.nodes[0], *self.nodes[1]):
+            varying = [each for each in node.inputs if each.kind is not Kind.CONSTANT]
+            if node.op == "draw" or (varying and found.issuperset(varying)):
+                found.add(node)
+        return frozenset(found)
 
     def slack(self, source: Sequence[Node], target: Sequence[Node]) -> dict[Node, float]:
         found = rounding.slack_of(source, target)

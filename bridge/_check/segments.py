@@ -8,11 +8,12 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from bridge._check.coverage import Coverage
-from bridge._check.cuts import Cut, Cuts, Segment
+from bridge._check.cuts import Cuts, Segment
 from bridge._check.draws import draws
 from bridge._check.findings import Difference, Remark, Stretch, Unconfirmed, Unreached
 from bridge._check.identity import identical_cuts
 from bridge._check.judge import Trial, judge
+from bridge._check.pair import Cut
 from bridge._check.settings import unlike_settings
 from bridge._check.weights import Point
 from bridge._check.witness import Failure, find_witness
@@ -179,7 +180,11 @@ class Segments:
         """Draws on `wide`, until `kept` of them fail. Branches count in its `own` part only."""
         nodes = wide.source, wide.target
         most = max(_FEWEST_DRAWS, int(_BUDGET / (work_of([*wide.free, *nodes[0], *nodes[1]]) + 1)))
-        coverage, failures, first = Coverage([*own.source, *own.target]), [], None
+        coverage, failures, first = (
+            Coverage([n for n in (*own.source, *own.target) if n not in self.pair.random]),
+            [],
+            None,
+        )
         for turn, draw in enumerate(draws(self.cuts, wide, most)):
             trial = Trial(
                 self.pair,

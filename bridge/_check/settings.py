@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from bridge._check.cuts import Cuts
-from bridge._check.findings import Cause, Setting
+from bridge._check.findings import Cause, Remark, Setting
 from bridge._check.pair import Pair, epsilon_of, gelu_of
 from bridge._graph import kernels
 from bridge._graph.domains import Sort
@@ -19,6 +19,7 @@ from bridge._plan import steps as recipes
 
 # Finite fills beyond this all mean "the type's lowest number", and no logit gets near them.
 _LOWEST = 1e30
+_NONE = "none"
 # Operations that models compute in float32 on purpose, in the midst of a narrower type.
 _SENSITIVE = ("exp", "rsqrt", "sqrt", "log")
 
@@ -61,12 +62,33 @@ def _use(constant: Node | None, nodes: Sequence[Node]) -> Node | None:
 
 
 def _epsilon_names(a: Node | None, b: Node | None) -> tuple[str, str]:
-    theirs, ours = ("none" if n is None else f"{float(n.params['value']):g}" for n in (a, b))
-    if a is None or b is None or (theirs != ours and a.params["how"] == b.params["how"]):
-        return theirs, ours
-    if a.params["how"] == b.params["how"]:
-        return f"{theirs}, added to one sum", f"{ours}, added to another"
-    return f"{theirs} {a.params['how']}", f"{ours} {b.params['how']}"
+    """The two values, and how each is used unless that is alike."""
+    is_alike = a is not None and b is not None and a.params["how"] == b.params["how"]
+    theirs, ours = (
+        _NONE
+        if n is None
+        else f"{float(n.params['value']):g}" + ("" if is_alike else f" {n.params['how']}")
+        for n in (a, b)
+    )
+    return (
+        (f"{theirs} added to one sum", f"{ours} added to another")
+        if theirs == ours
+        else (theirs, ours)
+    )
+
+
+def joined(remarks: Sequence[Remark]) -> list[Remark]:
+    """An epsilon that the two models use a step apart shows twice, as missing from each."""
+    found: list[Remark] = []
+    for remark in remarks:
+        last = found[-1] if found else None
+        if isinstance(remark, Setting) and isinstance(last, Setting):
+            a, b = (last, remark) if last.ours == _NONE else (remark, last)
+            if a.ours == b.theirs == _NONE:
+                found[-1] = a._replace(target=b.target, ours=b.ours)
+                continue
+        found.append(remark)
+    return found
 
 
 def gelu_name(node: Node) -> str:

@@ -13,12 +13,12 @@ import jax
 import numpy as np
 
 from bridge._check import landmarks
-from bridge._check.cuts import Cut, Cuts
+from bridge._check.cuts import Cuts
 from bridge._check.divergence import first_difference
 from bridge._check.findings import OtherShape, Shapes
 from bridge._check.judge import judge_models
 from bridge._check.masks import nothing_excluded
-from bridge._check.pair import Pair
+from bridge._check.pair import Cut, Pair
 from bridge._check.weights import Point
 from bridge._check.witness import VISIBLE
 from bridge._graph import outputs
@@ -32,6 +32,7 @@ Axes = tuple[tuple[int, int], ...]
 
 # In nanoseconds of evaluation: what any shape may take, and what one that a literal points at may.
 _CHEAP, _AFFORDABLE = 2e8, 6e9
+_WORTH_THINNING = 3e7
 # All shapes together may take this much, or so many times the example's work.
 _BUDGET, _BUDGET_IN_EXAMPLES = 8e9, 6
 # Loops over the axis are unrolled, so a long one is traced only up to this many operations.
@@ -56,7 +57,7 @@ class OtherShapes:
     Attributes:
         agreed: The shapes at which they agree too.
         skipped: Those that were too costly.
-        found: The smallest that differs, along each free axis where one does.
+        found: The smallest that differs, along the first free axis where one does.
     """
 
     def __init__(self, cuts: Cuts) -> None:
@@ -69,11 +70,9 @@ class OtherShapes:
         self.skipped: list[Shapes] = []
         self.found: list[OtherShape] = []
         for axes, size in self._free_axes():
-            if not any(self._is_changed(each.shapes, axes) for each in self.found):
-                self._climb(axes, size)
-
-    def _is_changed(self, shapes: Shapes, axes: Axes) -> bool:
-        return any(shapes[i][axis] != self._leaves[i].shape[axis] for i, axis in axes)
+            self._climb(axes, size)
+            if self.found:
+                break
 
     def _size(self, axes: Axes) -> int:
         return self._leaves[axes[0][0]].shape[axes[0][1]]
@@ -96,11 +95,15 @@ class OtherShapes:
             size = self._size((first,))
             if first in done or not size:
                 continue
+            # Of the other parity, and if possible unlike every width, so that it can be followed.
+            other = next(
+                (n for n in range(size + 1, size + 8, 2) if n not in self._sizes), size + 1
+            )
             alike = [each for each in every if each not in done and self._size((each,)) == size]
             for axes in _groups(first, alike, {i: len(self._leaves[i].shape) for i, _ in alike}):
                 # A size may have to be a multiple, as an image's is of its patches.
                 larger = next(
-                    (n for n in dict.fromkeys((size + 1, 2 * size)) if self._trace(axes, n)), None
+                    (n for n in dict.fromkeys((other, 2 * size)) if self._trace(axes, n)), None
                 )
                 if larger is not None:
                     done.update(axes)
@@ -199,7 +202,7 @@ class OtherShapes:
         is_thin = False
         if (
             may_thin
-            and (must_thin or pair.work > max(_CHEAP, 2 * self._base.work))
+            and (must_thin or pair.work > max(_WORTH_THINNING, 2 * self._base.work))
             and not self._is_ambiguous(size)
         ):
             positions = landmarks.positions(pair.nodes, size)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge._check.cuts import Cuts, Segment
-from bridge._check.draws import Draw, inputs_of, weights_of
+from bridge._check.draws import Draw, inputs_of, literals_in, weights_of
 from bridge._check.judge import Trial, Verdict, judge, judge_models
 from bridge._check.weights import Point
 from bridge._graph.domains import Sort
@@ -19,7 +19,7 @@ from bridge._graph.outputs import typical_size
 VISIBLE = 1e-6
 # One this large shows in bfloat16 too, so the search ends there.
 _PLAIN = 0.1
-_FACTORS = (4.0, 16.0, -4.0, 100.0, 0.0, 0.05, -1.0, 1e3, 1e-3, -100.0, 1e5, 1e-6)
+_FACTORS = (4.0, 16.0, -4.0, 100.0, 0.0, 0.05, -1.0, 1e3, 1e-3, -100.0, -1e3, 1e5, -1e5, 1e-6)
 # Nanoseconds of evaluation that one search may take, and the tries that it gets anyway.
 _BUDGET, _FEWEST_TRIES = 2e9, 8
 _TRIES_AFTER_A_FIND = 6
@@ -94,28 +94,30 @@ def _points(
         yield draw.point, draw.is_extreme
     if not segment.free:
         return
-    aims = [(f.draw.point, factor) for f in failures for factor in _aims(cuts, f)]
+    aims = list(_aims(cuts, segment, failures))
     ladder = [(f.draw.point, factor) for f in failures[:2] for factor in _FACTORS]
     for point, factor in (*aims[:3], *ladder[:4], *aims[3:], *ladder[4:]):
         for each in rescaled(point, factor):
             yield each, True
     # One-sided values, for a branch on a sum or on all of them.
-    for factor in (1.0, -1.0, 30.0, -30.0):
+    for factor in (1.0, -1.0, 30.0, -30.0, 1e4, -1e4):
         point = failures[0].draw.point
         positive = {i: np.abs(x) if i in reals else x for i, x in point.inputs.items()}
         offsets = {path: factor * np.abs(point.weights.source(path)) for path in paths}
         yield Point(positive, point.weights.replaced(offsets)), True
 
 
-def _aims(cuts: Cuts, failure: Failure) -> Iterator[float]:
-    """Factors that give the free values the failing ones' size, or hit one of them exactly."""
-    wrong = failure.verdict.wrong[0]
-    for node, wanted in list(failure.draw.free.items())[-2:]:
-        usual = cuts.run.value(node).real
-        if size := typical_size(usual):
-            yield typical_size(wanted) / size
-        if wrong.size == wanted.size and np.isfinite(usual).all():
-            value = float(wanted.real.flat[int(np.argmax(wrong))])
-            closest = float(usual.flat[int(np.argmin(np.abs(usual - value)))])
-            if closest:
-                yield value / closest
+def _aims(
+    cuts: Cuts, segment: Segment, failures: Sequence[Failure]
+) -> Iterator[tuple[Point, float]]:
+    """Factors that give the free values the failing ones' size, or put one right at a literal."""
+    usual = {node: cuts.run.value(node).real for node in segment.free[-2:]}
+    for draw, _ in failures:
+        for node, value in usual.items():
+            if size := typical_size(value):
+                yield draw.point, typical_size(draw.free[node]) / size
+    for value in usual.values():
+        largest = float(value.flat[np.argmax(np.abs(value))])
+        for number in literals_in([*segment.source, *segment.target]) if largest else ():
+            yield failures[0].draw.point, number / largest
+            yield failures[0].draw.point, -number / largest

@@ -311,7 +311,8 @@ def explain(
 ) -> Explanation:
     """The likeliest reason. `target` holds all the target's nodes; `statistics`, both models'."""
     theirs, ours = (
-        Reading(side, difference.values) for side in (difference.source, difference.target)
+        Reading(side, difference.values, difference.pair.random)
+        for side in (difference.source, difference.target)
     )
 
     def depth(found: Explanation) -> int:
@@ -345,7 +346,11 @@ def explain(
             found.source or _first(theirs.branches),
             found.target or _first(ours.branches),
         )
-    return found._replace(source=found.source or theirs.first, target=found.target or ours.first)
+    if found.source is None and found.target is None:
+        return found._replace(source=theirs.first, target=ours.first)
+    return found._replace(
+        source=found.source or theirs.last_shared, target=found.target or ours.last_shared
+    )
 
 
 def _state(theirs: Reading, ours: Reading) -> Explanation:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,12 @@ _OPERATIONS = {
     **{"dot_general": "a matrix product", "conv_general_dilated": "a convolution"},
     **{"integer_pow": "a power", "pow": "a power", "rsqrt": "an inverse root", "sqrt": "a root"},
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
-    **{"gelu_gate": "a GELU", "logistic": "a sigmoid", "convert_element_type": "a conversion"},
+    **{
+        "while": "a loop",
+        "gelu_gate": "a GELU",
+        "logistic": "a sigmoid",
+        "convert_element_type": "a conversion",
+    },
 }
 
 
@@ -71,31 +77,46 @@ class Reading:
         depth: How many of those lead up to each node.
     """
 
-    def __init__(self, stretch: Stretch, values: Run) -> None:
+    def __init__(self, stretch: Stretch, values: Run, random: Collection[Node]) -> None:
         self.nodes, self.start, self._values = stretch.nodes, stretch.start, values
         self.steps = [
             n
             for n in self.nodes
             if n.kind is not Kind.CONSTANT
+            and n not in random
             and n.inputs
             and not n.moved
-            and n.op not in ("cast", "apply")
+            and n.op not in ("cast", "apply", "result")
         ]
+        # Masks, positions and what is made of them are not the flow of data through the model.
+        self._flow = {node for node in self.start if self._carries_data(node)}
         self.depth: dict[Node, int] = {}
         for node in self.nodes:
+            is_leaf = node.op == "input" and self._carries_data(node)
+            if node not in random and (
+                is_leaf or node.kind is Kind.ACTIVATION or not self._flow.isdisjoint(node.inputs)
+            ):
+                self._flow.add(node)
             below = max((self.depth.get(each, 0) for each in node.inputs), default=0)
-            self.depth[node] = below + (
-                node in self.steps and Kind.DATA in node.kind and node.is_float
-            )
+            self.depth[node] = below + (node in self._flow and node in self.steps and node.is_float)
+
+    def _carries_data(self, node: Node) -> bool:
+        reals = (x for x in ancestors([node]) if x.op == "input" and x.is_float)
+        return node.kind is Kind.ACTIVATION or any(
+            len(np.unique(self._values.value(x))) > 2 for x in reals
+        )
 
     @property
     def first(self) -> Node | None:
-        """Where the stretch starts to compute with the input."""
-        computing = [n for n in self.steps if n.kind is Kind.ACTIVATION] or [
-            n for n in self.steps if Kind.DATA in n.kind
-        ]
-        moving = [n for n in self.nodes if Kind.DATA in n.kind and n.inputs]
+        """Where the stretch starts to compute with the data."""
+        computing = [node for node in self.steps if node in self._flow]
+        moving = [node for node in self.nodes if node in self._flow and node.inputs]
         return next(iter(computing or moving or self.start[-1:] or self.nodes[-1:]), None)
+
+    @property
+    def last_shared(self) -> Node | None:
+        """Where the other model does something that this one leaves out."""
+        return next((node for node in reversed(self.start) if node in self._flow), self.first)
 
     def _read(self, read: Any) -> Found:
         return {node: value for node in self.steps if (value := read(node)) is not None}
@@ -210,15 +231,12 @@ class Reading:
         ):
             return []
 
-        def is_fixed(operand: Node) -> bool:
-            if Kind.WEIGHTS in operand.kind or operand.size < 2 or scalar_of(operand) is not None:
-                return False
-            reals = (x for x in ancestors([operand]) if x.op == "input" and x.is_float)
-            return not is_wrap(operand) and all(
-                len(np.unique(self._values.value(x))) <= 2 for x in reals
-            )
-
-        fixed = list(filter(is_fixed, node.inputs))
+        fixed = [
+            x
+            for x in node.inputs
+            if x not in self._flow and Kind.WEIGHTS not in x.kind
+            if x.size > 1 and scalar_of(x) is None and not is_wrap(x)
+        ]
         varying = [x for x in node.inputs if x not in fixed and x.kind is not Kind.CONSTANT]
         return fixed if varying else []
 
@@ -300,25 +318,6 @@ class Reading:
                 threshold = next(iter(_written(node) or _written(node.inputs[0])), 0.5)
                 is_rate = draws[0].params["flipped"] and node.op != "floor"
                 found[node] = round(threshold if is_rate else 1 - threshold, 4), draws[0].size
-        # A draw that both models share is behind the stretch.
-        shared = [
-            node
-            for node in self.start
-            if any(
-                x.op == "draw"
-                for x in ancestors(
-                    [node], lambda n: n.op not in kernels.ELEMENTWISE or n.op == "select_n"
-                )
-            )
-        ]
-        for node in self.steps if shared else ():
-            if node.op in kernels.COMPARISONS and any(unmoved(x) in shared for x in node.inputs):
-                draw = next(x for x in reversed(ancestors([node])) if x.op == "draw")
-                threshold = next(iter(_written(node)), 0.5)
-                found[node] = (
-                    round(threshold if draw.params["flipped"] else 1 - threshold, 4),
-                    draw.size,
-                )
         return found
 
     @functools.cached_property

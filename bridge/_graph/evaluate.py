@@ -21,7 +21,7 @@ Links = Mapping[Node, tuple[Node, IndexMap]]
 # What stands for any mask's fill. As in float32, it swallows whatever it is added to.
 FILL = 1e60
 # What stands for any epsilon: too small to see, but zero divided by it is still zero.
-TINY = 1e-18
+TINY = 1e-100
 # A loop that has not ended by then is taken to be outside its domain.
 _MAX_STEPS = 300
 

@@ -33,7 +33,7 @@ TANH_GELU = {
 # A draw takes one of this many values, so that none lies between a rate and the rate rounded.
 _DRAW_LEVELS = 200
 # Narrow weights are widened in pieces of this many elements, which stay in the processor's cache.
-_PIECE = 2**17
+_PIECE = 2**18
 
 
 @functools.cache
@@ -103,19 +103,25 @@ def _dot(p: Params, a: Any, b: Any) -> Any:
 
 
 def _matmul(a: Any, b: Any) -> Any:
+    """If one is narrower and large, it is widened a few lines at a time, as it lies in memory."""
     if a.dtype == b.dtype or max(a.size, b.size) <= _PIECE:
         return a @ b
     if a.itemsize < b.itemsize:
         return _matmul(b.mT, a.mT).mT
-    rows, columns = b.shape[-2:]
-    step = max(16, _PIECE * (columns if b.strides[-1] > b.strides[-2] else rows) // b.size)
-    if b.strides[-1] > b.strides[-2]:
-        return np.concatenate(
-            [a @ b[..., i : i + step].astype(a.dtype) for i in range(0, columns, step)], -1
-        )
-    return sum(
-        a[..., i : i + step] @ b[..., i : i + step, :].astype(a.dtype) for i in range(0, rows, step)
-    )
+    by_columns = b.strides[-1] > b.strides[-2]
+    lines = b.mT if by_columns else b
+    step = max(16, _PIECE * lines.shape[-2] // b.size)
+    wide = np.empty((*lines.shape[:-2], step, lines.shape[-1]), a.dtype)
+    result = np.zeros((*a.shape[:-1], b.shape[-1]), a.dtype)
+    for start in range(0, lines.shape[-2], step):
+        part = slice(start, start + step)
+        piece = wide[..., : min(step, lines.shape[-2] - start), :]
+        piece[...] = lines[..., part, :]
+        if by_columns:
+            result[..., part] = a @ piece.mT
+        else:
+            result += a[..., part] @ piece
+    return result
 
 
 def depth_of(op: str, p: Params, right: Sequence[int]) -> int:

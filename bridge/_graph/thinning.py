@@ -16,7 +16,8 @@ from bridge._graph import kernels
 from bridge._graph.nodes import Graph, Kind, Node, ancestors
 
 # Up to this many elements, what does not depend on both input and weights is computed whole.
-_LARGEST_WHOLE = 2**20
+_LARGEST_WHOLE = 2**22
+_POSITIONWISE = {*kernels.ELEMENTWISE, "transpose", "squeeze", "broadcast_in_dim"}
 _ANY_AXES = {
     *kernels.ELEMENTWISE,
     *("transpose", "squeeze", "stack", "dot_general", "result"),
@@ -42,6 +43,7 @@ class _Thinner:
         self._length, self._positions = length, positions
         self._thin: dict[Node, Node] = {}
         self._picked: dict[Node, Node] = {}
+        self._whole: set[Node] = set()  # What can be computed at the full length.
 
     def _long_axes(self, shape: Sequence[int]) -> list[int]:
         return [axis for axis, size in enumerate(shape) if size and size % self._length == 0]
@@ -51,15 +53,18 @@ class _Thinner:
         return tuple(n // self._length * count if n % self._length == 0 else n for n in shape)
 
     def add(self, node: Node) -> None:
-        if self._thin.keys().isdisjoint(node.inputs):
+        if self._whole.issuperset(node.inputs):
+            is_long = bool(self._long_axes(node.shape))
             is_small = node.size <= _LARGEST_WHOLE and node.kind is not Kind.ACTIVATION
-            if (
-                is_small
-                or not node.inputs
-                or node.op in kernels.VIEWS
-                or not self._long_axes(node.shape)
-            ):
-                return
+            if is_small or not is_long or not node.inputs or node.op in kernels.VIEWS:
+                self._whole.add(node)
+                # Where it gives the same, picking the operands is less work than the result.
+                if (
+                    not is_long
+                    or node.op not in _POSITIONWISE
+                    or node.shape.count(self._length) != len(self._long_axes(node.shape))
+                ):
+                    return
         inputs = [self.thin(each) for each in node.inputs]
         params = {**node.params, **self._params(node)}
         self._thin[node] = Node(

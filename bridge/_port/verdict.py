@@ -45,7 +45,7 @@ class Verdict:
             sentence = "the source gives only NaN, on the example and on every probe, so nothing can be verified"
             self.report.first_divergence = Divergence(sentence, kind=Cause.UNVERIFIED.value)
             return
-        native, arrays = Native(self._subject, findings.outputs), own()
+        native, arrays = Native(self._subject, findings), own()
         self.tolerance = native.tolerance
         self._record(self._subject, findings, native, arrays)
         if not self._subject.domains and self._subject.graphs[0].inputs:
@@ -61,7 +61,7 @@ class Verdict:
         """Say where the models part, with the weights that a failed search got so far."""
         subject = dataclasses.replace(self._subject, arrays=guess.arrays)
         findings = check.locate(subject, Point(guess.inputs, own_weights(subject)), 0.0)
-        self._record(subject, findings, Native(subject, findings.outputs), None)
+        self._record(subject, findings, Native(subject, findings), None)
         found = self.report.first_divergence
         assert found is not None
         counts = [_parameters(function.model) for function in subject.functions]
