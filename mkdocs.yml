@@ -9,6 +9,7 @@ nav:
   - concepts.md
   - migration.md
   - porting.md
+  - verification.md
   - wrapping.md
   - checkpoints.md
   - devices.md
