@@ -1,5 +1,7 @@
 """Models that differ only for some values, and equal ones that are spelt differently."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,8 @@ from jax.nn import gelu, leaky_relu, relu, relu6, sigmoid, silu, softmax
 from verdicts import TOKENS, WIDTH, X, agree, assert_shows, differ, mlps, pair, warn
 
 import bridge
+from bridge._check.check import check
+from bridge._port.subject import Example, subject_of
 
 BOTH_TYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
@@ -97,6 +101,7 @@ EQUAL = {
         lambda h: lax.cond(h.sum() > 90, jnp.tanh, relu, h),
         lambda h: jnp.where(h.sum() <= 90, relu(h), jnp.tanh(h)),
     ),
+    "a far cap": (lambda h: jnp.minimum(h, 2e4), lambda h: jnp.where(h > 2e4, 2e4, h)),
     "a loop": (doubled_until(40), doubled_until(40)),
 }
 
@@ -201,15 +206,12 @@ def test_the_source_gives_nan_on_some_probes():
 def test_differences_of_degree_are_warnings_with_both_values(dtype):
     x = (X / 100).astype(dtype)
     warn("epsilon: 1e-05 .* 1e-12", *mlps(norm, lambda h: norm(h, 1e-12), dtype), x)
-    warn(
-        "epsilon: 0.001 .* none",
-        *mlps(lambda h: norm(h, 1e-3), lambda h: centred(h) / h.std(-1, keepdims=True), dtype),
-        x,
-    ) if dtype == "float32" else None
     warn("approximate GELU.*exact GELU", *mlps(gelu, lambda h: gelu(h, False), dtype), x)
 
 
-def test_an_epsilon_in_another_place():
+def test_an_epsilon_in_another_place_or_none():
+    without = mlps(lambda h: norm(h, 1e-3), lambda h: centred(h) / h.std(-1, keepdims=True))
+    warn("epsilon: 0.001 .* none", *without, X / 100)
     outside = mlps(norm, lambda h: centred(h) / (h.std(-1, keepdims=True) + 1e-5))
     warn("under the root.*in the divisor", *outside, X)
 
@@ -307,10 +309,6 @@ def test_the_layer_inside_a_scan_and_its_page():
 
 def test_a_wrong_plan_cannot_pass():
     """Even where no input of the ordinary sort would read the misplaced weights."""
-    import dataclasses
-
-    from bridge._check.check import check
-    from bridge._port.subject import Example, subject_of
 
     def forward(w, tokens):
         return relu(w["table"][tokens]) @ w["a"]

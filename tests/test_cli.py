@@ -27,6 +27,8 @@ def build(activation=nnx.relu):
     return nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), activation, nnx.Linear(4, 4, rngs=rngs))
 def wrong():
     return build(nnx.tanh)
+def rounding():
+    return build(lambda x: nnx.relu(x.astype("bfloat16")))
 """
 RESTORE = """
 import sys, numpy, orbax.checkpoint as ocp, os, new
@@ -103,6 +105,10 @@ def test_port_from_a_haiku_pickle_to_plain_orbax(run, tmp_path):
     assert (
         "another activation" in (tmp_path / "r.html").read_text() and not (tmp_path / "no").exists()
     )
+    rounding = "port old.py:build new.py:rounding --weights old.pkl --input x.npy --json"
+    assert "bfloat16" in run(rounding)["warnings"][0]
+    refused = run(f"{rounding} --strict -o no", 1)
+    assert refused["first_divergence"]["kind"] == "precision" and not (tmp_path / "no").exists()
 
 
 def test_help_does_not_import_jax():

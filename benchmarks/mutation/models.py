@@ -17,7 +17,7 @@ MASK = np.ones_like(TOKENS)
 
 
 class Architecture(NamedTuple):
-    """`forward(weights, *example)` returns a list of arrays. `sorts` has one word for each input."""
+    """`forward(weights, *example)` returns a list of arrays. `sorts` has a word for each input."""
 
     forward: object
     weights: dict

@@ -44,14 +44,14 @@ class Step:
 
 
 def widened(array):
-    return array.astype("float32") if array.dtype == jnp.bfloat16 else array
+    return array.astype("float64") if jnp.issubdtype(array.dtype, jnp.floating) else array
 
 
 def _widened(step):
     operands = [Literal(widened(x.value)) if isinstance(x, Literal) else x for x in step.operands]
     params = {
-        name: np.dtype("float32")
-        if isinstance(value, np.dtype) and value == jnp.bfloat16
+        name: np.dtype("float64")
+        if isinstance(value, np.dtype) and jnp.issubdtype(value, jnp.floating)
         else value
         for name, value in step.params.items()
     }
@@ -100,10 +100,10 @@ class Program:
     def type_of(self, operand):
         return operand.value if isinstance(operand, Literal) else self.types[operand]
 
-    def function(self, edits=None, in_float32=False):
+    def function(self, edits=None, in_float64=False):
         """The program with some steps replaced, as a function of weights and inputs."""
         steps = [(edits or {}).get(i, step) for i, step in enumerate(self.steps)]
-        steps = [_widened(step) for step in steps] if in_float32 else steps
+        steps = [_widened(step) for step in steps] if in_float64 else steps
 
         def forward(weights, *inputs):
             leaves = (*(weights[name] for name in self.names), *inputs)

@@ -8,15 +8,14 @@ import warnings
 
 import edits
 import jax
-import jax.numpy as jnp
 import models
 import numpy as np
 from programs import Program, widened
 
 import bridge
 
-# The oracle runs every program in float32, so that a bfloat16 one is held to the same limit.
-# Rounding then moves these models' outputs by about 1e-6 of the largest.
+# The oracle runs every program in float64, so that neither rounding nor overflow counts. A mutant
+# differs if its outputs move by this much of the largest, which float32 would show.
 DIFFERS = 1e-4
 # The inputs' and the weights' scale in each of the oracle's runs, and whether masks have holes.
 _RUNS = [
@@ -53,17 +52,18 @@ class Trial:
             return rng.random(example.shape) < 0.7 if has_holes else example
 
         weights = {
-            name: jnp.asarray((weight_scale * array).astype(array.dtype))
+            name: (weight_scale * array).astype(array.dtype)
             for name, array in self.architecture.weights.items()
         }
         pairs = zip(self.architecture.example, self.architecture.sorts, strict=True)
         return jax.tree.map(
-            widened, (weights, *(jnp.asarray(drawn(x, sort).astype(x.dtype)) for x, sort in pairs))
+            widened, (weights, *(drawn(x, sort).astype(x.dtype) for x, sort in pairs))
         )
 
     @staticmethod
     def _run(function, arguments):
-        return np.concatenate([np.asarray(y, np.float32).ravel() for y in function(*arguments)])
+        with jax.enable_x64():
+            return np.concatenate([np.ravel(y) for y in function(*arguments)])
 
     def distance(self, function):
         """The largest difference from the original in any run, relative to the largest output."""

@@ -24,7 +24,7 @@ from bridge._graph.nodes import ancestors
 from bridge._graph.outputs import as_numbers
 
 # Masks with holes on which the whole models are run, once they are known to differ at the holes.
-_HOLE_DRAWS = 8
+_HOLE_DRAWS = 12
 
 
 def check(subject: Subject) -> Findings:

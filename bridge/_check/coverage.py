@@ -23,7 +23,7 @@ def _is_branch(node: Node) -> bool:
 
 
 class Coverage:
-    """For each branch, the ways that it has not gone: a comparison's results, a limit's operands."""
+    """The ways that each branch has not gone: a comparison's results, a limit's operands."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._missing = {

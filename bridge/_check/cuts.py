@@ -17,7 +17,7 @@ from bridge._check.judge import Trial, judge
 from bridge._check.pair import Cut, Pair
 from bridge._check.weights import Point
 from bridge._graph import indexmap, outputs
-from bridge._graph.evaluate import FILL, Array
+from bridge._graph.evaluate import FILL, Array, is_fill
 from bridge._graph.indexmap import IndexMap
 from bridge._graph.nodes import Kind, Node, ancestors
 
@@ -193,7 +193,7 @@ def _summary(value: Array) -> Array:
     )
     with np.errstate(all="ignore"):
         if not (square := flat @ flat) < FILL:
-            flat = flat[np.abs(flat) < FILL**0.5]
+            flat = flat[~(is_fill(flat) | np.isnan(flat))]
             square = flat @ flat
     return np.array([square**0.5, np.abs(flat).sum(), flat.sum()])
 

@@ -6,27 +6,20 @@ from collections.abc import Collection, Sequence
 
 from bridge._check.cuts import Cuts
 from bridge._check.findings import Difference, LayerError, Stretch
-from bridge._graph.nodes import Kind, Node, ancestors, consumers_in, descendants, in_order, unmoved
+from bridge._graph.nodes import Kind, Node, ancestors, consumers_in, descendants
 
 
 def first_difference(cuts: Cuts, error: float) -> Difference:
     """From the last shared values to the first layer, or output, that the other model lacks."""
     pair = cuts.pair
-    # The outputs first: state that differs after them is only a consequence.
-    wrong = [cut for cut in cuts.ends if cut.error > max(1e-9, min(error, 1) / 1e3)]
     state = {ends[1]: path for path, ends in pair.state.items()}
+    wrong = [cut for cut in cuts.ends if cut.error > max(1e-9, min(error, 1) / 1e3)]
+    # The outputs first: state that differs after them is only a consequence.
     wrong = [cut for cut in wrong if cut.target not in state] or wrong[:1]
-    paired = {node for cut in cuts.ends for node in cut[:2]}
-    ends = [
-        [cut[side] for cut in wrong]
-        or [
-            n
-            for n in (*graph.outputs.values(), *(e[side] for e in pair.state.values()))
-            if n not in paired
-        ]
-        or list(graph.outputs.values())
-        for side, graph in enumerate(pair.graphs)
-    ]
+    ends = (
+        [cut.source for cut in wrong] or _unpaired(cuts, 0),
+        [cut.target for cut in wrong] or _unpaired(cuts, 1),
+    )
     ours = _stretches(ends[1], cuts.links)[0]
     twins = [cuts.links[node][0] for node in ours.start]
 
@@ -38,6 +31,14 @@ def first_difference(cuts: Cuts, error: float) -> Difference:
 
     theirs = min(_stretches(ends[0], cuts.sources), key=distance)
     return Difference(theirs, ours, pair, cuts.point, error, True, cuts.run, state.get(ends[1][0]))
+
+
+def _unpaired(cuts: Cuts, side: int) -> list[Node]:
+    """The outputs and state that have no counterpart; else all the outputs."""
+    outputs = list(cuts.pair.graphs[side].outputs.values())
+    paired = {node for cut in cuts.ends for node in (cut.source, cut.target)}
+    ends = [*outputs, *(nodes[side] for nodes in cuts.pair.state.values())]
+    return [node for node in ends if node not in paired] or outputs
 
 
 def _stretches(ends: Sequence[Node], shared: Collection[Node]) -> list[Stretch]:
@@ -59,21 +60,11 @@ def _stretches(ends: Sequence[Node], shared: Collection[Node]) -> list[Stretch]:
 def layer_errors(cuts: Cuts, difference: Difference | None) -> tuple[LayerError, ...]:
     """Each matrix at its first use. From a difference on, the error is that of the outputs."""
     nodes = cuts.pair.nodes[1]
-    consumers = consumers_in(nodes)
-    failing: set[Node] = set()
-    if difference is not None:
-        failing = {n for n in difference.target.nodes if Kind.DATA in n.kind} or set(
-            difference.target.start[-1:]
-        )
-        for node in nodes:
-            if not failing.isdisjoint(node.inputs) and node.op != "input":
-                failing.update(
-                    [node] if any(x in failing and x.op != "input" for x in node.inputs) else []
-                )
+    consumers, failing = consumers_in(nodes), _affected(difference, nodes)
     found: dict[Node, LayerError] = {}
     for node in (node for node in nodes if node.is_layer):
         matrix = next(each for each in node.inputs if each.kind is Kind.WEIGHTS)
-        if node in failing and difference is not None:
+        if difference is not None and node in failing:
             if matrix not in found or found[matrix].source is not None:
                 found[matrix] = LayerError(node, None, difference.error)
         elif matrix not in found:
@@ -84,13 +75,21 @@ def layer_errors(cuts: Cuts, difference: Difference | None) -> tuple[LayerError,
             )
             if cut := next((cuts.inner[each] for each in after if each in cuts.inner), None):
                 found[matrix] = LayerError(node, _layer_before(cut.source), cut.error)
-    return tuple(sorted(found.values(), key=lambda layer: layer.target.number))
+    layers = sorted(found.values(), key=lambda layer: layer.target.number)
+    if difference is not None and all(layer.source is not None for layer in layers):
+        layers.append(LayerError(difference.target.nodes[-1], None, difference.error))
+    return tuple(layers)
+
+
+def _affected(difference: Difference | None, nodes: Sequence[Node]) -> set[Node]:
+    """The end of the target's stretch, and all that is computed from it."""
+    found = set(difference.target.nodes[-1:] if difference else ())
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
 
 
 def _layer_before(node: Node) -> Node:
-    layers = (
-        [each for each in ancestors([node], lambda n: n.is_layer) if each.is_layer]
-        if not node.is_layer
-        else []
-    )
-    return in_order(layers)[-1] if layers else unmoved(node)
+    layers = [each for each in ancestors([node], lambda n: n.is_layer) if each.is_layer]
+    return layers[-1] if layers else node

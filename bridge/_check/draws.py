@@ -108,7 +108,7 @@ def mask_values(domain: Domain, rng: np.random.Generator, shape: Shape, turn: in
     if turn % 8 in (5, 6) and shape:
         kept = np.arange(shape[-1]) < rng.integers(1, shape[-1] + 1, (*shape[:-1], 1))
         return domain.mask(kept if turn % 8 == 5 else kept[..., ::-1])
-    share = (0.7, 0.5, 1.0, 0.2, 0.0, 0.5, 0.5, 0.9)[turn % 8]
+    share = (0.0, 0.7, 1.0, 0.2, 0.5, 0.5, 0.5, 0.9)[turn % 8]
     return domain.mask(np.asarray(rng.random(shape) < share))
 
 
@@ -127,13 +127,7 @@ def _integer_values(domain: Domain, rng: np.random.Generator, shape: Shape, turn
 
 def inputs_of(cuts: Cuts, nodes: Sequence[Node]) -> list[int]:
     """The positions of the source's varied inputs that `nodes` read, in either graph."""
-    pair, found = cuts.pair, set()
-    for node in nodes:
-        if node.op == "input" and node in pair.in_source:
-            found.add(node.params["index"])
-        elif node.op == "input" and (link := pair.subject.examples.links.get(node.params["index"])):
-            found.add(link.source)
-    return sorted(found & pair.domains.keys())
+    return sorted({i for i in map(cuts.pair.position, nodes) if i is not None})
 
 
 def weights_of(cuts: Cuts, nodes: Sequence[Node]) -> list[str]:

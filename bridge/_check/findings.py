@@ -130,7 +130,7 @@ Remark = Setting | OtherShape | Excluded | Unreached | Unconfirmed | Unread
 
 
 class LayerError(NamedTuple):
-    """A product with weights. The source has no equal of it if `source` is `None`."""
+    """A product with weights, or a difference after the last. Without `source`, it has no equal."""
 
     target: Node
     source: Node | None

@@ -21,7 +21,7 @@ from bridge._check.cuts import Cuts
 from bridge._check.pair import Cut
 from bridge._core import jaxprs
 from bridge._graph import kernels
-from bridge._graph.domains import Sort, is_wrap
+from bridge._graph.domains import is_wrap
 from bridge._graph.evaluate import Array, Run
 from bridge._graph.nodes import Node, ancestors, unmoved
 
@@ -78,16 +78,9 @@ class _Symbolic(Run):
             if node not in self._varying:
                 self.values[node] = None  # Its real value is used, when it is asked for.
 
-    def _position(self, node: Node) -> int | None:
-        """Of the source's input that an input of either graph is."""
-        if node in self._pair.in_source:
-            return int(node.params["index"])
-        link = self._pair.subject.examples.links.get(node.params["index"])
-        return None if link is None else link.source
-
     def _is_unknown(self, node: Node) -> bool:
         if node.op == "input":
-            return self._position(node) in self._inputs
+            return self._pair.position(node) is not None
         if node.op != "weight" or not node.is_float or self._weights.is_own:
             return False
         if node in self._pair.in_source:
@@ -142,10 +135,8 @@ class _Symbolic(Run):
 
     def _is_natural(self, node: Node) -> bool:
         """Whether it is an integer input that is never negative."""
-        leaf = unmoved(node)
-        position = self._position(leaf) if leaf.op == "input" else None
-        domain = None if position is None else self._pair.domains.get(position)
-        return domain is not None and domain.sort is Sort.INTEGER and domain.low >= 0
+        position = self._pair.position(unmoved(node))
+        return position is not None and self._pair.domains[position].low >= 0
 
     def _operation(self, node: Node, args: list[Array]) -> Array:
         op, params = node.op, node.params

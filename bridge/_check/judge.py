@@ -16,7 +16,7 @@ import numpy as np
 from bridge._check.pair import Cut, Pair
 from bridge._check.weights import Point
 from bridge._graph import kernels
-from bridge._graph.evaluate import FILL, Array, Links, Run
+from bridge._graph.evaluate import Array, Links, Run, is_fill
 from bridge._graph.nodes import Node
 from bridge._graph.normal import rounding_of
 from bridge._graph.outputs import as_numbers, errors_between, typical_size
@@ -143,7 +143,7 @@ def jitter(
         if node.op in _EXACT:
             return value
         # A mask's fill is the same number wherever it is.
-        noise = sign * rng.uniform(-1, 1, value.shape) * (np.abs(value) < FILL**0.5)
+        noise = sign * rng.uniform(-1, 1, value.shape) * ~is_fill(value)
         moved = value * (1 + size(node) * noise)
         # Near the bottom of the range, an exponential has few digits left.
         return np.asarray(moved + 1e-300 * np.abs(noise) if node.op == "exp" else moved)

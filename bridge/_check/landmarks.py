@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge._graph import kernels
-from bridge._graph.nodes import Kind, Node, literals_of, scalar_of
+from bridge._graph.nodes import Kind, Node, literals_of
 
 Sides = Sequence[Sequence[Node]]
 
@@ -116,7 +116,7 @@ def far_size(traits: Traits, size: int, larger: int) -> int | None:
 
 def limits_of(sides: Sides, above: int) -> list[int]:
     """The whole numbers that positions or lengths are compared with, in order."""
-    found = set()
+    found: set[float] = set()
     for node in (node for side in sides for node in side):
         if Kind.WEIGHTS in node.kind or node.size < 2:
             continue

@@ -35,15 +35,13 @@ def _mask(pair: Pair, node: Node) -> Mask | None:
     is_comparison = node.op in kernels.COMPARISONS and not is_wrap(node)
     operands = [unmoved(each) for each in node.inputs] if is_comparison else [node]
     leaves = [each for each in operands if each.kind is not Kind.CONSTANT]
-    if len(leaves) != 1 or leaves[0].op != "input":
-        return None
-    link = pair.subject.examples.links.get(leaves[0].params["index"])
-    position = leaves[0].params["index"] if node in pair.in_source else link and link.source
-    domain = pair.domains.get(position)
-    if domain is None or domain.sort is not (Sort.INTEGER if is_comparison else Sort.MASK):
+    position = pair.position(leaves[0]) if len(leaves) == 1 else None
+    if position is None or pair.domains[position].sort is not (
+        Sort.INTEGER if is_comparison else Sort.MASK
+    ):
         return None
     if not is_comparison:
-        return Mask(node, position, domain.high)
+        return Mask(node, position, pair.domains[position].high)
     if node.op in ("eq", "ne"):
         is_one_hot = all(scalar_of(each) is None for each in operands)
         return None if is_one_hot else Mask(node, position, node.op == "ne")
@@ -74,13 +72,13 @@ def is_excluded(pair: Pair, verdict: Verdict) -> bool:
 
 
 def _spreads(excluded: Array, shape: tuple[int, ...]) -> Iterator[Array]:
-    """Each way to lay a mask over an output. Along an axis that the output lacks, all must be out."""
+    """Each way to lay a mask over an output. Along an axis that it lacks, all must be out."""
     excluded = excluded.squeeze()
     axes = range(excluded.ndim)
     for kept in (
         c for count in range(excluded.ndim + 1) for c in itertools.combinations(axes, count)
     ):
-        reduced = excluded.all(tuple(axis for axis in axes if axis not in kept))
+        reduced = np.asarray(excluded.all(tuple(axis for axis in axes if axis not in kept)))
         for places in itertools.permutations(range(len(shape)), len(kept)):
             if tuple(shape[place] for place in places) == reduced.shape:
                 sizes = [size if axis in places else 1 for axis, size in enumerate(shape)]

@@ -36,6 +36,8 @@ _FLOAT32_TOLERANCE, _NARROW_STEPS = 5e-5, 8
 _NOISE_MARGIN = 6
 # Where a fill or an excluded position changes an output by more, it is not compared.
 _KNOWN_TO_DIFFER = 0.1
+# A difference of so many tolerances, or of this size, is not rounding.
+_PLAIN, _PLAIN_ANYWAY = 20, 0.2
 
 
 class Measurement(NamedTuple):
@@ -189,26 +191,28 @@ class Native:
         at_example = all(x.shape == examples.arrays[0][i].shape for i, x in point.inputs.items())
         if own is not None and at_example and not self.is_random:
             for inputs in map(examples.with_values, self._rescaled(point)):
-                if (error := self._error(own, inputs)) > min(
-                    20 * self.tolerance, 0.2
-                ) and np.isfinite(error):
+                if (
+                    min(_PLAIN * self.tolerance, _PLAIN_ANYWAY)
+                    < (error := self._error(own, inputs))
+                    < np.inf
+                ):
                     return Shown(inputs, None, error)
-        inputs = examples.with_values(point.inputs)
-        by_path = [self._arrays(side, point) for side in (0, 1)]
-        arrays = (
-            [
-                [
-                    place(by_path[side][p], placement_of(a)) if p in by_path[side] else concrete(a)
-                    for p, a in zip(f.model.paths(), f.model._arrays, strict=True)
-                ]
-                for side, f in enumerate(self._subject.functions)
-            ]
-            if at_example
-            else None
+        inputs, by_path = (
+            examples.with_values(point.inputs),
+            (self._arrays(0, point), self._arrays(1, point)),
         )
-        is_own = own is not None and point.weights.is_own
-        error = None if arrays is None else self._error((arrays[0], arrays[1]), inputs)
-        return Shown(inputs, None if is_own else (by_path[0], by_path[1]), error)
+        arrays = None if own is not None and point.weights.is_own else by_path
+        if not at_example:  # Such a shape may be far too large to run here.
+            return Shown(inputs, arrays, None)
+        placed = self._placed(0, by_path[0]), self._placed(1, by_path[1])
+        return Shown(inputs, arrays, self._error(placed, inputs))
+
+    def _placed(self, side: int, arrays: Mapping[str, Array]) -> list[Any]:
+        model = self._subject.functions[side].model
+        return [
+            place(arrays[path], placement_of(old)) if path in arrays else concrete(old)
+            for path, old in zip(model.paths(), model._arrays, strict=True)
+        ]
 
     def _rescaled(self, point: Point) -> Iterator[Mapping[int, Array]]:
         reals = {i for i, domain in self._subject.domains.items() if domain.sort is Sort.REAL}
@@ -230,9 +234,7 @@ class Native:
         )
         with np.errstate(over="ignore"):
             return {
-                path: np.ascontiguousarray(read(path))
-                .astype(dtype_of(array), copy=False)
-                .reshape(np.shape(read(path)))
+                path: np.asarray(read(path), dtype_of(array), order="C")
                 for path, array in zip(model.paths(), model._arrays, strict=True)
                 if not is_key(array)
             }

@@ -13,7 +13,7 @@ from bridge._check import rounding
 from bridge._check.state import state_pairs
 from bridge._check.subject import Subject
 from bridge._check.weights import Point
-from bridge._graph.domains import Domain
+from bridge._graph.domains import Domain, Sort
 from bridge._graph.evaluate import Array, Links, Run, stored, wide_dtype
 from bridge._graph.indexmap import IndexMap
 from bridge._graph.nodes import Graph, Kind, Node, ancestors, work_of
@@ -54,7 +54,9 @@ class Pair:
         self.in_source = frozenset((*self.nodes[0], *graphs[0].inputs))
         self.is_pinned = bool(pinned)
         self.given = {**rounding.unrounded(*self.nodes), **(pinned or {})}
-        self.lenient = any(_are_unlike(*self.nodes, read) for read in (epsilon_of, gelu_of))
+        self.lenient = any(
+            _are_unlike(self.nodes[0], self.nodes[1], read) for read in (epsilon_of, gelu_of)
+        )
 
     @functools.cached_property
     def work(self) -> float:
@@ -102,6 +104,20 @@ class Pair:
     ) -> Run:
         leaf = functools.partial(self.leaf, point)
         return Run(leaf, {**self.given, **(given or {})}, links, lenient, disturb)
+
+    def position(self, leaf: Node) -> int | None:
+        """Of the source's varied input that a node of either graph is, if it is one."""
+        if leaf.op != "input":
+            return None
+        position: int = leaf.params["index"]
+        if leaf not in self.in_source:
+            link = self.subject.examples.links.get(position)
+            position = -1 if link is None else link.source
+        return position if position in self.domains else None
+
+    def sort_of(self, leaf: Node) -> Sort | None:
+        position = self.position(leaf)
+        return None if position is None else self.domains[position].sort
 
     def typical_inputs(self, seed: int) -> dict[int, Array]:
         rng = np.random.default_rng(seed)

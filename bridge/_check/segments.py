@@ -13,10 +13,11 @@ from bridge._check.draws import draws
 from bridge._check.findings import Difference, Remark, Stretch, Unconfirmed, Unreached
 from bridge._check.identity import identical_cuts
 from bridge._check.judge import Trial, judge
-from bridge._check.pair import Cut
+from bridge._check.pair import Cut, epsilon_of
 from bridge._check.settings import unlike_settings
 from bridge._check.weights import Point
 from bridge._check.witness import Failure, find_witness
+from bridge._graph.evaluate import has_fills
 from bridge._graph.nodes import Kind, Node, only_moves, scalar_of, work_of
 from bridge._graph.repeats import fingerprint
 
@@ -100,6 +101,8 @@ class Segments:
         if test.failures and (
             settings := unlike_settings(segment.source, segment.target, segment.cut[:2])
         ):
+            if _lacks_its_root(segment):
+                return Outcome.BY_CHANCE
             test = self._widened(segment, lenient=True)
             self.remarks += [] if test.failures else settings
         if test.failures:
@@ -118,7 +121,9 @@ class Segments:
 
     def _widened(self, segment: Segment, lenient: bool) -> _Test:
         """Free inputs can be ones that a segment never gets, so take in what makes them."""
-        wide, opened = segment, set[Node]()
+        # No draw is like a masked value, so those are computed from the mask to begin with.
+        opened = {node for node in segment.free if has_fills(self.cuts.run.value(node))}
+        wide = self.cuts.segment(segment.cut, opened)
         for _ in range(_WIDENINGS):
             constrained = [node for node in wide.free if not self._is_anything(node, wide)]
             if not constrained:
@@ -245,3 +250,10 @@ class Segments:
             self.cuts.run if point is None else self.pair.run(point),
             state,
         )
+
+
+def _lacks_its_root(segment: Segment) -> bool:
+    """Whether one side ends in adding an epsilon, which the other may yet do after the cut."""
+    has_epsilon = [any(map(epsilon_of, side)) for side in (segment.source, segment.target)]
+    end = segment.cut.source if has_epsilon[0] else segment.cut.target
+    return has_epsilon[0] != has_epsilon[1] and any(map(epsilon_of, end.inputs))

@@ -144,9 +144,9 @@ def _stored_types(pair: Pair) -> list[tuple[Node, Node]]:
 def _computed_types(cuts: Cuts) -> list[tuple[Node, Node]]:
     """Two models may cast a few operations apart, so the narrowest types count layer by layer."""
     pair, ends = cuts.pair, {cut.target for cut in cuts.ends}
-    counted = set()  # A mask is exact in any type.
+    counted: set[Node] = set()  # A mask is exact in any type.
     for node in (*pair.nodes[0], *pair.nodes[1]):
-        is_real = node.op == "input" and node.is_float and _is_real(pair, node)
+        is_real = node.op == "input" and pair.sort_of(node) in (None, Sort.REAL)
         if node.is_float and (
             is_real or Kind.WEIGHTS in node.kind or not counted.isdisjoint(node.inputs)
         ):
@@ -168,9 +168,3 @@ def _computed_types(cuts: Cuts) -> list[tuple[Node, Node]]:
                 return [(a, b)]
             open_at[cut.target] = [a, b]
     return []
-
-
-def _is_real(pair: Pair, leaf: Node) -> bool:
-    link = pair.subject.examples.links.get(leaf.params["index"])
-    position = leaf.params["index"] if leaf in pair.in_source else link and link.source
-    return position not in pair.domains or pair.domains[position].sort is Sort.REAL

@@ -12,6 +12,7 @@ import numpy as np
 from bridge._check.subject import Subject
 from bridge._core.leaves import is_key, to_host
 from bridge._graph import kernels
+from bridge._graph.axes import depth_of
 from bridge._graph.evaluate import Array, stored, wide_dtype
 from bridge._graph.function import concrete
 from bridge._graph.nodes import Kind, Node, ancestors, consumers_in, descendants, only_moves
@@ -176,7 +177,7 @@ def _spread(leaf: Node, consumers: Mapping[Node, list[Node]]) -> Spread:
         return Spread(1.0, 0.25, is_positive=True)
     products = [use for use in uses if use.op in kernels.PRODUCTS]
     if products:
-        depth = kernels.depth_of(products[0].op, products[0].params, products[0].inputs[1].shape)
+        depth = depth_of(products[0].op, products[0].params, products[0].inputs[1].shape)
         return Spread(0.0, 1 / math.sqrt(max(depth, 1)))
     if any(use.op in ("mul", "div") for use in uses):
         return Spread(1.0, 0.25)

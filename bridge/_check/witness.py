@@ -32,7 +32,7 @@ class Failure(NamedTuple):
 
 
 class Search(NamedTuple):
-    """`is_reached` says whether the segment differed at some real point, whatever the outputs did."""
+    """`is_reached` says whether the segment differed at a real point, whatever the outputs did."""
 
     point: Point | None
     error: float

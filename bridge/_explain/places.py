@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from bridge._graph.nodes import Kind, Node, ancestors, consumers_in
+from bridge._graph.nodes import Kind, Node, ancestors, consumers_in, descendants
 
 
 class Place(NamedTuple):
@@ -46,11 +46,20 @@ def nearest_weights(node: Node) -> str | None:
     return next(filter(None, map(_weights_at, _before(node))), None)
 
 
-def place_of(node: Node | None, nodes: Sequence[Node]) -> Place:
-    """`nodes` are those around it, for a node that comes before any weights."""
+def _scale_after(node: Node, nodes: Sequence[Node]) -> str | None:
+    """The path of the weights that a norm ends by multiplying with."""
+    later = descendants(node, consumers_in(nodes), lambda each: not _weights_at(each))
+    use = next(filter(_weights_at, later), None)
+    return _weights_at(use) if use is not None and use.op == "mul" else None
+
+
+def place_of(node: Node | None, nodes: Sequence[Node], is_in_norm: bool = False) -> Place:
+    """`nodes` are those around it, for a node that comes before its layer's weights."""
     if node is None:
         return Place()
     path, steps = nearest_weights(node), node.origin.steps
+    if is_in_norm and not _weights_at(node):
+        path = _scale_after(node, nodes) or path
     if path is None or not node.inputs:
         later = list(_after(node, consumers_in(nodes)))
         # A mask or a table of positions belongs to the layer that first uses it.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ import numpy as np
 from bridge._check.findings import Stretch
 from bridge._check.settings import gelu_name
 from bridge._graph import kernels
+from bridge._graph.axes import dot_axes
 from bridge._graph.domains import is_wrap
-from bridge._graph.evaluate import Run
-from bridge._graph.nodes import Kind, Node, ancestors, literals_of, only_moves, scalar_of, unmoved
+from bridge._graph.evaluate import Array, Run
+from bridge._graph.nodes import Kind, Node, ancestors, literals_of, scalar_of, unmoved
 from bridge._graph.normal import as_written
 
 # What each node was read as, in order.
@@ -30,10 +31,9 @@ _CURVES = {
     "sin": "sine",
     "abs": "abs",
 }
-_WINDOW = {
+_CONVOLUTION = {
     "padding": "padding",
     "window_strides": "stride",
-    "window_dimensions": "window",
     "lhs_dilation": "input dilation",
     "rhs_dilation": "dilation",
     "feature_group_count": "groups",
@@ -44,13 +44,8 @@ _OPERATIONS = {
     **{"reduce_sum": "a sum over an axis", "reduce_max": "a maximum over an axis"},
     **{"dot_general": "a matrix product", "conv_general_dilated": "a convolution"},
     **{"integer_pow": "a power", "pow": "a power", "rsqrt": "an inverse root", "sqrt": "a root"},
-    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
-    **{
-        "while": "a loop",
-        "gelu_gate": "a GELU",
-        "logistic": "a sigmoid",
-        "convert_element_type": "a conversion",
-    },
+    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=", "while": "a loop"},
+    **{"gelu_gate": "a GELU", "logistic": "a sigmoid", "convert_element_type": "a conversion"},
 }
 
 
@@ -60,51 +55,139 @@ def _plain(value: Any) -> Any:
 
 
 def _written(node: Node) -> list[float]:
-    """The literals among a node's operands, as the user wrote them."""
+    """The finite literals among a node's operands, as the user wrote them."""
     leaves = (unmoved(each) for each in node.inputs if scalar_of(each) is not None)
-    numbers = zip(leaves, literals_of(node), strict=True)
     return [
-        as_written(n, leaf.dtype) if leaf.is_float and math.isfinite(n) else n
-        for leaf, n in numbers
+        as_written(number, leaf.dtype) if leaf.is_float else number
+        for leaf, number in zip(leaves, literals_of(node), strict=True)
+        if math.isfinite(number) and unmoved(leaf).params.get("role") != "fill"
     ]
 
 
+def _convolution(node: Node) -> dict[str, Any] | None:
+    if node.op != "conv_general_dilated":
+        return None
+    return {word: _plain(node.params[name]) for name, word in _CONVOLUTION.items()}
+
+
+def _pooling(node: Node) -> str | None:
+    """Its settings, without the axes that it leaves alone."""
+    if not node.op.startswith("reduce_window"):
+        return None
+    names = ("padding", "window_strides", "window_dimensions")
+    columns = zip(*(_plain(node.params[name]) for name in names), strict=True)
+    used = [column for column in columns if column != ((0, 0), 1, 1)] or [(0, 1, 1)]
+    padding, stride, size = zip(*used, strict=True)
+    kind = node.op.rpartition("_")[2].replace("sum", "average")
+    return f"{kind} pooling, window {size}, stride {stride}, padding {padding}"
+
+
+def _heads(node: Node) -> tuple[int, int] | None:
+    """The size and the count, over the batch, of the heads in a product of two activations."""
+    if node.op != "dot_general" or any(x.kind is not Kind.ACTIVATION for x in node.inputs):
+        return None
+    shape = node.inputs[0].shape
+    batch, _, summed = dot_axes(node.params, 0, len(shape))
+    return math.prod(shape[i] for i in summed), math.prod(shape[i] for i in batch)
+
+
+def _curve(node: Node) -> str | None:
+    if Kind.DATA not in node.kind or not node.inputs[0].is_float:
+        return None
+    is_variance = any(each.op == "sub" for each in node.inputs)
+    if node.op == "max" and literals_of(node) == [0.0] and not is_variance:
+        return "ReLU"
+    if node.op in ("ge", "gt") and literals_of(node) == [0.0] and Kind.WEIGHTS in node.kind:
+        return "a rectifier with a slope"
+    return gelu_name(node) if node.op == "gelu_gate" else _CURVES.get(node.op)
+
+
+def _hard_limit(node: Node) -> float | None:
+    is_limit = node.op in ("min", "max", "clamp") and node.is_float
+    if not is_limit or any(each.params.get("role") for each in node.inputs):
+        return None
+    return next(filter(None, reversed(_written(node))), None)
+
+
+def _epsilon(node: Node) -> float | None:
+    is_power = node.op == "pow" and literals_of(node) in ([0.5], [-0.5])
+    if node.op not in ("sqrt", "rsqrt") and not is_power:
+        return None
+    inner = unmoved(node.inputs[0])
+    return next(iter(_written(inner)), 0.0) if inner.op in ("add", "max") else 0.0
+
+
+def _dropout(node: Node) -> tuple[float, int] | None:
+    """Its rate, and how many independent numbers it draws."""
+    if node.op not in (*kernels.COMPARISONS, "floor"):
+        return None
+    draw = next(each for each in reversed(ancestors([node])) if each.op == "draw")
+    threshold = next(iter(_written(node) or _written(node.inputs[0])), 0.5)
+    is_rate = draw.params["flipped"] and node.op != "floor"
+    return round(threshold if is_rate else 1 - threshold, 4), draw.size
+
+
+def _reduction(node: Node) -> tuple[tuple[int, ...], Any] | None:
+    if not node.op.startswith(("reduce_", "arg", "cum")):
+        return None
+    axes = node.params.get("axes", node.params.get("axis"))
+    return None if axes is None else (node.inputs[0].shape, _plain(axes))
+
+
+def _read(nodes: Collection[Node], read: Callable[[Node], Any]) -> Found:
+    return {node: value for node in nodes if (value := read(node)) is not None}
+
+
 class Reading:
-    """Each property maps the nodes at which the model does that thing to a few words or numbers.
+    """Each `Found` maps the nodes at which the model does that thing to a few words or numbers.
 
     Attributes:
         steps: The operations that compute, as opposed to moving values or making constants.
-        depth: How many of those lead up to each node.
+        depth: How many steps on the data lead up to each node.
+        roots: The epsilon of each norm.
+        masks: The share of elements on the rarer side of each mask.
+        positions: A summary of each other fixed table, or of the rows read from a learned one.
     """
 
     def __init__(self, stretch: Stretch, values: Run, random: Collection[Node]) -> None:
         self.nodes, self.start, self._values = stretch.nodes, stretch.start, values
         self.steps = [
-            n
-            for n in self.nodes
-            if n.kind is not Kind.CONSTANT
-            and n not in random
-            and n.inputs
-            and not n.moved
-            and n.op not in ("cast", "apply", "result")
+            node
+            for node in self.nodes
+            if node.inputs and node.kind is not Kind.CONSTANT and node not in random
+            if not node.moved and node.op not in ("cast", "apply", "result")
         ]
-        # Masks, positions and what is made of them are not the flow of data through the model.
-        self._flow = {node for node in self.start if self._carries_data(node)}
+        # Masks, positions and random numbers are not the flow of data through the model.
+        self._flow = set(filter(self._carries_data, self.start))
         self.depth: dict[Node, int] = {}
-        for node in self.nodes:
-            is_leaf = node.op == "input" and self._carries_data(node)
-            if node not in random and (
-                is_leaf or node.kind is Kind.ACTIVATION or not self._flow.isdisjoint(node.inputs)
-            ):
+        for node in (node for node in self.nodes if node not in random):
+            is_source = node.kind is Kind.ACTIVATION or (
+                not node.inputs and self._carries_data(node)
+            )
+            if is_source or not self._flow.isdisjoint(node.inputs):
                 self._flow.add(node)
             below = max((self.depth.get(each, 0) for each in node.inputs), default=0)
             self.depth[node] = below + (node in self._flow and node in self.steps and node.is_float)
 
+        self.convolutions, self.poolings = (
+            _read(self.steps, _convolution),
+            _read(self.steps, _pooling),
+        )
+        self.heads, self.roots = _read(self.steps, _heads), _read(self.steps, _epsilon)
+        self.reductions = _read(self.steps, _reduction)
+        self.dropouts = _read([node for node in self.nodes if node in random], _dropout)
+        soft_limits = self._soft_limits()
+        self.limits = {**_read(self.steps, _hard_limit), **soft_limits}
+        self.curves = _read([node for node in self.steps if node not in soft_limits], _curve)
+        self.factors = _read(self.steps, self._factor)
+        self._tables = _read(self.steps, lambda node: self._table(node, random))
+        self.masks = _read(self._tables, self._mask_share)
+        self.positions = _read(self.nodes, self._positions)
+
     def _carries_data(self, node: Node) -> bool:
         reals = (x for x in ancestors([node]) if x.op == "input" and x.is_float)
-        return node.kind is Kind.ACTIVATION or any(
-            len(np.unique(self._values.value(x))) > 2 for x in reals
-        )
+        levels = (len(np.unique(self._values.value(x))) for x in reals)
+        return node.kind is Kind.ACTIVATION or any(count > 2 for count in levels)
 
     @property
     def first(self) -> Node | None:
@@ -118,109 +201,27 @@ class Reading:
         """Where the other model does something that this one leaves out."""
         return next((node for node in reversed(self.start) if node in self._flow), self.first)
 
-    def _read(self, read: Any) -> Found:
-        return {node: value for node in self.steps if (value := read(node)) is not None}
-
-    @functools.cached_property
-    def windows(self) -> Found:
-        """A convolution's or pooling's settings, with the axes that it leaves alone left out."""
-
-        def read(node: Node) -> dict[str, Any] | None:
-            settings = {
-                word: _plain(node.params[n]) for n, word in _WINDOW.items() if n in node.params
-            }
-            if node.op == "conv_general_dilated":
-                return settings
-            if not node.op.startswith("reduce_window"):
-                return None
-            columns = zip(settings["padding"], settings["stride"], settings["window"], strict=True)
-            padding, stride, size = zip(
-                *([c for c in columns if c != ((0, 0), 1, 1)] or [(0, 1, 1)]), strict=True
-            )
-            kind = node.op.rpartition("_")[2].replace("sum", "average")
-            return {"pooling": f"{kind} pooling, window {size}, stride {stride}, padding {padding}"}
-
-        return self._read(read)
-
-    @functools.cached_property
-    def pads(self) -> Found:
-        return {
-            node: tuple(pad[:2] for pad in _plain(node.params["padding_config"]) if any(pad))
-            for node in self.nodes
-            if node.op == "pad" and Kind.DATA in node.kind
-        }
-
-    @functools.cached_property
-    def heads(self) -> Found:
-        """The size and the count, over the batch, of the heads in a product of two activations."""
-
-        def read(node: Node) -> tuple[int, int] | None:
-            if node.op != "dot_general" or any(x.kind is not Kind.ACTIVATION for x in node.inputs):
-                return None
-            batch, _, summed = kernels.dot_axes(node.params, 0, len(node.inputs[0].shape))
-            return math.prod(node.inputs[0].shape[i] for i in summed), math.prod(
-                node.inputs[0].shape[i] for i in batch
-            )
-
-        return self._read(read)
-
-    @functools.cached_property
-    def curves(self) -> Found:
-        def read(node: Node) -> str | None:
-            if Kind.DATA not in node.kind or not node.inputs[0].is_float:
-                return None
-            is_variance = any(x.op == "sub" for x in node.inputs)
-            if node.op == "max" and literals_of(node) == [0.0] and not is_variance:
-                return "ReLU"
-            if node.op in ("ge", "gt") and literals_of(node) == [0.0] and Kind.WEIGHTS in node.kind:
-                return "a rectifier with a slope"
-            return gelu_name(node) if node.op == "gelu_gate" else _CURVES.get(node.op)
-
-        return {
-            node: name for node, name in self._read(read).items() if node not in self._soft_limits
-        }
-
-    @functools.cached_property
     def _soft_limits(self) -> Found:
-        """`c * tanh(x / c)`."""
+        """`c * tanh(x / c)`, at the `tanh`."""
         found = {}
-        for node in self.steps:
+        for node in (node for node in self.steps if node.op == "mul" and _written(node)):
             curve = next((x for x in map(unmoved, node.inputs) if x.op == "tanh"), None)
-            if (
-                node.op == "mul"
-                and curve is not None
-                and literals_of(node)
-                and literals_of(unmoved(curve.inputs[0]))
-            ):
+            if curve is not None and literals_of(unmoved(curve.inputs[0])):
                 found[curve] = _written(node)[0]
         return found
 
-    @functools.cached_property
-    def limits(self) -> Found:
-        def read(node: Node) -> float | None:
-            is_limit = node.op in ("min", "max", "clamp") and node.is_float
-            if not is_limit or any(x.params.get("role") for x in node.inputs):
-                return None
-            return next((n for n in reversed(_written(node)) if n and math.isfinite(n)), None)
+    def _factor(self, node: Node) -> float | None:
+        if node.op not in ("mul", "div") or not node.is_float:
+            return None
+        operands = node.inputs if node.op == "mul" else node.inputs[1:]
+        for operand in (x for x in operands if x.kind is Kind.CONSTANT and unmoved(x).size == 1):
+            number = float(self._values.value(unmoved(operand)).real.flat[0])
+            if abs(number) < kernels.SMALLEST_FILL**3:
+                return number if node.op == "mul" or not number else 1 / number
+        return None
 
-        return {**self._read(read), **self._soft_limits}
-
-    @functools.cached_property
-    def roots(self) -> Found:
-        """The epsilon of each norm."""
-
-        def read(node: Node) -> float | None:
-            if node.op not in ("sqrt", "rsqrt") and not (
-                node.op == "pow" and literals_of(node) in ([0.5], [-0.5])
-            ):
-                return None
-            inner = unmoved(node.inputs[0])
-            return next(iter(_written(inner)), 0.0) if inner.op in ("add", "max") else 0.0
-
-        return self._read(read)
-
-    def _fixed_operands(self, node: Node) -> list[Node]:
-        """Its operands that depend on no weights, and on no input but masks and integers."""
+    def _table(self, node: Node, random: Collection[Node]) -> tuple[Node, Array] | None:
+        """An operand that holds neither data nor weights, with the sizes of its values."""
         if not node.is_float or node.op not in (
             "select_n",
             "mul",
@@ -229,166 +230,79 @@ class Reading:
             "div",
             "dot_general",
         ):
-            return []
-
-        fixed = [
-            x
-            for x in node.inputs
-            if x not in self._flow and Kind.WEIGHTS not in x.kind
-            if x.size > 1 and scalar_of(x) is None and not is_wrap(x)
-        ]
-        varying = [x for x in node.inputs if x not in fixed and x.kind is not Kind.CONSTANT]
-        return fixed if varying else []
-
-    @functools.cached_property
-    def _tables(self) -> dict[Node, np.ndarray]:
-        found = {}
-        for node in self.steps:
-            for operand in self._fixed_operands(node)[:1]:
-                if not any(x.op == "draw" or x.op == "random_bits" for x in ancestors([operand])):
-                    found[node] = np.abs(
-                        self._values.value(operand).astype(
-                            np.result_type(self._values.value(operand), np.float32)
-                        )
-                    )
-        return found
-
-    def _is_mask(self, node: Node) -> bool:
-        values = self._tables[node]
-        is_made_of_tests = any(
-            x.dtype == bool or x.op == "input"
-            for operand in self._fixed_operands(node)
-            for x in ancestors([operand])
-        )
-        is_binary = ((values == 0) | (values == 1) | (values >= kernels.SMALLEST_FILL)).all()
-        return bool(is_binary and (is_made_of_tests or node.op != "dot_general"))
-
-    @functools.cached_property
-    def masks(self) -> Found:
-        """The share of elements on the rarer side of each mask."""
-        shares = {
-            n: float((values == 0).mean()) for n, values in self._tables.items() if self._is_mask(n)
-        }
-        return {node: round(min(share, 1 - share), 9) for node, share in shares.items()}
-
-    @functools.cached_property
-    def positions(self) -> Found:
-        """A summary of each table of other constants, and of the rows read from a learned one."""
-        found: Found = {
-            node: f"{np.sqrt(np.mean(values**2)):.3g} {values.mean():.3g}"
-            for node, values in self._tables.items()
-            if not self._is_mask(node)
-        }
-        for node in self.nodes:
-            if (
-                node.op == "gather"
-                and Kind.WEIGHTS in node.kind
-                and Kind.WEIGHTS not in node.inputs[1].kind
-            ):
-                is_computed = any(
-                    x.op in ("iota", "cumsum") or (x.op == "constant" and x.size > 1)
-                    for x in ancestors([node.inputs[1]])
-                )
-                if is_computed:
-                    found[node] = repr(np.unique(self._values.value(node.inputs[1])).tolist())
-        return found
-
-    @functools.cached_property
-    def are_waves(self) -> bool:
-        """Whether the tables hold sines, as those of rotary and sinusoidal positions do."""
-        return any(
-            node.op == "gather"
-            or 0 < self._tables[node].max() <= 1
-            or any(x.op == "iota" for x in ancestors(self._fixed_operands(node)))
-            for node in self.positions
-        )
-
-    @functools.cached_property
-    def dropouts(self) -> Found:
-        """The rate of each, and how many independent numbers it draws."""
-        found = {}
-        for node in self.nodes:
-            behind = (
-                ancestors([node], lambda n: n.op == "draw")
-                if node.op in (*kernels.COMPARISONS, "floor")
-                else []
+            return None
+        for operand in node.inputs:
+            is_fixed = (
+                Kind.WEIGHTS not in operand.kind
+                and operand not in self._flow
+                and operand not in random
             )
-            draws = [x for x in behind if x.op == "draw"]
-            if draws and all(x.op != "input" for x in behind):
-                threshold = next(iter(_written(node) or _written(node.inputs[0])), 0.5)
-                is_rate = draws[0].params["flipped"] and node.op != "floor"
-                found[node] = round(threshold if is_rate else 1 - threshold, 4), draws[0].size
-        return found
+            is_array = operand.size > 1 and scalar_of(operand) is None
+            if is_fixed and is_array and (node in self._flow or Kind.WEIGHTS in node.kind):
+                return operand, np.abs(self._values.value(operand) * 1.0)
+        return None
+
+    def _mask_share(self, node: Node) -> float | None:
+        values = self._tables[node][1]
+        if not ((values == 0) | (values == 1) | (values >= kernels.SMALLEST_FILL)).all():
+            return None
+        share = float((values == 0).mean())
+        # A product with a one-hot matrix is a lookup.
+        return None if node.op == "dot_general" else round(min(share, 1 - share), 9)
+
+    def _positions(self, node: Node) -> str | None:
+        if node in self._tables and node not in self.masks and node.op != "dot_general":
+            values = self._tables[node][1]
+            return f"{np.sqrt(np.mean(values**2)):.3g} {values.mean():.3g}"
+        if node.op == "gather" and Kind.WEIGHTS in node.kind and _is_counted(node.inputs[1]):
+            return repr(np.unique(self._values.value(node.inputs[1])).tolist())
+        return None
+
+    @functools.cached_property
+    def counts_positions(self) -> bool:
+        """Whether its tables are computed from positions, or hold what may be sines."""
+        tables = [self._tables[node] for node in self.positions if node in self._tables]
+        is_wave = any(values.max() <= 1 or _is_counted(operand) for operand, values in tables)
+        return is_wave or len(tables) < len(self.positions)
+
+    @functools.cached_property
+    def pads(self) -> Found:
+        return {
+            node: tuple(pad[:2] for pad in _plain(node.params["padding_config"]) if any(pad))
+            for node in self.nodes
+            if node.op == "pad" and node in self._flow
+        }
 
     @functools.cached_property
     def branches(self) -> Found:
-        """Choices by a test on one number that the model computed, as `cond` makes."""
-        return self._read(
-            lambda n: (
-                "a branch"
-                if (
-                    n.op == "select_n"
-                    and unmoved(n.inputs[0]).size < n.size
-                    and Kind.DATA in n.inputs[0].kind
-                    and n not in self._tables
-                    and not is_wrap(n.inputs[0])
-                )
-                or n.op == "while"
-                else None
-            )
-        )
+        """Loops, and choices of many values by one test on the data, as `cond` makes."""
 
-    @functools.cached_property
-    def factors(self) -> Found:
-        def read(node: Node) -> float | None:
-            fixed = [
-                i
-                for i, x in enumerate(node.inputs)
-                if x.kind is Kind.CONSTANT and unmoved(x).size == 1
-            ]
-            if (
-                node.op not in ("mul", "div")
-                or not node.is_float
-                or fixed not in ([1], [0] if node.op == "mul" else [1])
-            ):
-                return None
-            number = float(self._values.value(node.inputs[fixed[0]]).real.flat[0])
-            return number if node.op == "mul" or not number else 1 / number
+        def is_branch(node: Node) -> bool:
+            test = node.inputs[0]
+            return node.op == "select_n" and test in self._flow and unmoved(test).size < node.size
 
-        return self._read(read)
+        return {node: node.op for node in self.steps if node.op == "while" or is_branch(node)}
 
     @functools.cached_property
     def literals(self) -> Found:
         def read(node: Node) -> str | None:
-            is_named = any(unmoved(x).params.get("role") for x in node.inputs)
-            if is_named or node in self.factors or is_wrap(node):
-                return None
-            return (
-                next((f"{n:.4g}" for n in _written(node) if math.isfinite(n)), None)
-                if node.op != "integer_pow" or node.params["y"] == 2
-                else f"the power {node.params['y']}"
-            )
+            if node.op == "integer_pow" and node.params["y"] != 2:
+                return f"the power {node.params['y']}"
+            is_named = any(unmoved(each).params.get("role") for each in node.inputs)
+            numbers = [] if is_named or node in self.factors or is_wrap(node) else _written(node)
+            return f"{numbers[0]:.4g}" if numbers else None
 
-        return self._read(read)
-
-    @functools.cached_property
-    def reductions(self) -> Found:
-        return self._read(
-            lambda n: (
-                (n.inputs[0].shape, _plain(n.params.get("axes", (n.params.get("axis"),))))
-                if n.op.startswith(("reduce_", "arg", "cum")) and "window" not in n.op
-                else None
-            )
-        )
+        return _read(self.steps, read)
 
     @functools.cached_property
     def operations(self) -> Found:
-        return self._read(
-            lambda node: (
-                None if only_moves(node) or is_wrap(node) else _OPERATIONS.get(node.op, node.op)
-            )
-        )
+        return {node: _OPERATIONS.get(node.op, node.op) for node in self.steps if not is_wrap(node)}
 
-    @functools.cached_property
-    def weights(self) -> list[Node]:
-        return [node for node in self.nodes if node.op == "weight" and node.is_float]
+
+def _is_counted(node: Node) -> bool:
+    """Whether a value is made by counting along an axis."""
+    behind = () if Kind.WEIGHTS in node.kind else ancestors([node])
+    return any(
+        x.op in ("iota", "cumsum") or (x.op == "constant" and x.size > 1 and not x.is_float)
+        for x in behind
+    )

@@ -44,7 +44,7 @@ class Writer:
         around: Sequence[Sequence[Node]] | None = None,
     ) -> Divergence:
         theirs, ours = (
-            place_of(node, nodes)
+            place_of(node, nodes, cause in (Cause.EPSILON, Cause.NORMALISATION))
             for node, nodes in zip((source, target), around or self._nodes, strict=True)
         )
         return _divergence(cause, sentence, theirs, ours)
@@ -63,9 +63,7 @@ class Writer:
             for path, leaf in graph.weights.items()
             if function.model[path].collection != "params"
         }
-        cause, sentence, source, target = causes.explain(
-            difference, difference.pair.nodes[1], statistics
-        )
+        cause, sentence, source, target = causes.explain(difference, statistics)
         shapes = [sorted(node.size for node in graph.outputs.values()) for graph in graphs]
         if shapes[0] != shapes[1]:
             theirs, ours = (
@@ -86,14 +84,17 @@ class Writer:
 
     def _warning(self, remark: found.Remark) -> Divergence:
         if isinstance(remark, found.Setting):
-            sentence = f"another {_SETTINGS[remark.cause]}: {remark.theirs} in the source, {remark.ours} in the target"
+            values = f"{remark.theirs} in the source, {remark.ours} in the target"
+            sentence = f"another {_SETTINGS[remark.cause]}: {values}"
             return self.placed(remark.cause, sentence, remark.source, remark.target)
         if isinstance(remark, found.Unreached):
-            sentence = f"a branch in the {_side(remark.is_in_source)} that no input reached, so it is not verified"
+            side = _side(remark.is_in_source)
+            sentence = f"a branch in the {side} that no input reached, so it is not verified"
             nodes = (remark.node, None) if remark.is_in_source else (None, remark.node)
             return self.placed(Cause.BRANCH, sentence, *nodes)
         if isinstance(remark, found.Unread):
-            sentence = f"no output depends on the {_side(remark.is_in_source)}'s {listing(remark.paths)}, so that is not verified"
+            weights = f"the {_side(remark.is_in_source)}'s {listing(remark.paths)}"
+            sentence = f"no output depends on {weights}, so that is not verified"
             places = (Place(remark.paths[0]), Place())
             return _divergence(
                 Cause.UNVERIFIED, sentence, *(places if remark.is_in_source else places[::-1])
@@ -111,7 +112,10 @@ class Writer:
             )
             divergence = dataclasses.replace(divergence, kind=Cause.MASK.value)
         else:
-            sentence = f"the models differ for intermediate values that no input was found to reach: {divergence.cause}"
+            sentence = (
+                "the models differ for intermediate values that no input was found to reach: "
+                f"{divergence.cause}"
+            )
         return dataclasses.replace(divergence, cause=sentence)
 
     def _shapes(self, changed: found.Shapes) -> str:
@@ -160,7 +164,8 @@ class Writer:
 
     def notes(self, findings: Findings) -> list[str]:
         notes = [
-            f"The target's {f'output {p.target}' if p.target else 'output'} is the source's with its axes in the order {p.layout.axes}."
+            f"The target's {f'output {p.target}' if p.target else 'output'} is the source's with "
+            f"its axes in the order {p.layout.axes}."
             for p in findings.outputs
             if p.layout is not None and not p.layout.keeps_order and findings.difference is None
         ]

@@ -19,6 +19,7 @@ from bridge._graph.nodes import (
     ancestors,
     consumers_in,
     literals_of,
+    only_moves,
     scalar_of,
     unmoved,
 )
@@ -115,11 +116,19 @@ class _Uses:
             x.kind is Kind.CONSTANT and x.size > 1 and scalar_of(x) is None for x in operands
         )
 
+    def is_tested(self) -> bool:
+        """Whether it is scaled to a fill, or used for nothing but tests."""
+        if any(x.params.get("role") == "fill" for n in self.own for x in map(unmoved, n.inputs)):
+            return True
+        return not any(
+            x.is_float and self.is_the_input(x) and n.is_float and not only_moves(n)
+            for n in self.all
+            for x in n.inputs
+        )
+
     def is_data(self) -> bool:
         """Whether it is used as numbers to compute with, and not as a mask."""
         own_floats = {node for node in self.own if node.is_float}
-        if any(x.params.get("role") == "fill" for n in self.own for x in map(unmoved, n.inputs)):
-            return False
         if any(node.op in ("sin", "cos", "exp", "tanh", "logistic") for node in own_floats):
             return True
         return any(
@@ -181,7 +190,9 @@ def _of_floats(example: np.ndarray, uses: _Uses, is_first: bool) -> Domain | Non
         return None
     if example.dtype.kind == "c":
         return Domain(Sort.REAL, 0, float(np.abs(example).mean()) or 1)
-    if not is_first and _is_binary(example) and not uses.is_data():
+    # Zeros that are only multiplied are more often a first state than a mask.
+    is_mask = uses.is_tested() or (example.any() and not uses.is_data())
+    if not is_first and _is_binary(example) and is_mask:
         return _mask(example)
     fills = example <= -kernels.SMALLEST_FILL
     if fills.any() and (fills | (example == 0)).all():

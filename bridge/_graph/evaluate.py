@@ -11,6 +11,8 @@ import numpy as np
 
 from bridge._core.leaves import is_key
 from bridge._graph import kernels
+from bridge._graph.axes import is_out_of_range
+from bridge._graph.fallback import working_dtype
 from bridge._graph.indexmap import IndexMap
 from bridge._graph.nodes import Loop, Node
 
@@ -27,7 +29,7 @@ _MAX_STEPS = 300
 
 
 def wide_dtype(dtype: Any) -> Any:
-    return kernels.working_dtype(dtype, 64)
+    return working_dtype(dtype, 64)
 
 
 def stored(value: Any) -> Any:
@@ -35,6 +37,15 @@ def stored(value: Any) -> Any:
     if is_key(value) or value.dtype.itemsize > 2 or not jnp.issubdtype(value.dtype, jnp.floating):
         return value
     return value.astype(np.float32)
+
+
+def is_fill(value: Array) -> Array:
+    """Where a value is a mask's fill, however it was scaled since."""
+    return np.asarray(np.abs(value) > FILL**0.5)
+
+
+def has_fills(value: Array) -> bool:
+    return bool(is_fill(value).any())
 
 
 def _no_leaves(node: Node) -> Array:
@@ -95,7 +106,7 @@ class Run:
             return self._loop(params["loop"], args)
         if op == "gelu_gate" and self._lenient:
             params = kernels.EXACT_GELU
-        elif op == "gather" and kernels.is_out_of_range(params, *args):
+        elif op == "gather" and is_out_of_range(params, *args):
             self.out_of_range.append(node)
         if op in kernels.LAYOUT or op == "cast":  # Weights stay in float32 until they are used.
             dtype = np.result_type(*args[: len(node.moved) or 1]) if node.is_float else node.dtype

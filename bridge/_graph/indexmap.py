@@ -43,7 +43,7 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def transpositions(source: tuple[int, ...], target: tuple[int, ...]) -> Iterator[IndexMap]:
-    """Each order of the source's axes that gives the target's shape. Axes of size 1 do not count."""
+    """Each order of the source's axes that gives the target's shape. Sizes of 1 do not count."""
     grid = squeezed(source)
     same = tuple(range(len(grid)))
     for axes in itertools.permutations(same) if len(grid) <= _MAX_RANK else [same]:

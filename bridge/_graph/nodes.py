@@ -15,6 +15,7 @@ import numpy as np
 
 from bridge._core import jaxprs
 from bridge._graph import kernels
+from bridge._graph.axes import depth_of
 
 # Shared by all graphs, so that any two nodes can be put in an order in which they can run.
 _numbers = itertools.count()
@@ -228,7 +229,7 @@ def work_of(nodes: Iterable[Node]) -> float:
             sizes = [each.size for each in node.inputs]
             total += (
                 2 * sum(sizes)
-                + node.size * kernels.depth_of(node.op, node.params, node.inputs[1].shape) / 10
+                + node.size * depth_of(node.op, node.params, node.inputs[1].shape) / 10
             )
     return total
 

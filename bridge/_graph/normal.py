@@ -144,13 +144,16 @@ def _fill_size(leaf: Node) -> float:
         return 0
     value = stored(leaf.params["value"])
     size = max(-float(value.min()), float(value.max()))
-    # bfloat16 rounds 1e4 down.
     return size if size >= kernels.SMALLEST_FILL else 0
 
 
 def _is_used_as_fill(node: Node, position: int, size: float, consumers: Consumers) -> bool:
     if node.op == "select_n":
-        return True
+        test = unmoved(node.inputs[0])
+        if unmoved(node.inputs[position]) in map(unmoved, test.inputs):
+            return False  # A limit, written with `where`.
+        if Kind.WEIGHTS not in test.kind:
+            return True
     if node.op == "mul" and Kind.WEIGHTS in node.inputs[1 - position].kind:
         return False
 

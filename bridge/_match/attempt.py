@@ -165,7 +165,8 @@ class _Attempt:
                 is_data = not (leaf.is_float or is_key(leaf.value) or name in counters)
                 if is_data and captured.weights[name] in read and model[name].collection != "rngs":
                     groups.setdefault((leaf.shape, leaf.dtype), ([], []))[number].append(name)
-        found, hints = {}, self.task.hints
+        found: dict[str, str] = {}
+        hints = self.task.hints
         for theirs, ours in groups.values():
             if len(theirs) == len(ours):
                 found.update(zip(ours, theirs, strict=True))

@@ -28,7 +28,7 @@ def uncross(
     origin, by_shape = {}, defaultdict(list)
     for path, recipe in steps.items():
         names = recipes.sources_of(recipe)
-        if len(names) >= 1 and path not in hints and target[path].collection != "params":
+        if names and path not in hints and target[path].collection != "params":
             origin[path] = names[0]
             by_shape[_keys(target, path)[:-1], target[path].value.shape].append(path)
     pairs = [pair for paths in by_shape.values() for pair in itertools.combinations(paths, 2)]
@@ -36,22 +36,27 @@ def uncross(
         return
     theirs, ours = map(_second_moments, functions)
     for a, b in pairs:
+        there: list[object]
+        here: list[object]
         if {a, b} <= ours.keys() and {origin[a], origin[b]} <= theirs.keys():
-            there, here = [theirs[origin[p]] for p in (a, b)], [ours[p] for p in (a, b)]
+            there, here = [theirs[origin[a]], theirs[origin[b]]], [ours[a], ours[b]]
         else:  # Nothing updates them, so only the names that both models use can tell.
-            there = [_keys(source, origin[p])[-1:] for p in (a, b)]
-            here = [_keys(target, p)[-1:] for p in (a, b)]
-            if not all(isinstance(key, str) for keys in here for key in keys):
-                continue
+            there = [_name(source, origin[a]), _name(source, origin[b])]
+            here = [_name(target, a), _name(target, b)]
         if there != here and there == here[::-1]:
             steps[a], steps[b] = steps[b], steps[a]
+
+
+def _name(model: Model, path: str) -> str | None:
+    """The last key, unless it is only a position."""
+    return next((key for key in _keys(model, path)[-1:] if isinstance(key, str)), None)
 
 
 def _keys(model: Model, path: str) -> tuple[object, ...]:
     return tuple(model._layout.entries[model._layout.index[path]].path)
 
 
-def _second_moments(function: Function) -> dict[str, object]:
+def _second_moments(function: Function) -> dict[str, bool]:
     """For each array that a training step updates from its input: whether with squares of it."""
     try:
         graph = capture(Function(function.model.train(), function.inputs, function.key))

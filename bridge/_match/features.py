@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bridge._graph import kernels
+from bridge._graph.axes import grouped
 from bridge._match.machine import move
 from bridge._match.sites import Site, as_features, input_of
 from bridge._match.trace import Node
@@ -77,7 +77,7 @@ def profile(site: Site, uses: list[Node], segment: Segment) -> np.ndarray:
         if segment.features is None:
             split = values.reshape(-1, *(_patch_shape(use) or ()), site.width)
             within = [*range(2, split.ndim, 2), split.ndim - 1]
-            parts.append(kernels.grouped(split, [0, *range(1, split.ndim - 1, 2)], within))
+            parts.append(grouped(split, [0, *range(1, split.ndim - 1, 2)], within))
         else:
             parts.append(values[:, segment.features])
     values = np.concatenate(parts).astype(np.float32, copy=False)

@@ -10,6 +10,7 @@ import numpy as np
 
 from bridge._core.errors import BridgeValueError
 from bridge._graph import kernels
+from bridge._graph.axes import dot_axes
 from bridge._graph.outputs import error_between
 from bridge._match.candidates import Whole, layouts, squeezed
 from bridge._match.machine import Machine, move
@@ -111,7 +112,7 @@ def as_steps(machine: Machine, node: Node) -> Steps:
 
 
 def _subscripts(node: Node) -> str:
-    a, b = (kernels.dot_axes(node.params, side, len(node.inputs[side].shape)) for side in (0, 1))
+    a, b = (dot_axes(node.params, side, len(node.inputs[side].shape)) for side in (0, 1))
     letters = iter(string.ascii_lowercase)
     left = [next(letters) for _ in node.inputs[0].shape]
     shared = dict(zip(b[0] + b[2], a[0] + a[2], strict=True))

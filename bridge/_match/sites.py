@@ -9,6 +9,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from bridge._graph import kernels
+from bridge._graph.axes import dot_axes, grouped
 from bridge._match.machine import Machine
 from bridge._match.trace import Kind, Node
 
@@ -42,7 +43,7 @@ class Site:
 
     def matrix(self) -> np.ndarray:
         """The address of each weight, as `[window * in, out]`."""
-        return kernels.grouped(self.machine.addresses(self.view), *_matrix_axes(self.uses[0]))
+        return grouped(self.machine.addresses(self.view), *_matrix_axes(self.uses[0]))
 
     def column_labels(self) -> np.ndarray:
         """For each element of the first use's result, its column."""
@@ -50,9 +51,7 @@ class Site:
         if use.op == "conv_general_dilated":
             axes = [use.params["dimension_numbers"][2][1]]
         else:
-            batch, free, _ = kernels.dot_axes(
-                use.params, use.weight_side or 0, len(self.view.shape)
-            )
+            batch, free, _ = dot_axes(use.params, use.weight_side or 0, len(self.view.shape))
             first = len(use.shape) - len(free) if use.weight_side else len(batch)
             axes = [*range(len(batch)), *range(first, first + len(free))]
         shape = [size if axis in axes else 1 for axis, size in enumerate(use.shape)]
@@ -87,9 +86,7 @@ def _matrix_axes(use: Node) -> tuple[list[int], list[int]]:
     if use.op == "conv_general_dilated":
         out, into, *window = use.params["dimension_numbers"][1]
         return [*window, into], [out]
-    batch, free, summed = kernels.dot_axes(
-        use.params, use.weight_side or 0, len(weights_of(use).shape)
-    )
+    batch, free, summed = dot_axes(use.params, use.weight_side or 0, len(weights_of(use).shape))
     return summed, batch + free
 
 
@@ -97,9 +94,9 @@ def as_features(use: Node, value: np.ndarray) -> np.ndarray:
     """A product's input as `[positions, features]`."""
     if use.op == "conv_general_dilated":
         batch, feature, *spatial = use.params["dimension_numbers"][0]
-        return kernels.grouped(value, [batch, *spatial], [feature])
-    batch_axes, free, summed = kernels.dot_axes(use.params, 1 - (use.weight_side or 0), value.ndim)
-    return kernels.grouped(value, free, batch_axes + summed)
+        return grouped(value, [batch, *spatial], [feature])
+    batch_axes, free, summed = dot_axes(use.params, 1 - (use.weight_side or 0), value.ndim)
+    return grouped(value, free, batch_axes + summed)
 
 
 def _identity(addresses: np.ndarray) -> Hashable:

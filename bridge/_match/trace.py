@@ -13,6 +13,7 @@ import numpy as np
 from bridge._core.leaves import is_key, to_host
 from bridge._graph import kernels, nodes
 from bridge._graph.evaluate import stored
+from bridge._graph.fallback import working_dtype
 from bridge._graph.function import concrete
 
 # One epsilon and one fill stand for all, so that those differences never stop the search.
@@ -129,7 +130,7 @@ class Graph:
     def _add(self, like: nodes.Node, op: str, inputs: Sequence[Node], kind: Kind) -> Node:
         self.low_precision |= like.is_float and like.dtype.itemsize < 4
         self._count += 1
-        dtype = None if like.dtype is None else kernels.working_dtype(like.dtype)
+        dtype = None if like.dtype is None else working_dtype(like.dtype)
         return Node(
             self._count,
             op,

@@ -16,6 +16,7 @@ import numpy as np
 from scipy.sparse import coo_array, csgraph
 
 from bridge._graph import kernels
+from bridge._graph.axes import dot_axes, grouped
 from bridge._match.machine import Machine, move
 from bridge._match.sites import Site, Vector, find_sites, find_vectors
 from bridge._match.trace import Kind, Node
@@ -164,11 +165,11 @@ class _Flow:
                 batch, feature, *spatial = node.params["dimension_numbers"][0]
                 leading, rest = spatial, [batch, feature]
             elif node.op == "dot_general":
-                leading, free, summed = kernels.dot_axes(node.params, side, labels.ndim)
+                leading, free, summed = dot_axes(node.params, side, labels.ndim)
                 rest = free + summed
             else:
                 continue
-            rows = kernels.grouped(labels, leading, rest)
+            rows = grouped(labels, leading, rest)
             first = np.full(self.site.columns + 1, -1)
             first[rows[::-1]] = np.arange(len(rows))[::-1, None]
             self.rank = np.where(self.rank < 0, first[:-1], self.rank)

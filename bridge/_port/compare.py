@@ -146,7 +146,10 @@ def _compare_gradients(subject: Subject, plan: Plan | None, verdict: Verdict) ->
             (name for name, steps in plan._steps.items() if worst in recipes.sources_of(steps)),
             None,
         )
-        sentence = "the outputs agree but the gradients do not: look for stop_gradient or a custom derivative"
+        sentence = (
+            "the outputs agree but the gradients do not: look for stop_gradient or a custom "
+            "derivative"
+        )
         report.first_divergence = Divergence(
             sentence, twin, None, worst, None, Cause.GRADIENT.value
         )

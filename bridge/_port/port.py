@@ -92,7 +92,8 @@ def _refusal(report: Report, found: Match) -> PortError:
     lines = [f"Cannot port: {report.first_divergence}", *found.leftovers]
     if report.witness is not None:
         lines.append(
-            "Make the target compute what the source does there, then port again. The error's report.witness has an input that shows the difference."
+            "Make the target compute what the source does there, then port again. The error's "
+            "report.witness has an input that shows the difference."
         )
     lines += [f"Warning: {warning}" for warning in report.warnings]
     return PortError("\n".join(lines), report, found.plan)

@@ -42,18 +42,14 @@ class Verdict:
         """Check the graphs, then run the models on the real weights that `own` gives."""
         findings = check.check(self._subject)
         if not findings.has_values:
-            sentence = "the source gives only NaN, on the example and on every probe, so nothing can be verified"
+            sentence = "the source gives only NaN on every probe, so nothing can be verified"
             self.report.first_divergence = Divergence(sentence, kind=Cause.UNVERIFIED.value)
             return
         native, arrays = Native(self._subject, findings), own()
         self.tolerance = native.tolerance
         self._record(self._subject, findings, native, arrays)
         if not self._subject.domains and self._subject.graphs[0].inputs:
-            self.warn(
-                [
-                    "No new inputs could be made from the example, so it is the only input that was verified."
-                ]
-            )
+            self.warn(["No new inputs could be made from the example, so only it was verified."])
         if findings.difference is None:
             self._run_models(native, arrays)
 
@@ -146,8 +142,11 @@ class Verdict:
                 filter(None, (native.measure(arrays, inputs) for inputs in drawn)), None
             )
             if measured is None:
-                sentence = f"On its own weights and {name} the source gives only NaN, so the models were not compared there."
-                self.warn([sentence]) if tries == 1 else report.notes.append(sentence)
+                sentence = f"On real weights and {name}, the source gives only NaN to compare with."
+                if tries == 1:
+                    self.warn([sentence])
+                else:
+                    report.notes.append(sentence)
                 continue
             report.checks.append(Check(f"real weights, {name}", measured.error, measured.tolerance))
             if measured.point is not None:
@@ -156,8 +155,8 @@ class Verdict:
                 )
             elif not report.checks[-1].ok:
                 sentence = (
-                    f"on real weights and {name}, the models differ by more than rounding explains, "
-                    "although their graphs agree in float64: look for an overflow or a narrow type"
+                    f"on real weights and {name}, the models differ by more than rounding, though "
+                    "their graphs agree in float64: look for an overflow or a narrow type"
                 )
                 report.first_divergence = Divergence(sentence, kind=Cause.PRECISION.value)
             if report.first_divergence is not None:

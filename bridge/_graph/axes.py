@@ -1,0 +1,182 @@
+"""NumPy kernels for the operations that work along axes: layouts, products and windows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+Params = Mapping[str, Any]
+
+# Narrow weights are widened in pieces of this many elements, which stay in the processor's cache.
+_PIECE = 2**18
+
+
+def broadcast(p: Params, x: Any) -> Any:
+    shape = [1] * len(p["shape"])
+    for size, axis in zip(x.shape, p["broadcast_dimensions"], strict=True):
+        shape[axis] = size
+    return np.broadcast_to(x.reshape(shape), p["shape"])
+
+
+def sliced(p: Params, x: Any) -> Any:
+    return x[
+        tuple(map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * x.ndim))
+    ]
+
+
+def window(shape: Sequence[int], sizes: Sequence[int], starts: Sequence[Any]) -> tuple[slice, ...]:
+    clamped = [min(max(int(i), 0), n - k) for i, n, k in zip(starts, shape, sizes, strict=True)]
+    return tuple(slice(i, i + k) for i, k in zip(clamped, sizes, strict=True))
+
+
+def updated(p: Params, x: Any, update: Any, *starts: Any) -> Any:
+    result = x.astype(np.result_type(x, update))
+    result[window(x.shape, update.shape, starts)] = update
+    return result
+
+
+def padded(x: Any, fill: Any, config: Sequence[Sequence[int]]) -> Any:
+    for axis, (low, high, gap) in enumerate(config):
+        if low or high or gap:
+            span = max(0, (x.shape[axis] - 1) * (gap + 1) + 1)
+            length = max(low, 0) + span + max(high, 0)
+            wide = np.full(
+                (*x.shape[:axis], length, *x.shape[axis + 1 :]), fill, np.result_type(x, fill)
+            )
+            lead = (slice(None),) * axis
+            wide[(*lead, slice(max(low, 0), max(low, 0) + span, gap + 1))] = x
+            x = wide[(*lead, slice(max(-low, 0), length - max(-high, 0)))]
+    return x
+
+
+def dot_axes(p: Params, side: int, rank: int) -> tuple[list[int], list[int], list[int]]:
+    """The batch, free and contracted axes of one operand of `dot_general`."""
+    contracted, batch = (list(pair[side]) for pair in p["dimension_numbers"])
+    return batch, [i for i in range(rank) if i not in batch + contracted], contracted
+
+
+def grouped(x: Any, *groups: Sequence[int]) -> Any:
+    """`x` with each group of axes merged into one."""
+    sizes = [math.prod(x.shape[i] for i in group) for group in groups]
+    return x.transpose([i for group in groups for i in group]).reshape(sizes)
+
+
+def dot(p: Params, a: Any, b: Any) -> Any:
+    a_batch, a_free, a_sum = dot_axes(p, 0, a.ndim)
+    b_batch, b_free, b_sum = dot_axes(p, 1, b.ndim)
+    shape = [*(a.shape[i] for i in a_batch + a_free), *(b.shape[i] for i in b_free)]
+    return _matmul(grouped(a, a_batch, a_free, a_sum), grouped(b, b_batch, b_sum, b_free)).reshape(
+        shape
+    )
+
+
+def _matmul(a: Any, b: Any) -> Any:
+    """If one is narrower and large, it is widened a few lines at a time, as it lies in memory."""
+    if a.dtype == b.dtype or max(a.size, b.size) <= _PIECE:
+        return a @ b
+    if a.itemsize < b.itemsize:
+        return _matmul(b.mT, a.mT).mT
+    by_columns = b.strides[-1] > b.strides[-2]
+    lines = b.mT if by_columns else b
+    step = max(16, _PIECE * lines.shape[-2] // b.size)
+    wide = np.empty((*lines.shape[:-2], step, lines.shape[-1]), a.dtype)
+    result = np.zeros((*a.shape[:-1], b.shape[-1]), a.dtype)
+    for start in range(0, lines.shape[-2], step):
+        part = slice(start, start + step)
+        piece = wide[..., : min(step, lines.shape[-2] - start), :]
+        piece[...] = lines[..., part, :]
+        if by_columns:
+            result[..., part] = a @ piece.mT
+        else:
+            result += a[..., part] @ piece
+    return result
+
+
+def depth_of(op: str, p: Params, right: Sequence[int]) -> int:
+    """How many terms each element of a product sums, from the shape of its right operand."""
+    summed = p["dimension_numbers"][0][1] if op == "dot_general" else p["dimension_numbers"][1][1:]
+    return math.prod(right[axis] for axis in summed)
+
+
+def _windows(x: Any, reach: Sequence[int], steps: Sequence[int]) -> Any:
+    """Windows over the last axes. `steps` are those between windows, then those within one."""
+    axes = tuple(range(x.ndim - len(reach), x.ndim))
+    windows: Any = np.lib.stride_tricks.sliding_window_view(x, tuple(reach), axes)
+    return windows[(..., *(slice(None, None, step) for step in steps))]
+
+
+def pool(reduce: Any, start: float, p: Params, x: Any) -> Any:
+    if x.dtype.kind in "iu" and math.isinf(start):
+        start = np.iinfo(x.dtype).min if start < 0 else np.iinfo(x.dtype).max
+    config = [(*pad, step - 1) for pad, step in zip(p["padding"], p["base_dilation"], strict=True)]
+    sizes, gaps = p["window_dimensions"], p["window_dilation"]
+    reach = [(size - 1) * gap + 1 for size, gap in zip(sizes, gaps, strict=True)]
+    windows = _windows(padded(x, start, config), reach, (*p["window_strides"], *gaps))
+    return functools.reduce(reduce, (windows[(..., *cell)] for cell in np.ndindex(*sizes)))
+
+
+def convolve(p: Params, x: Any, kernel: Any) -> Any:
+    x_spec, kernel_spec, out_spec = p["dimension_numbers"]
+    groups, rank = p["feature_group_count"], x.ndim - 2
+    spatial = [(*pad, step - 1) for pad, step in zip(p["padding"], p["lhs_dilation"], strict=True)]
+    x = padded(x.transpose(x_spec[1], x_spec[0], *x_spec[2:]), 0, [(0, 0, 0)] * 2 + spatial)
+    kernel = kernel.transpose(kernel_spec)
+    reach = [(k - 1) * d + 1 for k, d in zip(kernel.shape[2:], p["rhs_dilation"], strict=True)]
+    steps = (*p["window_strides"], *p["rhs_dilation"])
+    windows = _windows(x, reach, steps)
+    patches = grouped(windows, [0, *range(2 + rank, 2 + 2 * rank)], range(1, 2 + rank))
+    out = kernel.reshape(groups, len(kernel) // groups, -1) @ patches.reshape(
+        groups, -1, patches.shape[1]
+    )
+    out = out.reshape(len(kernel), *windows.shape[1 : 2 + rank])
+    return out.swapaxes(0, 1).transpose(np.argsort(out_spec))
+
+
+def gather(p: Params, x: Any, indices: Any) -> Any:
+    numbers, sizes, positions = p["dimension_numbers"], p["slice_sizes"], indices.shape[:-1]
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    kept = [axis for axis in range(x.ndim) if axis not in dropped]
+    grid = np.indices((*positions, *(sizes[axis] for axis in kept)), sparse=True)
+    widen = (..., *[None] * len(kept))
+    where: list[Any] = [0] * x.ndim
+    outside = np.zeros(positions, bool)
+    for i, axis in enumerate(numbers.start_index_map):
+        start = np.clip(indices[..., i].astype(np.int64), 0, x.shape[axis] - sizes[axis])
+        outside |= start != indices[..., i]
+        where[axis] = start[widen]
+    pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    for axis, position in pairs:
+        where[axis] = grid[position]
+    for axis, offset in zip(kept, grid[len(positions) :], strict=True):
+        where[axis] = where[axis] + offset
+    result = np.broadcast_to(x[tuple(where)], (*positions, *(sizes[axis] for axis in kept)))
+    if outside.any() and p["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
+        result = np.where(outside[widen], p["fill_value"], result)
+    return np.moveaxis(result, range(len(positions), result.ndim), numbers.offset_dims)
+
+
+def is_out_of_range(p: Params, x: Any, indices: Any) -> bool:
+    """Whether a gather reads past an end of its operand."""
+    last = [
+        x.shape[axis] - p["slice_sizes"][axis] for axis in p["dimension_numbers"].start_index_map
+    ]
+    return bool(((indices < 0) | (indices > np.array(last))).any())
+
+
+def iota(p: Params) -> Any:
+    line = np.arange(p["shape"][p["dimension"]])
+    return broadcast({**p, "broadcast_dimensions": (p["dimension"],)}, line)
+
+
+def reshape(p: Params, x: Any) -> Any:
+    return (x if p["dimensions"] is None else x.transpose(p["dimensions"])).reshape(p["new_sizes"])
+
+
+def cumulative_sum(p: Params, x: Any) -> Any:
+    axes = p["axis"] if p["reverse"] else ()
+    return np.flip(np.cumsum(np.flip(x, axes), p["axis"]), axes)
