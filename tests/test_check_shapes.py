@@ -175,3 +175,23 @@ def test_rotary_positions(dtype):
     differ("positions", *attentions(rotating(), rotating(stretch=2), dtype), x)
     differ("positions", *attentions(rotating(), rotating(base=500.0), dtype), x)
     agree(*attentions(rotating(), rotating(xp=np), dtype), x)
+
+
+def test_packed_segments_are_not_a_mask():
+    def within(segment_of):
+        return lambda w, x, ids: attend(
+            w, x, segment_of(ids)[:, None] == segment_of(ids)[..., None]
+        )
+
+    models = attentions(within(lambda ids: ids), within(lambda ids: ids > 0))
+    differ("mask", *models, SEQUENCE, ONES.astype("int32"))
+
+
+def test_a_batch_that_is_squeezed_or_written_in():
+    def ending(last):
+        return lambda w, x: last(x.mean(1) @ w["a"])
+
+    kept = ending(lambda y: y[:, 0])
+    warn(r"size 1, .*\(1,\) .* \(\)", *pair(kept, ending(jnp.squeeze), a=(WIDTH, 1)), SEQUENCE)
+    report = agree(*pair(kept, ending(lambda y: y.reshape(2)), a=(WIDTH, 1)), SEQUENCE)
+    assert "only the source takes" in report.scope.not_reached[0]

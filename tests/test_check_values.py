@@ -362,6 +362,7 @@ def by_keeping(h, key, rate=0.2, shape=None):
         (lambda h, key: by_keeping(h, key, 0.25), "rate: 0.2 in the source, 0.25"),
         (lambda h, key: by_keeping(h, key, shape=(1, WIDTH)), "independent draws"),
         (lambda h, key: h, "only the source"),
+        (lambda h, key: by_keeping(h, jax.random.key(0)), "only the source"),
     ],
 )
 def test_dropout_is_compared_as_a_function(drop, cause, options):
@@ -370,3 +371,46 @@ def test_dropout_is_compared_as_a_function(drop, cause, options):
     assert cause is None or (
         report.first_divergence.kind == "dropout" and cause in report.first_divergence.cause
     ), report
+
+
+def on_inputs(first, second):
+    def around(function):
+        return lambda w, *args: function(*args).astype("float32") @ w["a"]
+
+    return pair(around(first), around(second), a=(WIDTH, WIDTH))
+
+
+def top_two(h):
+    return jax.nn.one_hot(lax.top_k(h, 2)[1], WIDTH).sum(1)
+
+
+ZEROS = jnp.zeros((3, WIDTH), int)
+ON_RARE_INPUTS = {
+    "halves": (jnp.round, lambda x: jnp.floor(x + 0.5), X),
+    "ties": (top_two, lambda x: x >= lax.top_k(x, 2)[0][:, -1:], X),
+    "missing values": (lambda x: jnp.where(jnp.isnan(x), 0, x), lambda x: x, X),
+    "bright pixels": (lambda x: x, lambda x: x.astype("int8"), ZEROS.astype("uint8")),
+    "an ignored label": (lambda y: y != -100, lambda y: y != -1, ZEROS),
+}
+
+
+@pytest.mark.parametrize("case", ON_RARE_INPUTS)
+def test_rare_inputs(case):
+    *functions, example = ON_RARE_INPUTS[case]
+    models = on_inputs(*functions)
+    report = bridge.compare(*models, example)
+    assert not report.ok
+    assert_shows(report.witness, *models)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_counting_in_bfloat16(dtype):
+    def waves(counted_in):
+        def forward(w, steps):
+            angles = steps.astype(counted_in)[:, None] * (0.5 ** np.arange(WIDTH, dtype="float32"))
+            return jnp.sin(angles).astype(dtype) @ w["a"]
+
+        return forward
+
+    models = pair(waves("float32"), waves("bfloat16"), dtype, a=(WIDTH, WIDTH))
+    warn("precision: float32 .* bfloat16", *models, jnp.array([1, 2, 999]))

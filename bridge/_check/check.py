@@ -48,7 +48,10 @@ def check(subject: Subject) -> Findings:
         shapes = OtherShapes(cuts)
         remarks += [*settings.unlike_types(cuts), *shapes.found, *_unread(subject)]
         findings = dataclasses.replace(
-            findings, shapes=tuple(shapes.agreed), skipped_shapes=tuple(shapes.skipped)
+            findings,
+            shapes=tuple(shapes.agreed),
+            skipped_shapes=tuple(shapes.skipped),
+            one_sided_shapes=tuple(shapes.one_sided),
         )
     return dataclasses.replace(
         findings,

@@ -67,6 +67,7 @@ def _styles(literals: Sequence[float]) -> list[Style]:
         Style(lambda rng, shape: np.zeros(shape)),
         Style(lambda rng, shape: rng.integers(-2, 3, shape).astype(np.float64)),
         _around([1.0, *literals]),
+        Style(lambda rng, shape: rng.integers(-40, 41, shape) / 16),  # Halves, for rounding.
         *map(_signed, (1.0, -1.0, 100.0, -100.0)),
         Style(_spikes, True),
         *map(_scaled, _SCALES[4:]),
@@ -118,7 +119,7 @@ def _integer_values(domain: Domain, rng: np.random.Generator, shape: Shape, turn
         values = low + (turn // 2 * size + rng.permutation(size)) % (high - low + 1)
         return values.reshape(shape)
     special = [number + step for number in (*domain.literals, low, high) for step in (0, 1, -1)]
-    special = list(dict.fromkeys(np.clip(special, low, high).tolist()))
+    special = [*map(int, domain.rare), *dict.fromkeys(np.clip(special, low, high).tolist())]
     share = (0.4, 1.0, 0.15)[turn // 2 % 3]
     return np.where(
         rng.random(shape) < share, special[turn // 2 % len(special)], domain.typical(rng, shape)
@@ -166,6 +167,8 @@ def draws(cuts: Cuts, segment: Segment, most: int) -> Iterator[Draw]:
             domain = pair.domains[i]
             if domain.sort is Sort.REAL:
                 inputs[i] = reals.draw(leaves[i])
+                for number in domain.rare if turn % 6 == 0 else ():
+                    inputs[i] = np.where(rng.random(leaves[i].shape) < 0.2, number, inputs[i])
             else:
                 make = mask_values if domain.sort is Sort.MASK else _integer_values
                 inputs[i] = make(domain, rng, leaves[i].shape, turn)

@@ -150,6 +150,7 @@ class Findings:
         tested: How many agreed only in tests.
         shapes: The other shapes at which the models agree.
         skipped_shapes: Those that both models take, but that were too costly to evaluate.
+        one_sided_shapes: Some that the source takes, and the target does not.
         has_values: Whether the source gave numbers, and not NaN, at some point.
     """
 
@@ -162,4 +163,5 @@ class Findings:
     tested: int = 0
     shapes: tuple[Shapes, ...] = ()
     skipped_shapes: tuple[Shapes, ...] = ()
+    one_sided_shapes: tuple[Shapes, ...] = ()
     has_values: bool = True

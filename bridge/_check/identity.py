@@ -136,7 +136,8 @@ class _Symbolic(Run):
     def _is_natural(self, node: Node) -> bool:
         """Whether it is an integer input that is never negative."""
         position = self._pair.position(unmoved(node))
-        return position is not None and self._pair.domains[position].low >= 0
+        domain = None if position is None else self._pair.domains[position]
+        return domain is not None and min((domain.low, *domain.rare)) >= 0
 
     def _operation(self, node: Node, args: list[Array]) -> Array:
         op, params = node.op, node.params

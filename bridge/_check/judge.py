@@ -16,7 +16,7 @@ import numpy as np
 from bridge._check.pair import Cut, Pair
 from bridge._check.weights import Point
 from bridge._graph import kernels
-from bridge._graph.evaluate import Array, Links, Run, is_fill
+from bridge._graph.evaluate import Array, Disturbance, Links, Run, is_fill
 from bridge._graph.nodes import Node
 from bridge._graph.normal import rounding_of
 from bridge._graph.outputs import as_numbers, errors_between, typical_size
@@ -37,7 +37,7 @@ _DISTURBED_ALONE = 6
 _EXACT = frozenset(
     {"select_n", "max", "min", "clamp", "neg", "abs", "sign", "floor", "ceil", "round", "draw"}
     | {"reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "apply"}
-    | {"convert_element_type", "iota"}
+    | {"convert_element_type", "iota", "cast", "sort", "top_k", "scatter", "while"}
 )
 
 Values = list[tuple[Array, Array]]  # For each cut: the source's, and the target's.
@@ -66,7 +66,7 @@ class Trial:
     def start(
         self,
         given: Mapping[Node, Array] | None = None,
-        disturb: Callable[[Node, Array], Array] | None = None,
+        disturb: Disturbance | None = None,
     ) -> Run:
         return self.pair.run(
             self.point, self.lenient, {**self.given, **(given or {})}, self.links, disturb
@@ -133,17 +133,18 @@ def _gaps(theirs: Array, ours: Array, may_overflow: bool) -> Array:
     return np.where(np.isfinite(gaps), gaps, np.where(is_excused, 0, np.inf))
 
 
-def jitter(
-    size: Callable[[Node], float], seed: int, sign: float = 1
-) -> Callable[[Node, Array], Array]:
+def jitter(size: Callable[[Node], float], seed: int, sign: float = 1) -> Disturbance:
     """Moves each element of each result by up to `size` of itself, as rounding would."""
     rng = np.random.default_rng(seed)
 
-    def disturb(node: Node, value: Array) -> Array:
-        if node.op in _EXACT:
+    def disturb(node: Node, value: Array, operands: Sequence[Array]) -> Array:
+        if not size(node):
             return value
         # A mask's fill is the same number wherever it is.
         noise = sign * rng.uniform(-1, 1, value.shape) * ~is_fill(value)
+        if node.op in ("add", "sub", "mul") and size(node) <= _JITTER:
+            # Sums and products of short numbers are exact, and a tie among them is a real one.
+            noise = noise * ~functools.reduce(np.logical_and, map(_is_short, operands))
         moved = value * (1 + size(node) * noise)
         # Near the bottom of the range, an exponential has few digits left.
         return np.asarray(moved + 1e-300 * np.abs(noise) if node.op == "exp" else moved)
@@ -151,11 +152,21 @@ def jitter(
     return disturb
 
 
+def _is_short(value: Array) -> Array:
+    return np.asarray((np.abs(value) < 256) & (np.round(value * 256) == value * 256))
+
+
+def own_rounding(node: Node) -> float:
+    """How far the model's own arithmetic may move a result."""
+    is_exact = node.op in _EXACT and node.op not in ("cast", "convert_element_type", "iota")
+    return 0.0 if is_exact else rounding_of(node.dtype)
+
+
 def _jitter_size(node: Node) -> float:
     maker = node.inputs[0] if node.op == "result" else node
     if kernels.keeps_own_types(maker.op, maker.origin.equation):
         return 8 * rounding_of(node.dtype) / _JITTER_MARGIN
-    return 0.0 if node.op == "cast" else _JITTER
+    return 0.0 if maker.op in _EXACT else _JITTER
 
 
 def _allowances(trial: Trial, run: Run, values: Values) -> Iterator[list[Array]]:

@@ -59,7 +59,14 @@ def nothing_excluded(pair: Pair) -> dict[Node, Array]:
 
 def is_excluded(pair: Pair, verdict: Verdict) -> bool:
     """Whether every element that differs is at a position that some mask excludes."""
-    excluded = [verdict.run.value(mask.node) != mask.kept for mask in masks_of(pair)]
+    values = {mask: verdict.run.value(mask.node) != mask.kept for mask in masks_of(pair)}
+    # Only a mask by which both models exclude as much: otherwise it is the mask that differs.
+    ours = {(m.position, out.mean()) for m, out in values.items() if m.node not in pair.in_source}
+    excluded = [
+        out
+        for m, out in values.items()
+        if m.node in pair.in_source and (m.position, out.mean()) in ours
+    ]
     return all(
         any(
             not (wrong & ~spread).any()

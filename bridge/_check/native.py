@@ -13,7 +13,7 @@ from jax.experimental import checkify
 
 from bridge._check import masks
 from bridge._check.findings import Excluded, Findings, Setting
-from bridge._check.judge import jitter, judge_models
+from bridge._check.judge import jitter, judge_models, own_rounding
 from bridge._check.pair import Cut, Pair
 from bridge._check.subject import Subject
 from bridge._check.weights import Point, own_weights
@@ -43,6 +43,7 @@ _PLAIN, _PLAIN_ANYWAY = 20, 0.2
 class Measurement(NamedTuple):
     """`point` is set if the graphs differ there too, beyond what the checker has reported."""
 
+    inputs: tuple[Inputs, Inputs]
     error: float
     tolerance: float
     point: tuple[Subject, Point] | None = None
@@ -109,13 +110,15 @@ class Native:
             return None
         error = max(error_between(ours, theirs) for theirs, ours in values)
         if error <= self.tolerance:
-            return Measurement(error, self.tolerance)
+            return Measurement(calls, error, self.tolerance)
         given = calls[0].arrays()
-        return self._closely(arrays, {i: stored(to_host(given[i])) for i in inputs}, values)
+        return Measurement(
+            calls, *self._closely(arrays, {i: stored(to_host(given[i])) for i in inputs}, values)
+        )
 
     def _closely(
         self, arrays: Arrays, inputs: Mapping[int, Array], values: list[tuple[Array, Array]]
-    ) -> Measurement:
+    ) -> tuple[float, float, tuple[Subject, Point] | None]:
         """Depth and conditioning magnify rounding, so simulate it on the graphs."""
         models = [function.model for function in self._subject.functions]
         theirs, ours = (
@@ -141,9 +144,7 @@ class Native:
         ]
         verdict = judge_models(pair, ends, point, is_extreme=True)
         if verdict.error > max(VISIBLE, self.tolerance) and not masks.is_excluded(pair, verdict):
-            return Measurement(
-                max(error_between(b, a) for a, b in values), self.tolerance, (subject, point)
-            )
+            return max(error_between(b, a) for a, b in values), self.tolerance, (subject, point)
         fills = {
             n: stored(n.params["value"])
             for side in pair.nodes
@@ -162,7 +163,7 @@ class Native:
                 pair.run(point, given=fills, disturb=disturb)
                 for disturb in (
                     None,
-                    *(jitter(lambda n: rounding_of(n.dtype), seed) for seed in (0, 1)),
+                    *(jitter(own_rounding, seed) for seed in (0, 1)),
                 )
             )
         )
@@ -181,9 +182,7 @@ class Native:
             )
             expected = max(expected, known.max(initial=0, where=counts))
             noise = max(noise, moved.max(initial=0, where=counts))
-        return Measurement(
-            float(error), float(self.tolerance + 1.5 * expected + _NOISE_MARGIN * noise)
-        )
+        return float(error), float(self.tolerance + 1.5 * expected + _NOISE_MARGIN * noise), None
 
     def show(self, point: Point, own: Arrays | None) -> Shown:
         """The difference at `point`, or on the models' `own` weights if it is plain there too."""

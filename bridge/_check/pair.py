@@ -14,7 +14,7 @@ from bridge._check.state import state_pairs
 from bridge._check.subject import Subject
 from bridge._check.weights import Point
 from bridge._graph.domains import Domain, Sort
-from bridge._graph.evaluate import Array, Links, Run, stored, wide_dtype
+from bridge._graph.evaluate import Array, Disturbance, Links, Run, stored, wide_dtype
 from bridge._graph.indexmap import IndexMap
 from bridge._graph.nodes import Graph, Kind, Node, ancestors, work_of
 
@@ -100,7 +100,7 @@ class Pair:
         lenient: bool = False,
         given: Mapping[Node, Array] | None = None,
         links: Links | None = None,
-        disturb: Callable[[Node, Array], Array] | None = None,
+        disturb: Disturbance | None = None,
     ) -> Run:
         leaf = functools.partial(self.leaf, point)
         return Run(leaf, {**self.given, **(given or {})}, links, lenient, disturb)

@@ -60,13 +60,8 @@ def slack_of(source: Sequence[Node], target: Sequence[Node]) -> dict[Node, float
     found = {}
     for node, others in _unshared(source, target):
         value, rounding = stored(node.params["value"]), rounding_of(node.dtype)
-        with np.errstate(invalid="ignore"):
-            if (
-                value.dtype.kind != "c"
-                and not (value % 1 > 0).any()
-                and np.abs(value).max() <= 1 / rounding
-            ):
-                continue  # Whole numbers are exact.
+        if _is_exact(value, rounding):
+            continue
         if node.size > 1:
             found[node] = rounding + _TABLE_ROW * max(16, *node.shape)
         elif rounding < _TYPED:
@@ -74,6 +69,13 @@ def slack_of(source: Sequence[Node], target: Sequence[Node]) -> dict[Node, float
         elif not any(_is_changed(node, other) for other in others):
             found[node] = rounding
     return found
+
+
+def _is_exact(value: Array, rounding: float) -> bool:
+    """Whole numbers are, and fractions such as 0.5 that use few of a wide type's digits."""
+    sizes = np.abs(value)
+    steps = np.where((sizes < 16) & (rounding < _TYPED), 256, 1)
+    return bool(((np.round(sizes * steps) == sizes * steps) & (sizes <= 1 / rounding)).all())
 
 
 def _is_changed(node: Node, other: Node) -> bool:

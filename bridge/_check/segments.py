@@ -22,7 +22,7 @@ from bridge._graph.nodes import Kind, Node, only_moves, scalar_of, work_of
 from bridge._graph.repeats import fingerprint
 
 # Nanoseconds of evaluation that one test may take, and the draws that it gets anyway.
-_BUDGET, _FEWEST_DRAWS = 3e8, 13
+_BUDGET, _FEWEST_DRAWS = 3e8, 14
 _WIDENINGS = 10
 # Several, since some failing draws are out of the models' reach.
 _FAILURES_KEPT = 4
@@ -209,7 +209,13 @@ class Segments:
             if len(failures) >= kept or (failures and turn > failures[0][0] + 12):
                 break
         unreached = (
-            [] if failures else [node for node in coverage.unreached if node not in self.pair.given]
+            []
+            if failures
+            else [
+                node
+                for node in coverage.unreached
+                if Kind.WEIGHTS in node.kind or not self.pair.is_pinned
+            ]
         )
         if unreached and first:
             # It matters only if the two would differ had the branches gone the other way.

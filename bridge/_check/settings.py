@@ -13,7 +13,7 @@ from bridge._check.pair import Pair, epsilon_of, gelu_of
 from bridge._graph import kernels
 from bridge._graph.domains import Sort
 from bridge._graph.evaluate import stored
-from bridge._graph.nodes import Kind, Node, consumers_in
+from bridge._graph.nodes import Kind, Node, ancestors, consumers_in
 from bridge._graph.normal import as_written, rounding_of
 from bridge._plan import steps as recipes
 
@@ -126,7 +126,7 @@ def unlike_types(cuts: Cuts) -> list[Setting]:
     pair = cuts.pair
     if len({node.dtype for side in pair.nodes for node in side if node.is_float}) < 2:
         return []
-    found = _stored_types(pair) or _computed_types(cuts)
+    found = _stored_types(pair) or _angle_types(pair) or _computed_types(cuts)
     return [Setting(Cause.PRECISION, a, b, str(a.dtype), str(b.dtype)) for a, b in found[:1]]
 
 
@@ -141,16 +141,25 @@ def _stored_types(pair: Pair) -> list[tuple[Node, Node]]:
     ]
 
 
+def _angle_types(pair: Pair) -> list[tuple[Node, Node]]:
+    """bfloat16 cannot count past 256, so models of any type compute their angles in float32."""
+    narrowest = []
+    for side in pair.nodes:
+        waves = [n for n in side if n.op in ("sin", "cos") and Kind.WEIGHTS not in n.kind]
+        angles = [
+            n
+            for n in ancestors(w.inputs[0] for w in waves)
+            if n.is_float and n.op != "constant" and n.size > 1
+        ]
+        narrowest.append(max(angles, key=lambda node: rounding_of(node.dtype), default=None))
+    a, b = narrowest
+    return [(a, b)] if a and b and rounding_of(a.dtype) != rounding_of(b.dtype) else []
+
+
 def _computed_types(cuts: Cuts) -> list[tuple[Node, Node]]:
     """Two models may cast a few operations apart, so the narrowest types count layer by layer."""
     pair, ends = cuts.pair, {cut.target for cut in cuts.ends}
-    counted: set[Node] = set()  # A mask is exact in any type.
-    for node in (*pair.nodes[0], *pair.nodes[1]):
-        is_real = node.op == "input" and pair.sort_of(node) in (None, Sort.REAL)
-        if node.is_float and (
-            is_real or Kind.WEIGHTS in node.kind or not counted.isdisjoint(node.inputs)
-        ):
-            counted.add(node)
+    counted = {node for side in pair.nodes for node in side if _can_be_rounded(node, cuts)}
     open_at: dict[Node, list[Node]] = {}
     for cut in (*cuts.inner.values(), *cuts.ends):
         segment = cuts.segment(cut)
@@ -168,3 +177,21 @@ def _computed_types(cuts: Cuts) -> list[tuple[Node, Node]]:
                 return [(a, b)]
             open_at[cut.target] = [a, b]
     return []
+
+
+def _can_be_rounded(node: Node, cuts: Cuts) -> bool:
+    """A mask is exact in any type, and a literal's rounding is allowed for elsewhere."""
+    if not node.is_float or node in cuts.pair.random:
+        return False
+    if Kind.WEIGHTS in node.kind:
+        return True
+    behind = ancestors([node], lambda each: each.dtype == bool)
+    sorts = {cuts.pair.sort_of(each) for each in behind if each.op == "input"}
+    tables = (
+        x
+        for x in behind
+        if x.op == "iota" or (x.op == "constant" and x.size > 1 and x.dtype != bool)
+    )
+    return bool(sorts - {Sort.MASK}) or any(
+        x.op == "iota" or len(np.unique(x.params["value"])) > 2 for x in tables
+    )

@@ -57,6 +57,7 @@ class OtherShapes:
     Attributes:
         agreed: The shapes at which they agree too.
         skipped: Those that were too costly.
+        one_sided: For each axis that only the source can change, one such shape.
         found: The smallest that differs, along the first free axis where one does.
     """
 
@@ -69,6 +70,8 @@ class OtherShapes:
         self.agreed: list[Shapes] = []
         self.skipped: list[Shapes] = []
         self.found: list[OtherShape] = []
+        self.one_sided: list[Shapes] = []
+        self._refused: list[Shapes] = []
         for axes, size in self._free_axes():
             self._climb(axes, size)
             if self.found:
@@ -99,6 +102,7 @@ class OtherShapes:
             other = next(
                 (n for n in range(size + 1, size + 8, 2) if n not in self._sizes), size + 1
             )
+            self._refused.clear()
             alike = [each for each in every if each not in done and self._size((each,)) == size]
             for axes in _groups(first, alike, {i: len(self._leaves[i].shape) for i, _ in alike}):
                 # A size may have to be a multiple, as an image's is of its patches.
@@ -109,6 +113,8 @@ class OtherShapes:
                     done.update(axes)
                     yield axes, larger
                     break
+            else:
+                self.one_sided += self._refused[:1]
 
     def _trace(self, axes: Axes, size: int) -> tuple[Graph, Graph] | None:
         if (axes, size) not in self._traces:
@@ -145,6 +151,7 @@ class OtherShapes:
                 self.skipped.append(shapes)
                 return None
             except Exception:  # The user's code, which may refuse a shape in any way.
+                self._refused += [shapes] if graphs else []
                 return None
         is_empty = any(not node.size for graph in graphs for node in graph.outputs.values())
         return None if is_empty else (graphs[0], graphs[1])
@@ -312,6 +319,13 @@ def _error(pair: Pair, point: Point) -> float | None:
     ]
     if not len(ends) == len(ours) == len(theirs):
         return np.inf
+    theirs_usual, ours_usual = (graph.outputs for graph in pair.subject.graphs)
+    for target, source, _, _ in pairings:  # As when one squeezes a batch of one away.
+        if (
+            theirs_usual[source or ""].shape == ours_usual[target].shape
+            and theirs[source or ""].shape != ours[target].shape
+        ):
+            return np.inf
     if max(cut.error for cut in ends) <= VISIBLE:
         return 0.0
     error = judge_models(pair, ends, point).error

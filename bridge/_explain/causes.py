@@ -7,13 +7,13 @@ the one that applies earliest wins.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from bridge._check.findings import Cause, Difference
 from bridge._core.errors import listing
 from bridge._explain.readings import Reading
 from bridge._explain.rules import RULES, Explanation, first_of
-from bridge._graph.nodes import Kind, Node, ancestors
+from bridge._graph.nodes import Kind, Node, ancestors, unmoved
 
 # Inside a recurrent cell, any of these is more usefully told as another cell.
 _OF_GATES = {Cause.OPERATION, Cause.WEIGHTS, Cause.AXIS, Cause.SCALE, Cause.CONSTANT} | {
@@ -37,7 +37,7 @@ def explain(difference: Difference, statistics: Collection[Node]) -> Explanation
     found = min(offers, key=depth) if offers else _otherwise(theirs, ours, statistics)
     if difference.state is not None:
         found = _state(theirs, ours)
-    elif found.cause in _OF_GATES and _is_recurrent(ours, difference.pair.nodes[1]):
+    elif found.cause in _OF_GATES and _is_another_cell(ours, difference.pair.nodes):
         sentence = (
             "another recurrent cell: its gates are applied differently. A GRU that resets the "
             "state before its matrix, as Haiku's does, is not the function that the others compute"
@@ -73,7 +73,10 @@ def _otherwise(theirs: Reading, ours: Reading, statistics: Collection[Node]) -> 
             f"another operation: the source has {listing(only_theirs, 4)}, where the target has "
             f"{listing(only_ours, 4)}"
         )
-        return Explanation(Cause.OPERATION, sentence, *_first_unlike(theirs, ours))
+        a, b = _first_unlike(theirs, ours)
+        return Explanation(
+            Cause.OPERATION, sentence, a if only_theirs else None, b if only_ours else None
+        )
     weights = [*_weights_of(theirs.first), *_weights_of(ours.first)]
     if any(node in statistics for node in weights):
         sentence = "other running statistics: they differ, or mean and variance are read crosswise"
@@ -98,16 +101,24 @@ def _weights_of(node: Node | None) -> list[Node]:
     return [each for each in operands if each.op == "weight"]
 
 
-def _is_recurrent(reading: Reading, nodes: Collection[Node]) -> bool:
-    """Whether the stretch is in a gated cell whose matrix is used again and again."""
+def _is_another_cell(reading: Reading, sides: Sequence[Sequence[Node]]) -> bool:
+    """Whether the stretch is in a loop, in which only one model gates its state before a matrix."""
 
     def matrix(layer: Node) -> Node:
         return next(each for each in layer.inputs if each.kind is Kind.WEIGHTS)
 
+    def is_gated(layer: Node) -> bool:
+        factors = [
+            x for each in map(unmoved, layer.inputs) if each.op == "mul" for x in each.inputs
+        ]
+        ops = [unmoved(factor).op for factor in factors]
+        return "logistic" in ops and "tanh" not in ops  # An LSTM's output is the two together.
+
     near = ancestors([*reading.nodes[-1:], *reading.start], lambda node: node.is_layer)
-    uses = Counter(matrix(node) for node in nodes if node.is_layer)
-    is_gated = {"logistic", "tanh"} <= {node.op for node in nodes}
-    return is_gated and any(uses[matrix(node)] > 1 for node in near if node.is_layer)
+    layers = [[node for node in side if node.is_layer] for side in sides]
+    uses = Counter(map(matrix, layers[1]))
+    is_in_a_loop = any(uses[matrix(node)] > 1 for node in near if node.is_layer)
+    return is_in_a_loop and any(map(is_gated, layers[0])) != any(map(is_gated, layers[1]))
 
 
 def _state(theirs: Reading, ours: Reading) -> Explanation:

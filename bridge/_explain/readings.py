@@ -162,7 +162,7 @@ class Reading:
         self.depth: dict[Node, int] = {}
         for node in (node for node in self.nodes if node not in random):
             is_source = node.kind is Kind.ACTIVATION or (
-                not node.inputs and self._carries_data(node)
+                node.op in ("input", "convert_element_type") and self._carries_data(node)
             )
             if is_source or not self._flow.isdisjoint(node.inputs):
                 self._flow.add(node)
@@ -185,7 +185,12 @@ class Reading:
         self.positions = _read(self.nodes, self._positions)
 
     def _carries_data(self, node: Node) -> bool:
-        reals = (x for x in ancestors([node]) if x.op == "input" and x.is_float)
+        is_number = (
+            node.op == "convert_element_type"
+            and node.is_float
+            and unmoved(node.inputs[0]).op == "input"
+        )
+        reals = (x for x in ancestors([node]) if x.op == "input" and (x.is_float or is_number))
         levels = (len(np.unique(self._values.value(x))) for x in reals)
         return node.kind is Kind.ACTIVATION or any(count > 2 for count in levels)
 
@@ -243,9 +248,14 @@ class Reading:
         return None
 
     def _mask_share(self, node: Node) -> float | None:
-        values = self._tables[node][1]
+        operand, values = self._tables[node]
         if not ((values == 0) | (values == 1) | (values >= kernels.SMALLEST_FILL)).all():
-            return None
+            # Such as the count of what a mask keeps.
+            inputs = [self._values.value(x) for x in ancestors([operand]) if x.op == "input"]
+            is_of_masks = inputs and all(len(np.unique(x)) <= 2 for x in inputs)
+            return (
+                round(float(values.mean()), 9) if is_of_masks and not _is_counted(operand) else None
+            )
         share = float((values == 0).mean())
         # A product with a one-hot matrix is a lookup.
         return None if node.op == "dot_general" else round(min(share, 1 - share), 9)
@@ -270,7 +280,7 @@ class Reading:
         return {
             node: tuple(pad[:2] for pad in _plain(node.params["padding_config"]) if any(pad))
             for node in self.nodes
-            if node.op == "pad" and node in self._flow
+            if node.op == "pad" and node in self._flow and np.any(node.params["padding_config"])
         }
 
     @functools.cached_property

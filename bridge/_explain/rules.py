@@ -50,12 +50,17 @@ def _only(in_source: object) -> str:
 
 def _convolution(theirs: Reading, ours: Reading) -> Explanation | None:
     a, b = first_of(theirs.convolutions), first_of(ours.convolutions)
-    if a and b and (x := theirs.convolutions[a]) != (y := ours.convolutions[b]):
+    is_one_layer = (
+        a and b and a.inputs[1].size == b.inputs[1].size and theirs.depth[a] == ours.depth[b]
+    )
+    if a and b and is_one_layer and (x := theirs.convolutions[a]) != (y := ours.convolutions[b]):
         word = next(word for word in x if x[word] != y[word])
         values = _both(f"{word} {x[word]}", f"{word} {y[word]}")
         return Explanation(Cause.PADDING, f"another padding, stride or dilation: {values}", a, b)
+    # One may pad by itself what the other's convolution pads.
+    are_alike = bool(a) == bool(b)
     a, b = _unlike(theirs.pads, ours.pads)
-    if a or b:
+    if are_alike and (a or b):
         values = _both(_at(theirs.pads, a), _at(ours.pads, b))
         return Explanation(Cause.PADDING, f"another padding: {values}", a, b)
     return None
@@ -175,9 +180,9 @@ def _scale(theirs: Reading, ours: Reading) -> Explanation | None:
     if math.isclose(*totals, rel_tol=_ROUNDED):
         return None
     a, b = _unlike(theirs.factors, ours.factors)
-    if not (a or b):
-        a, b = first_of(theirs.factors), first_of(ours.factors)
     x, y = _at(theirs.factors, a, 1), _at(ours.factors, b, 1)
+    if not (a or b):  # The same factors, but not as often.
+        a, b, (x, y) = first_of(theirs.factors), first_of(ours.factors), totals
     return Explanation(Cause.SCALE, f"another scale: {_both(f'{x:.4g}', f'{y:.4g}')}", a, b)
 
 

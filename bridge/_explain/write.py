@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from bridge._check import findings as found
@@ -14,6 +15,7 @@ from bridge._core.leaves import is_array
 from bridge._explain import causes
 from bridge._explain.places import Place, nearest_weights, place_of
 from bridge._explain.report import NO_EQUAL, Divergence, Layer, Scope, Witness
+from bridge._graph.domains import Sort
 from bridge._graph.nodes import Node, ancestors
 
 _SETTINGS = {
@@ -64,14 +66,9 @@ class Writer:
             if function.model[path].collection != "params"
         }
         cause, sentence, source, target = causes.explain(difference, statistics)
-        shapes = [sorted(node.size for node in graph.outputs.values()) for graph in graphs]
-        if shapes[0] != shapes[1]:
-            theirs, ours = (
-                listing(node.shape for node in graph.outputs.values()) for graph in graphs
-            )
-            sentence += (
-                f"; the output has the shape {theirs} in the source and {ours} in the target"
-            )
+        theirs, ours = (listing(sorted(node.shape for node in g.outputs.values())) for g in graphs)
+        if theirs != ours and difference.error == math.inf:
+            sentence += f"; the output's shape is {theirs} in the source and {ours} in the target"
         result = self.placed(cause, sentence, source, target, difference.pair.nodes)
         return dataclasses.replace(result, target_path=difference.state or result.target_path)
 
@@ -147,6 +144,10 @@ class Writer:
             f"an input of {self._shapes(each)}, which is too costly to evaluate"
             for each in {tuple(each.items()): each for each in findings.skipped_shapes}.values()
         ]
+        not_reached += [
+            f"an input of {self._shapes(each)}, which only the source takes"
+            for each in findings.one_sided_shapes
+        ]
         lines = (origin.line for graph in subject.graphs for origin in graph.callbacks)
         not_reached += [
             f"a branch that calls back into Python, at {line}" for line in dict.fromkeys(lines)
@@ -172,6 +173,17 @@ class Writer:
         if fixed := self._fixed_arguments():
             notes.append(
                 f"These stay as given, and other values of them are not verified: {listing(fixed)}."
+            )
+        names, leaves = self._subject.functions[0].inputs.names(), self._subject.graphs[0].inputs
+        masks = [
+            i
+            for i, d in self._subject.domains.items()
+            if d.sort is Sort.MASK and leaves[i].dtype != bool
+        ]
+        if masks:
+            notes.append(
+                f"These are taken to be masks of two values: {listing(names[i] for i in masks)}. "
+                "If one can hold others, give an example that does."
             )
         return notes
 

@@ -161,11 +161,11 @@ def gather(p: Params, x: Any, indices: Any) -> Any:
 
 
 def is_out_of_range(p: Params, x: Any, indices: Any) -> bool:
-    """Whether a gather reads past an end of its operand."""
+    """Whether a gather reads past the end of its operand."""
     last = [
         x.shape[axis] - p["slice_sizes"][axis] for axis in p["dimension_numbers"].start_index_map
     ]
-    return bool(((indices < 0) | (indices > np.array(last))).any())
+    return bool((indices > np.array(last)).any())
 
 
 def iota(p: Params) -> Any:

@@ -40,7 +40,7 @@ def capture(
     avals = iter(var.aval for var in body.invars)
     weights = {path: _leaf("weight", {"path": path}, next(avals)) for path in model.paths()}
     inputs = [_leaf("input", {"index": i}, next(avals)) for i in range(len(data))]
-    given = [builder.constant(key, next(avals)) for key in keys]
+    given = [_key(key, next(avals)) for key in keys]
     results = builder.inline(body, [*weights.values(), *inputs, *given])
     count = len(function.output_names)
     graph = Graph(
@@ -57,6 +57,11 @@ def capture(
 def _leaf(op: str, params: Mapping[str, Any], like: Any) -> Node:
     kind = Kind.WEIGHTS if op == "weight" else Kind.DATA
     return Node(op, (), params, tuple(like.shape), like.dtype, kind=kind)
+
+
+def _key(key: Any, like: Any) -> Node:
+    value = key if is_key(key) else to_host(key)
+    return Node("constant", (), {"value": value, "role": "key"}, tuple(like.shape), like.dtype)
 
 
 class _Builder:
@@ -166,6 +171,11 @@ class _Builder:
     def _convert(self, node: Node, params: Mapping[str, Any], like: Any) -> Node:
         if node.dtype == like.dtype:
             return node
+        is_literal = node.op == "constant" and not node.shape and node.dtype.kind == "f"
+        if is_literal and is_inexact(like.dtype):
+            # JAX rounds some literals as it traces and casts others, which should be one spelling.
+            with np.errstate(over="ignore"):
+                return self.constant(node.params["value"].astype(like.dtype), like)
         is_complex = [dtype.kind == "c" for dtype in (node.dtype, like.dtype)]
         if node.is_float and is_inexact(like.dtype) and is_complex[0] == is_complex[1]:
             return self._add("cast", [node], {}, like)

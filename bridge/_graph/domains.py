@@ -24,6 +24,10 @@ from bridge._graph.nodes import (
     unmoved,
 )
 
+_CURVES = ("sin", "cos", "exp", "tanh", "logistic", "square", "integer_pow", "pow", "sqrt")
+# Past what eight bits hold, and what bfloat16 and float16 count exactly.
+_LARGE_INTEGERS = (255, 257, 1001, 4099)
+
 
 class Sort(enum.Enum):
     REAL = enum.auto()
@@ -39,6 +43,8 @@ class Domain:
         low: An integer's least value; what a mask holds where it excludes; a real's usual mean.
         high: An integer's greatest value; what a mask holds elsewhere; a real's usual spread.
         literals: The numbers that the models compare an integer with.
+        rare: Values outside that range that it may hold too: a marker such as -100, a large count,
+            or NaN where a model looks for it.
         is_positive: Whether a real is positive throughout the example.
     """
 
@@ -46,6 +52,7 @@ class Domain:
     low: float
     high: float
     literals: tuple[int, ...] = ()
+    rare: tuple[float, ...] = ()
     is_positive: bool = False
 
     def typical(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -129,7 +136,7 @@ class _Uses:
     def is_data(self) -> bool:
         """Whether it is used as numbers to compute with, and not as a mask."""
         own_floats = {node for node in self.own if node.is_float}
-        if any(node.op in ("sin", "cos", "exp", "tanh", "logistic") for node in own_floats):
+        if any(node.op in _CURVES for node in own_floats):
             return True
         return any(
             not own_floats.isdisjoint(node.inputs)
@@ -139,6 +146,18 @@ class _Uses:
             )
             for node in self.meetings
         )
+
+    def is_compared_with_itself(self) -> bool:
+        """As the numbers of packed segments are, and a float that may be NaN."""
+        tests = (node for node in self.own if node.op in kernels.COMPARISONS)
+        return any(all(map(self.is_the_input, node.inputs)) for node in tests)
+
+    def markers(self) -> list[int]:
+        """The negative numbers that it is tested for."""
+        tests = (
+            n for n in self.own if n.op in ("eq", "ne") and any(map(self.is_the_input, n.inputs))
+        )
+        return [int(number) for node in tests for number in literals_of(node) if number < 0]
 
     def literals(self) -> list[int]:
         bounds = (
@@ -197,29 +216,49 @@ def _of_floats(example: np.ndarray, uses: _Uses, is_first: bool) -> Domain | Non
     fills = example <= -kernels.SMALLEST_FILL
     if fills.any() and (fills | (example == 0)).all():
         return Domain(Sort.MASK, max(float(example.min()), -1e30), 0)
-    if not np.isfinite(example).all():
+    wide = example[~np.isnan(example)].astype(np.float64)
+    if not wide.size or np.isinf(wide).any():
         return None
-    wide = example.astype(np.float64)
     spread = float(wide.std()) or (
         1.0 if example.size > 1 else 0.2 * abs(float(wide.mean())) or 0.2
     )
     is_positive = bool(wide.min() > 0) and (example.size == 1 or bool(wide.std()))
-    return Domain(Sort.REAL, float(wide.mean()), spread, is_positive=is_positive)
+    is_finite = any(n.op == "is_finite" and uses.is_the_input(n.inputs[0]) for n in uses.own)
+    rare = (np.nan,) if is_finite or uses.is_compared_with_itself() else ()
+    return Domain(Sort.REAL, float(wide.mean()), spread, (), rare, is_positive)
 
 
 def _of_integers(example: np.ndarray, uses: _Uses, is_first: bool, longest: int) -> Domain | None:
     if not example.size or any(node.op == "random_wrap" for node in uses.all):  # A raw key.
         return None
     least, greatest, literals = int(example.min()), int(example.max()), uses.literals()
-    low = min(least, 0)
+    limits = [np.iinfo(leaf.dtype) for leaf in uses.leaves if not leaf.is_float]
+    lowest, highest = max(each.min for each in limits), min(each.max for each in limits)
+    low, rare = min(least, 0), uses.markers()
     if lengths := uses.table_lengths():
-        high = max(min(lengths) - 1, 0)
+        low, high = 0, max(min(lengths) - 1, 0)
+        rare += np.unique(example[example < 0]).astype(int).tolist()
     elif uses.meets_positions():  # A length or an offset.
         low, high = min(least, 1), max(greatest, longest)
-    elif not is_first and _is_binary(example):
+    elif not is_first and _is_binary(example) and not uses.is_compared_with_itself():
         return _mask(example)
+    elif highest < 2**8:  # Pixels, or quantised values.
+        low, high = lowest, highest
     else:
         high = max(2 * greatest, 8, *(number + 2 for number in literals))
-    for leaf in uses.leaves:
-        high = high if leaf.is_float else min(high, int(np.iinfo(leaf.dtype).max))
-    return Domain(Sort.INTEGER, low, high, tuple(n for n in literals if low <= n <= high))
+        # An integer that is only computed with is a count. One that picks something has an end.
+        is_count = not any(
+            n.op in ("gather", "dynamic_slice", "dynamic_update_slice", "while")
+            or n.op.startswith("scatter")
+            for n in uses.all
+        )
+        rare += [n for n in _LARGE_INTEGERS if is_count and n > high]
+    high = min(high, highest)
+    within = tuple(number for number in literals if low <= number <= high)
+    return Domain(
+        Sort.INTEGER,
+        low,
+        high,
+        within,
+        tuple(n for n in dict.fromkeys(rare) if lowest <= n <= highest),
+    )

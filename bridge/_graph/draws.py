@@ -27,8 +27,14 @@ def share_draws(nodes: Sequence[Node], consumers: Mapping[Node, list[Node]]) -> 
     for node in nodes:
         if node.op in _GENERATORS or (not node.is_float and not random.isdisjoint(node.inputs)):
             random.add(node)
-        elif node.op == "bitcast_convert_type" and node.inputs[0] in random:
+        elif node.op == "bitcast_convert_type" and node.inputs[0] in random and _is_seeded(node):
             _share(node, consumers, uses)
+
+
+def _is_seeded(node: Node) -> bool:
+    """Numbers from a key that is written into the model are the same at every call."""
+    keys = (each for each in ancestors([node]) if each.params.get("role") == "key")
+    return node.kind is not Kind.CONSTANT or any(keys)
 
 
 def _share(uniform: Node, consumers: Mapping[Node, list[Node]], uses: Counter[Node]) -> None:

@@ -19,6 +19,8 @@ from bridge._graph.nodes import Loop, Node
 Array = np.ndarray
 # For a node: another node that has its values, and where they are there.
 Links = Mapping[Node, tuple[Node, IndexMap]]
+# From a node, its value and those of its inputs to another value.
+Disturbance = Callable[[Node, Array, Sequence[Array]], Array]
 
 # What stands for any mask's fill. As in float32, it swallows whatever it is added to.
 FILL = 1e60
@@ -72,7 +74,7 @@ class Run:
         given: Mapping[Node, Array] | None = None,
         links: Links | None = None,
         lenient: bool = False,
-        disturb: Callable[[Node, Array], Array] | None = None,
+        disturb: Disturbance | None = None,
     ) -> None:
         self.values: dict[Node, Any] = dict(given or {})
         self.out_of_range: list[Node] = []
@@ -117,7 +119,7 @@ class Run:
             # Unknown, and not infinite: dividing by it would give a zero that looks exact.
             result = np.where(np.isinf(result) & np.isfinite(args[0]), np.nan, result)
         if self._disturb is not None and node.is_float and op not in kernels.LAYOUT:
-            return self._disturb(node, result)
+            return self._disturb(node, result, args)
         return result
 
     def _constant(self, params: Mapping[str, Any]) -> Any:

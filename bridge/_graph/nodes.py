@@ -92,7 +92,7 @@ class Node:
     def is_layer(self) -> bool:
         """Whether this is a product of weights with something that depends on the input."""
         return (
-            self.op in kernels.PRODUCTS
+            (self.op in kernels.PRODUCTS or self.op.startswith("ragged_dot"))
             and self.kind is Kind.ACTIVATION
             and any(each.kind is Kind.WEIGHTS for each in self.inputs)
         )

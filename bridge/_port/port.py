@@ -95,5 +95,10 @@ def _refusal(report: Report, found: Match) -> PortError:
             "Make the target compute what the source does there, then port again. The error's "
             "report.witness has an input that shows the difference."
         )
+    if found.guess is not None:
+        lines.append(
+            "If the two are equal, the search does not know this spelling: fill the target "
+            "yourself, and check it with bridge.compare."
+        )
     lines += [f"Warning: {warning}" for warning in report.warnings]
     return PortError("\n".join(lines), report, found.plan)

@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge._check import check
 from bridge._check.findings import Cause, Difference, Excluded, Findings, OtherShape
-from bridge._check.native import Arrays, Native
+from bridge._check.native import Arrays, Native, Shown
 from bridge._check.subject import Subject
 from bridge._check.weights import Point, own_weights
 from bridge._check.witness import VISIBLE
@@ -158,7 +158,11 @@ class Verdict:
                     f"on real weights and {name}, the models differ by more than rounding, though "
                     "their graphs agree in float64: look for an overflow or a narrow type"
                 )
-                report.first_divergence = Divergence(sentence, kind=Cause.PRECISION.value)
+                ends = (next(iter(graph.outputs.values())) for graph in subject.graphs)
+                report.first_divergence = Writer(subject).placed(
+                    Cause.PRECISION, sentence, next(ends), next(ends)
+                )
+                report.witness = witness_of(Shown(measured.inputs, None, measured.error))
             if report.first_divergence is not None:
                 return
 
