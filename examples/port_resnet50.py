@@ -57,7 +57,10 @@ class ResNet50(eqx.Module):
 
     def __call__(self, x, state):
         x, state = self.stem(x, state)
-        x = eqx.nn.MaxPool2d(3, 2, ((0, 1), (0, 1)))(jax.nn.relu(x))
+        # Equinox's own pooling has no SAME, and any fixed padding differs from it on some sizes.
+        x = jax.lax.reduce_window(
+            jax.nn.relu(x), -np.inf, jax.lax.max, (1, 3, 3), (1, 2, 2), "SAME"
+        )
         for block in self.blocks:
             x, state = block(x, state)
         return self.head(x.mean((1, 2))), state
@@ -79,7 +82,7 @@ def drawn(path, spec):
 
 _, old = jax.jit(lambda model: model.train().apply(x))(bridge.map_arrays(drawn, old))
 target = bridge.view(*eqx.filter_eval_shape(eqx.nn.make_with_state(ResNet50)), batched=True)
-ported = bridge.port(old, target, x, target_args=(x.transpose(0, 3, 1, 2),))
+ported = bridge.port(old, target, x, target_args=(x.transpose(0, 3, 1, 2),), strict=True)
 print(ported.report)
 
 other, run = rng.standard_normal(x.shape, np.float32), jax.jit(lambda model, x: model.eval()(x))

@@ -195,3 +195,15 @@ def test_a_batch_that_is_squeezed_or_written_in():
     warn(r"size 1, .*\(1,\) .* \(\)", *pair(kept, ending(jnp.squeeze), a=(WIDTH, 1)), SEQUENCE)
     report = agree(*pair(kept, ending(lambda y: y.reshape(2)), a=(WIDTH, 1)), SEQUENCE)
     assert "only the source takes" in report.scope.not_reached[0]
+
+
+def test_a_size_at_which_one_model_has_nothing_left():
+    def pooling(padding):
+        def forward(w, x):
+            pooled = lax.reduce_window(x @ w["a"], -jnp.inf, lax.max, (1, 3, 1), (1, 2, 1), padding)
+            return pooled.sum(1)
+
+        return forward
+
+    models = pair(pooling("SAME"), pooling([(0, 0), (0, 1), (0, 0)]), a=(WIDTH, WIDTH))
+    warn("size 1, .*padding", *models, SEQUENCE)

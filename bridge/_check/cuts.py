@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge._check.judge import Trial, judge
-from bridge._check.pair import Cut, Pair
+from bridge._check.pair import Cut, Pair, cuts_at_outputs
 from bridge._check.weights import Point
 from bridge._graph import indexmap, outputs
 from bridge._graph.evaluate import FILL, Array, is_fill
@@ -69,11 +69,7 @@ class Cuts:
             for graph in pair.graphs
         )
         self.outputs = outputs.pair(ours, theirs, pair.subject.examples.transposed)
-        self.ends = [
-            Cut(pair.graphs[0].outputs[source], pair.graphs[1].outputs[target], layout, error)
-            for target, source, layout, error in self.outputs
-            if source is not None and layout is not None
-        ]
+        self.ends = cuts_at_outputs(pair, self.outputs)
         for source, target in pair.state.values():
             if source.shape == target.shape:
                 error = outputs.error_between(self.run.value(target), self.run.value(source))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,31 +9,21 @@ import jax
 import numpy as np
 from jax.experimental import checkify
 
-from bridge._check import masks
 from bridge._check.findings import Excluded, Findings, Setting
-from bridge._check.judge import jitter, judge_models, own_rounding
-from bridge._check.pair import Cut, Pair
+from bridge._check.noise import Arrays, Simulation
 from bridge._check.subject import Subject
-from bridge._check.weights import Point, own_weights
-from bridge._check.witness import VISIBLE
+from bridge._check.weights import Point
 from bridge._core.leaves import dtype_of, is_key, place, placement_of, to_host
 from bridge._graph.domains import Sort
 from bridge._graph.evaluate import Array, stored
 from bridge._graph.function import Inputs, concrete
 from bridge._graph.nodes import ancestors
 from bridge._graph.normal import rounding_of
-from bridge._graph.outputs import as_numbers, error_between, errors_between
-from bridge._graph.statistics import settled
-
-Arrays = tuple[Sequence[Any], Sequence[Any]]  # The source's and the target's, in their own order.
+from bridge._graph.outputs import as_numbers, error_between
 
 # What a few layers lose in float32, and in rounding steps of a narrower type. Beyond that, the
 # rounding is measured.
 _FLOAT32_TOLERANCE, _NARROW_STEPS = 5e-5, 8
-# Real rounding may move an output by this many times what simulated rounding did.
-_NOISE_MARGIN = 6
-# Where a fill or an excluded position changes an output by more, it is not compared.
-_KNOWN_TO_DIFFER = 0.1
 # A difference of so many tolerances, or of this size, is not rounding.
 _PLAIN, _PLAIN_ANYWAY = 20, 0.2
 
@@ -71,6 +59,7 @@ class Native:
         nodes = ancestors([node for graph in subject.graphs for node in graph.outputs.values()])
         rounding = max((rounding_of(t) for t in {n.dtype for n in nodes if n.is_float}), default=0)
         self.tolerance = max(_FLOAT32_TOLERANCE, _NARROW_STEPS * rounding)
+        self._measured = self.tolerance  # For these weights, once rounding has been simulated.
         self.is_random = any(node.op == "draw" for node in nodes)
         self._compiled = [self._compile(side) for side in (0, 1)]
 
@@ -109,80 +98,18 @@ class Native:
         if all(np.isnan(theirs).all() for theirs, _ in values) and any(v.size for v, _ in values):
             return None
         error = max(error_between(ours, theirs) for theirs, ours in values)
-        if error <= self.tolerance:
-            return Measurement(calls, error, self.tolerance)
+        if error <= self._measured:
+            return Measurement(calls, error, self._measured)
         given = calls[0].arrays()
-        return Measurement(
-            calls, *self._closely(arrays, {i: stored(to_host(given[i])) for i in inputs}, values)
-        )
-
-    def _closely(
-        self, arrays: Arrays, inputs: Mapping[int, Array], values: list[tuple[Array, Array]]
-    ) -> tuple[float, float, tuple[Subject, Point] | None]:
-        """Depth and conditioning magnify rounding, so simulate it on the graphs."""
-        models = [function.model for function in self._subject.functions]
-        theirs, ours = (
-            dict(zip(m.paths(), settled(m, a), strict=True))
-            for m, a in zip(models, arrays, strict=True)
-        )
-        subject = dataclasses.replace(
-            self._subject, arrays=(theirs, ours), plan=None, with_state=False
-        )
-        pair, point = (
-            Pair(subject, subject.graphs, subject.domains),
-            Point(inputs, own_weights(subject)),
-        )
-        ends = [
-            Cut(
-                subject.graphs[0].outputs[p.source],
-                subject.graphs[1].outputs[p.target],
-                p.layout,
-                0.0,
-            )
-            for p in self._outputs
-            if p.source is not None and p.layout is not None
-        ]
-        verdict = judge_models(pair, ends, point, is_extreme=True)
-        if verdict.error > max(VISIBLE, self.tolerance) and not masks.is_excluded(pair, verdict):
-            return max(error_between(b, a) for a, b in values), self.tolerance, (subject, point)
-        fills = {
-            n: stored(n.params["value"])
-            for side in pair.nodes
-            for n in side
-            if n.params.get("role") == "fill"
-        }
-        exact, *noisy = (
-            [
-                (
-                    cut.layout.apply(as_numbers(run.value(cut.source))),
-                    as_numbers(run.value(cut.target)),
-                )
-                for cut in ends
-            ]
-            for run in (
-                pair.run(point, given=fills, disturb=disturb)
-                for disturb in (
-                    None,
-                    *(jitter(own_rounding, seed) for seed in (0, 1)),
-                )
-            )
-        )
-        error = expected = noise = 0.0
-        for i, (theirs_exactly, ours_exactly) in enumerate(exact):
-            known = errors_between(
-                ours_exactly, theirs_exactly if self._is_excused else ours_exactly
-            )
-            moved = functools.reduce(
-                np.maximum,
-                (errors_between(run[i][s], exact[i][s]) for run in noisy for s in (0, 1)),
-            )
-            counts = (known < _KNOWN_TO_DIFFER) & np.isfinite(moved)
-            error = max(
-                error, errors_between(values[i][1], values[i][0]).max(initial=0, where=counts)
-            )
-            expected = max(expected, known.max(initial=0, where=counts))
-            noise = max(noise, moved.max(initial=0, where=counts))
-        return float(error), float(self.tolerance + 1.5 * expected + _NOISE_MARGIN * noise), None
+        rounded = {i: stored(to_host(given[i])) for i in inputs}
+        simulation = Simulation(self._subject, self._outputs, arrays, rounded)
+        if simulation.differs(self.tolerance):
+            return Measurement(calls, error, self.tolerance, (simulation.subject, simulation.point))
+        for error, allowance in simulation.allowances(values, self._is_excused):
+            self._measured = self.tolerance + allowance
+            if error <= self._measured:
+                break
+        return Measurement(calls, error, self._measured)
 
     def show(self, point: Point, own: Arrays | None) -> Shown:
         """The difference at `point`, or on the models' `own` weights if it is plain there too."""

@@ -17,6 +17,7 @@ from bridge._graph.domains import Domain, Sort
 from bridge._graph.evaluate import Array, Disturbance, Links, Run, stored, wide_dtype
 from bridge._graph.indexmap import IndexMap
 from bridge._graph.nodes import Graph, Kind, Node, ancestors, work_of
+from bridge._graph.outputs import Pairing
 
 
 class Cut(NamedTuple):
@@ -127,6 +128,16 @@ class Pair:
     def is_outside_tables(self, run: Run) -> bool:
         """Whether both models read past the end of a table, which neither was written for."""
         return len({node in self.in_source for node in run.out_of_range}) == 2
+
+
+def cuts_at_outputs(pair: Pair, pairings: Sequence[Pairing]) -> list[Cut]:
+    """One for each of the target's outputs that has a counterpart."""
+    theirs, ours = (graph.outputs for graph in pair.graphs)
+    return [
+        Cut(theirs[source], ours[target], layout, error)
+        for target, source, layout, error in pairings
+        if source is not None and layout is not None
+    ]
 
 
 def epsilon_of(node: Node) -> Hashable:

@@ -18,7 +18,7 @@ from bridge._check.divergence import first_difference
 from bridge._check.findings import OtherShape, Shapes
 from bridge._check.judge import judge_models
 from bridge._check.masks import nothing_excluded
-from bridge._check.pair import Cut, Pair
+from bridge._check.pair import Pair, cuts_at_outputs
 from bridge._check.weights import Point
 from bridge._check.witness import VISIBLE
 from bridge._graph import outputs
@@ -312,11 +312,7 @@ def _error(pair: Pair, point: Point) -> float | None:
     if pair.is_outside_tables(run):
         return 0.0
     pairings = outputs.pair(ours, theirs, pair.subject.examples.transposed)
-    ends = [
-        Cut(pair.graphs[0].outputs[source], pair.graphs[1].outputs[target], layout, error)
-        for target, source, layout, error in pairings
-        if source is not None and layout is not None
-    ]
+    ends = cuts_at_outputs(pair, pairings)
     if not len(ends) == len(ours) == len(theirs):
         return np.inf
     theirs_usual, ours_usual = (graph.outputs for graph in pair.subject.graphs)

@@ -169,7 +169,7 @@ def is_out_of_range(p: Params, x: Any, indices: Any) -> bool:
 
 
 def iota(p: Params) -> Any:
-    line = np.arange(p["shape"][p["dimension"]])
+    line = np.arange(p["shape"][p["dimension"]]).astype(p["dtype"])
     return broadcast({**p, "broadcast_dimensions": (p["dimension"],)}, line)
 
 

@@ -104,6 +104,8 @@ class Run:
         if op in ("input", "weight", "argument"):
             return self._leaf(node)
         args = [self.values[x] if x in self.values else self.value(x) for x in node.inputs]
+        if not node.size and isinstance(node.dtype, np.dtype):
+            return np.zeros(node.shape, wide_dtype(node.dtype))
         if op == "while":
             return self._loop(params["loop"], args)
         if op == "gelu_gate" and self._lenient:

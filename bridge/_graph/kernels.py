@@ -158,10 +158,13 @@ def run(op: str, params: Params, eqn: Any, args: Sequence[Any], dtype: Any, bits
     """The result in `dtype`; a list of results if that is `None`. Floats are `bits` wide."""
     if op == "result":
         return args[0][params["index"]]
+    if op == "iota":  # Made in its type at once, so that it stays a view of one line.
+        params = {**params, "dtype": dtype}
     kernel = _ELEMENTWISE_KERNELS.get(op)
     if op in _KERNELS and params.get("batch_group_count", 1) == 1:
         kernel = functools.partial(_KERNELS[op], params)
-    if kernel is None:
+    reads_nothing = eqn is not None and eqn.primitive.name == op and any(not x.size for x in args)
+    if kernel is None or (reads_nothing and op not in LAYOUT):  # JAX knows what empty sums give.
         results = fallback.in_jax(op, eqn, args, bits)
         return results if dtype is None else results[0]
     if not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key):

@@ -10,7 +10,8 @@ import numpy as np
 
 from bridge._check import check
 from bridge._check.findings import Cause, Difference, Excluded, Findings, OtherShape
-from bridge._check.native import Arrays, Native, Shown
+from bridge._check.native import Native, Shown
+from bridge._check.noise import Arrays
 from bridge._check.subject import Subject
 from bridge._check.weights import Point, own_weights
 from bridge._check.witness import VISIBLE

@@ -13,7 +13,9 @@ run = jax.jit(lambda model, *args: model(*args))
 
 old = minilm.pretrained()
 target = nnx.eval_shape(lambda: minilm.NnxEncoder(nnx.Rngs(0)))
-ported = bridge.port(old, target, *minilm.tokenise(["An example to port with.", "A shorter one."]))
+ported = bridge.port(
+    old, target, *minilm.tokenise(["An example to port with.", "A shorter one."]), strict=True
+)
 print(ported.report)
 unseen = minilm.tokenise(
     ["Neither model has met this rather longer sentence about lighthouses before."]
@@ -31,7 +33,10 @@ def greedy(model, prompt, length=20):
 
 old, words = gpt2.pretrained(), gpt2.tokenizer()
 ported = bridge.port(
-    old, gpt2.abstract_decoder(), jnp.array([words.encode("An example to port with.").ids])
+    old,
+    gpt2.abstract_decoder(),
+    jnp.array([words.encode("An example to port with.").ids]),
+    strict=True,
 )
 print(ported.report)
 texts = [greedy(model, "The lighthouse keeper said") for model in (old, ported.model)]
