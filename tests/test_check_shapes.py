@@ -207,3 +207,20 @@ def test_a_size_at_which_one_model_has_nothing_left():
 
     models = pair(pooling("SAME"), pooling([(0, 0), (0, 1), (0, 0)]), a=(WIDTH, WIDTH))
     warn("size 1, .*padding", *models, SEQUENCE)
+
+
+def test_a_padding_mask_does_not_hide_a_window_s_edge():
+    def within(window):
+        def forward(w, x, mask):
+            near = jnp.abs(jnp.arange(x.shape[1])[:, None] - jnp.arange(x.shape[1])) < window
+            return attend(w, x, near & mask[:, None])
+
+        return forward
+
+    with pytest.warns(bridge.BridgeWarning, match="size 4097, .*mask"):
+        bridge.port(*attentions(within(4096), within(4097)), SEQUENCE[:1], ONES[:1])
+
+
+def test_a_mask_that_is_shared_over_the_batch():
+    models = attentions(on_keys, lambda w, x, mask: on_keys(w, x, mask[:1]))
+    warn("another shape.*mask", *models, SEQUENCE[:1], ONES[:1])

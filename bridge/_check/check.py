@@ -46,7 +46,9 @@ def check(subject: Subject) -> Findings:
     remarks = [*findings.remarks, *settings.unlike_fills(pair)]
     if findings.difference is None:
         shapes = OtherShapes(cuts)
-        remarks += [*settings.unlike_types(cuts), *shapes.found, *_unread(subject)]
+        remarks += [*settings.unlike_types(cuts), *_unread(subject)]
+        if shapes.found is not None:
+            remarks.insert(0, shapes.found)
         findings = dataclasses.replace(
             findings,
             shapes=tuple(shapes.agreed),

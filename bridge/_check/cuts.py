@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -144,9 +144,22 @@ class Cuts:
         """Whether the rounded constants since the last cuts explain an error of this size."""
         segment = self.segment(cut)
         free = {node: self.run.value(node) for node in segment.free}
+        return not judge(self.trial(segment, self.point, free)).differs
+
+    def trial(
+        self,
+        segment: Segment,
+        point: Point,
+        free: Mapping[Node, Array] | None = None,
+        lenient: bool | None = None,
+        is_extreme: bool = False,
+    ) -> Trial:
+        """A segment at a point. Without `free` values, it gets those that the source computes."""
+        lenient = self.pair.lenient if lenient is None else lenient
         nodes = segment.source, segment.target
-        trial = Trial(self.pair, [cut], nodes, self.point, free, self.links, self.pair.lenient)
-        return not judge(trial).differs
+        return Trial(
+            self.pair, [segment.cut], nodes, point, free or {}, self.links, lenient, is_extreme
+        )
 
     def drop(self, cut: Cut) -> None:
         """Two values that were equal by chance."""

@@ -7,6 +7,7 @@ import enum
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from bridge._check import widening
 from bridge._check.coverage import Coverage
 from bridge._check.cuts import Cuts, Segment
 from bridge._check.draws import draws
@@ -18,7 +19,7 @@ from bridge._check.settings import unlike_settings
 from bridge._check.weights import Point
 from bridge._check.witness import Failure, find_witness
 from bridge._graph.evaluate import has_fills
-from bridge._graph.nodes import Kind, Node, only_moves, scalar_of, work_of
+from bridge._graph.nodes import Kind, Node, work_of
 from bridge._graph.repeats import fingerprint
 
 # Nanoseconds of evaluation that one test may take, and the draws that it gets anyway.
@@ -36,7 +37,7 @@ class Outcome(enum.Enum):
 class _Test(NamedTuple):
     segment: Segment
     failures: list[Failure]
-    unreached: list[Node]
+    unreached: Node | None
 
 
 class Segments:
@@ -82,7 +83,7 @@ class Segments:
 
     def _fingerprint(self, segment: Segment) -> Hashable:
         """Segments with weights are never repeats: the plan may treat each layer otherwise."""
-        wide = self.cuts.segment(segment.cut, self._constrained(segment))
+        wide = widening.fully(self.cuts, segment)
         nodes = [*wide.free, *wide.source, *wide.border, *wide.target]
         layouts = [segment.cut.layout, *(self.cuts.links[node][1] for node in wide.border)]
         if any(node.op == "weight" for node in nodes) or segment.cut.target not in self.cuts.inner:
@@ -98,164 +99,89 @@ class Segments:
 
     def _decide(self, segment: Segment) -> Outcome:
         test = self._widened(segment, lenient=False)
-        if test.failures and (
-            settings := unlike_settings(segment.source, segment.target, segment.cut[:2])
-        ):
+        ends = segment.cut.source, segment.cut.target
+        if test.failures and (settings := unlike_settings(segment.source, segment.target, ends)):
             if _lacks_its_root(segment):
                 return Outcome.BY_CHANCE
             test = self._widened(segment, lenient=True)
-            self.remarks += [] if test.failures else settings
+            if not test.failures:
+                self.remarks += settings
         if test.failures:
             search = find_witness(self.cuts, test.segment, test.failures)
             if search.point is not None:
                 self.difference = self._difference(segment, search.point, search.error)
             if search.is_reached:
                 return Outcome.BY_CHANCE
-            test = self._test(self._through_layers(segment), segment, self.pair.lenient, 1)
+            widest = widening.through_layers(self.cuts, segment)
+            test = self._test(widest, segment, self.pair.lenient, 1)
         if test.failures:
             return Outcome.BY_CHANCE
-        self.remarks += [
-            Unreached(node, node in self.pair.in_source) for node in test.unreached[:1]
-        ]
+        if test.unreached is not None:
+            self.remarks.append(Unreached(test.unreached, test.unreached in self.pair.in_source))
         return Outcome.AGREES
 
     def _widened(self, segment: Segment, lenient: bool) -> _Test:
-        """Free inputs can be ones that a segment never gets, so take in what makes them."""
+        """The first test that passes as the segment is widened step by step, else the last."""
         # No draw is like a masked value, so those are computed from the mask to begin with.
         opened = {node for node in segment.free if has_fills(self.cuts.run.value(node))}
-        wide = self.cuts.segment(segment.cut, opened)
         for _ in range(_WIDENINGS):
-            constrained = [node for node in wide.free if not self._is_anything(node, wide)]
-            if not constrained:
+            wide = self.cuts.segment(segment.cut, opened)
+            if not (constrained := widening.constrained(wide)):
                 break
             if not (test := self._test(wide, segment, lenient, 1)).failures:
                 return test
             opened.add(constrained[-1])
-            wide = self.cuts.segment(segment.cut, opened)
-        wide = self.cuts.segment(segment.cut, self._constrained(segment))
-        return self._test(wide, segment, lenient, _FAILURES_KEPT)
-
-    def _constrained(self, segment: Segment) -> set[Node]:
-        """The cuts behind a segment, as far as the values that may be anything."""
-        opened: set[Node] = set()
-        while more := {node for node in segment.free if not self._is_anything(node, segment)}:
-            opened |= more
-            segment = self.cuts.segment(segment.cut, opened)
-        return opened
-
-    def _is_anything(self, node: Node, segment: Segment) -> bool:
-        """Whether some weights and inputs give it any value, whatever the other free values are."""
-        pending = [node]
-        while pending:
-            top = pending.pop()
-            if top is not node and top in segment.free:
-                return False
-            varying = [x for x in top.inputs if x.kind is not Kind.CONSTANT]
-            has_weights = any(x.kind is Kind.WEIGHTS and x.is_float for x in top.inputs)
-            if top.is_layer or (has_weights and top.op in ("mul", "gather")):
-                return True
-            if top.op == "input" and top.is_float:
-                return False  # It is drawn as an input, within its domain.
-            if top.op in ("add", "sub") and len(varying) == 2:
-                pending += sorted(
-                    (x for x in varying if x.kind is Kind.ACTIVATION), key=lambda x: x.number
-                )[-1:]
-                if has_weights and not pending:
-                    return True
-                if has_weights and not any(x in segment.free for x in varying):
-                    return True
-            elif (only_moves(top) and top.size <= top.inputs[0].size) or (
-                top.op in ("mul", "div", "add", "sub") and scalar_of(top.inputs[1])
-            ):
-                pending.append(top.inputs[0])
-        return False
-
-    def _through_layers(self, segment: Segment) -> Segment:
-        """Widened past the nearest layers too, whose results can depend on each other."""
-        opened = self._constrained(segment)
-        wide = self.cuts.segment(segment.cut, opened)
-        while more := {node for node in wide.free if not node.is_layer}.difference(opened):
-            if len(opened) > 200:
-                break
-            opened |= more
-            wide = self.cuts.segment(segment.cut, opened)
-        return self.cuts.segment(segment.cut, opened | set(wide.free))
+        return self._test(widening.fully(self.cuts, segment), segment, lenient, _FAILURES_KEPT)
 
     def _test(self, wide: Segment, own: Segment, lenient: bool, kept: int) -> _Test:
         """Draws on `wide`, until `kept` of them fail. Branches count in its `own` part only."""
-        nodes = wide.source, wide.target
-        most = max(_FEWEST_DRAWS, int(_BUDGET / (work_of([*wide.free, *nodes[0], *nodes[1]]) + 1)))
-        coverage, failures, first = (
-            Coverage([n for n in (*own.source, *own.target) if n not in self.pair.random]),
-            [],
-            None,
-        )
-        for turn, draw in enumerate(draws(self.cuts, wide, most)):
-            trial = Trial(
-                self.pair,
-                [wide.cut],
-                nodes,
-                draw.point,
-                draw.free,
-                self.cuts.links,
-                lenient,
-                draw.is_extreme,
-            )
-            verdict = judge(trial)
+        work = work_of([*wide.free, *wide.source, *wide.target])
+        coverage = Coverage([node for node in (*own.source, *own.target) if self._can_branch(node)])
+        failures: list[Failure] = []
+        first, since_a_failure = None, 0
+        for draw in draws(self.cuts, wide, max(_FEWEST_DRAWS, int(_BUDGET / work))):
+            trial = self.cuts.trial(wide, draw.point, draw.free, lenient, draw.is_extreme)
+            first, verdict = first or trial, judge(trial)
             coverage.record(verdict.run)
-            first = first or (trial, verdict.run)
             if verdict.differs:
-                failures.append((turn, Failure(draw, verdict)))
-            if len(failures) >= kept or (failures and turn > failures[0][0] + 12):
+                failures.append(Failure(draw, verdict))
+            since_a_failure += bool(failures)
+            if len(failures) >= kept or since_a_failure > _FEWEST_DRAWS:
                 break
-        unreached = (
-            []
-            if failures
-            else [
-                node
-                for node in coverage.unreached
-                if Kind.WEIGHTS in node.kind or not self.pair.is_pinned
-            ]
+        return _Test(
+            wide, failures, _unreached(coverage, first) if first and not failures else None
         )
-        if unreached and first:
-            # It matters only if the two would differ had the branches gone the other way.
-            trial, run = first
-            forced = coverage.forced(run)
-            moved = dataclasses.replace(trial, given={**trial.given, **forced}, is_extreme=True)
-            if wide.cut.target not in forced and not judge(moved).differs:
-                unreached = []
-        return _Test(wide, [failure for _, failure in failures], unreached)
+
+    def _can_branch(self, node: Node) -> bool:
+        is_held = self.pair.is_pinned and Kind.WEIGHTS not in node.kind
+        return not is_held and node not in self.pair.random
 
     def _difference(self, segment: Segment, point: Point | None, error: float) -> Difference:
         """Placed at the first segment that failed, if this one only inherits its difference."""
-        earlier = self._causes(segment.cut)
-        if earlier and point is not None:
-            nodes = earlier[0].source, earlier[0].target
-            trial = Trial(
-                self.pair,
-                [earlier[0].cut],
-                nodes,
-                point,
-                {},
-                self.cuts.links,
-                self.pair.lenient,
-                True,
-            )
-            earlier = earlier if judge(trial).differs else []
-        segment = earlier[0] if earlier else segment
-        state = next(
-            (path for path, ends in self.pair.state.items() if ends[1] is segment.cut.target), None
-        )
+        for earlier in self._causes(segment.cut)[:1]:
+            if point is None or judge(self.cuts.trial(earlier, point, is_extreme=True)).differs:
+                segment = earlier
+        states = (path for path, ends in self.pair.state.items() if ends[1] is segment.cut.target)
         return Difference(
             Stretch(tuple(segment.source), tuple(segment.free)),
             Stretch(tuple(segment.target), tuple(segment.border)),
             self.pair,
             point,
             error,
-            False,
-            self.cuts.run if point is None else self.pair.run(point),
-            state,
+            is_ordinary=False,
+            values=self.cuts.run if point is None else self.pair.run(point),
+            state=next(states, None),
         )
+
+
+def _unreached(coverage: Coverage, trial: Trial) -> Node | None:
+    """A branch that went one way only, if the two sides would differ had it gone the other."""
+    if not coverage.unreached:
+        return None
+    forced = coverage.forced(trial.start())
+    moved = dataclasses.replace(trial, given={**trial.given, **forced}, is_extreme=True)
+    matters = trial.cuts[0].target in forced or judge(moved).differs
+    return coverage.unreached[0] if matters else None
 
 
 def _lacks_its_root(segment: Segment) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from bridge._check.cuts import Cuts, Segment
 from bridge._check.draws import Draw, inputs_of, literals_in, weights_of
-from bridge._check.judge import Trial, Verdict, judge, judge_models
+from bridge._check.judge import Verdict, judge, judge_models
 from bridge._check.weights import Point
 from bridge._graph.domains import Sort
 from bridge._graph.nodes import Kind, Node, ancestors
@@ -44,9 +44,7 @@ def find_witness(cuts: Cuts, segment: Segment, failures: Sequence[Failure]) -> S
     best, reached, since = Search(None, 0.0, False), 0, 0
     tries = max(_FEWEST_TRIES, int(_BUDGET / pair.work))
     for (point, is_extreme), _ in zip(_points(cuts, segment, failures), range(tries), strict=False):
-        nodes = segment.source, segment.target
-        local = Trial(pair, [segment.cut], nodes, point, {}, cuts.links, pair.lenient, is_extreme)
-        if judge(local).differs:
+        if judge(cuts.trial(segment, point, is_extreme=is_extreme)).differs:
             reached += 1
             error = judge_models(pair, cuts.ends, point, is_extreme).error
             if error > max(best.error, VISIBLE):

@@ -46,6 +46,7 @@ class Domain:
         rare: Values outside that range that it may hold too: a marker such as -100, a large count,
             or NaN where a model looks for it.
         is_positive: Whether a real is positive throughout the example.
+        is_length: Whether an integer is compared with positions, or added to them.
     """
 
     sort: Sort
@@ -54,6 +55,7 @@ class Domain:
     literals: tuple[int, ...] = ()
     rare: tuple[float, ...] = ()
     is_positive: bool = False
+    is_length: bool = False
 
     def typical(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         """Values like the example's. A mask has holes, but leaves something of every row."""
@@ -69,6 +71,15 @@ class Domain:
 
     def mask(self, kept: np.ndarray) -> np.ndarray:
         return np.where(kept, self.high, self.low)
+
+    def without_holes(self, values: np.ndarray) -> np.ndarray:
+        """The same input, but excluding nothing: a full mask or length, and no padding token."""
+        if self.sort is Sort.MASK or self.is_length:
+            return np.full_like(values, self.high)
+        if self.sort is Sort.REAL:
+            return values
+        others = (n for n in range(int(self.high), int(self.low), -1) if n not in self.literals)
+        return np.where(np.isin(values, self.literals), next(others, int(self.high)), values)
 
 
 class _Uses:
@@ -239,7 +250,8 @@ def _of_integers(example: np.ndarray, uses: _Uses, is_first: bool, longest: int)
         low, high = 0, max(min(lengths) - 1, 0)
         rare += np.unique(example[example < 0]).astype(int).tolist()
     elif uses.meets_positions():  # A length or an offset.
-        low, high = min(least, 1), max(greatest, longest)
+        high = min(max(greatest, longest), highest)
+        return Domain(Sort.INTEGER, min(least, 1), high, is_length=True)
     elif not is_first and _is_binary(example) and not uses.is_compared_with_itself():
         return _mask(example)
     elif highest < 2**8:  # Pixels, or quantised values.

@@ -12,7 +12,7 @@ from bridge._core.errors import listing
 from bridge._core.leaves import is_inexact, is_key, to_host
 from bridge._core.model import Model
 from bridge._core.progress import Progress
-from bridge._graph.domains import Domain, Sort
+from bridge._graph.domains import Domain
 from bridge._graph.examples import Examples
 from bridge._graph.function import Function
 from bridge._graph.nodes import Graph as Captured
@@ -85,16 +85,7 @@ def match(task: Task, progress: Progress) -> Match:
 def _retries(task: Task, first: _Attempt, progress: Progress) -> Iterator[_Attempt]:
     """What failed may be the probe itself, or only what a mask excludes."""
     given, domains = task.examples.arrays[0], task.domains
-    unmasked = dict(first.inputs)
-    for i, domain in domains.items():
-        if domain.sort is Sort.MASK:
-            unmasked[i] = domain.mask(np.ones(given[i].shape, bool))
-        elif domain.sort is Sort.INTEGER and len(domain.literals) > 0:
-            usual = max(
-                set(range(int(domain.high), int(domain.low) - 1, -1)[:16]) - set(domain.literals),
-                default=domain.high,
-            )
-            unmasked[i] = np.where(np.isin(unmasked[i], domain.literals), usual, unmasked[i])
+    unmasked = {i: domains[i].without_holes(value) for i, value in first.inputs.items()}
     if any(not np.array_equal(unmasked[i], first.inputs[i]) for i in unmasked):
         yield _Attempt(task, unmasked, progress)
     # Probes can overflow, or disturb a fixed table.
