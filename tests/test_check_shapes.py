@@ -224,3 +224,20 @@ def test_a_padding_mask_does_not_hide_a_window_s_edge():
 def test_a_mask_that_is_shared_over_the_batch():
     models = attentions(on_keys, lambda w, x, mask: on_keys(w, x, mask[:1]))
     warn("another shape.*mask", *models, SEQUENCE[:1], ONES[:1])
+
+
+def test_a_mask_that_is_built_for_the_longest_sequence():
+    def built(window):
+        def forward(w, x):
+            ones = jnp.ones((2**17,) * 2, bool)
+            whole = jnp.triu(jnp.tril(ones), -window)[None]
+            x = attend(w, x, whole[:, : x.shape[1], : x.shape[1]])
+            return attend({name: w[name.upper()] for name in "qkvo"}, x)
+
+        return forward
+
+    second = dict.fromkeys("QKVO", (WIDTH, WIDTH))
+    with pytest.warns(bridge.BridgeWarning, match="size 4098, .*mask"):
+        bridge.port(*attentions(built(4096), built(2**17), **second), SEQUENCE)
+    report = differ("mask", *attentions(built(2), built(2**17), **second), SEQUENCE)
+    assert report.first_divergence.target_path in ("new_q", "new_k")

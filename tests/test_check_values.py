@@ -112,6 +112,15 @@ def test_equal_functions_are_quiet(case, dtype):
     agree(*mlps(*EQUAL[case], dtype), X.astype(dtype))
 
 
+def test_linear_algebra_that_runs_in_float32_is_quiet():
+    def gram(h):
+        return h.T @ h + jnp.eye(WIDTH)
+
+    agree(
+        *mlps(lambda h: jnp.linalg.solve(gram(h), h.T).T, lambda h: h @ jnp.linalg.inv(gram(h))), X
+    )
+
+
 def test_a_huge_output_column_hides_nothing():
     def model(activation):
         return lambda w, x: activation(x @ w["a"]) @ w["b"] + jnp.zeros(WIDTH).at[0].set(-1e5)
@@ -252,6 +261,15 @@ def test_a_weight_that_nothing_reads():
     warn(
         "source's spare", bridge.view(forward, {**plain.unwrap(), "spare": normal(2, 3)}), plain, X
     )
+
+
+def test_a_weight_that_neither_reads_goes_by_its_path():
+    source = bridge.view(
+        lambda w, x: x @ w["a"], {"a": normal(1, WIDTH, WIDTH), "spare": normal(2, 3)}
+    )
+    with pytest.warns(bridge.BridgeWarning, match="spare.*not verified"):
+        ported = bridge.port(source, bridge.map_arrays(lambda _, a: 0 * a, source), X)
+    close(ported.model, source, 0)
 
 
 def test_arguments_that_both_take_are_varied_and_others_are_noted():

@@ -27,6 +27,7 @@ _NEGLIGIBLE = 1e-11
 _UNDERFLOW = 1e-38
 # Each result is moved by up to this, which is a thousand times float64's rounding.
 _JITTER = 1e-13
+_COARSEST_JITTER = 3e-5  # With the margin below, two rounding steps of bfloat16.
 # An element may differ by this many times what the jitter moved it.
 _JITTER_MARGIN = 300
 _SCALAR_MARGIN = 1.5
@@ -162,11 +163,17 @@ def own_rounding(node: Node) -> float:
     return 0.0 if is_exact else rounding_of(node.dtype)
 
 
-def _jitter_size(node: Node) -> float:
-    maker = node.inputs[0] if node.op == "result" else node
-    if kernels.keeps_own_types(maker.op, maker.origin.equation):
-        return 8 * rounding_of(node.dtype) / _JITTER_MARGIN
-    return 0.0 if maker.op in _EXACT else _JITTER
+def _jitter_sizes(trial: Trial) -> Callable[[Node], float]:
+    """An operation that runs in the model's own types rounds its operands as coarsely."""
+    nodes = (node for side in trial.nodes for node in side)
+    tied = (n for n in nodes if kernels.keeps_own_types(n.op, n.origin.equation))
+    types = {each.dtype for node in tied for each in node.inputs if each.is_float}
+    size = max((_JITTER, *(min(2 * rounding_of(dtype), _COARSEST_JITTER) for dtype in types)))
+
+    def size_at(node: Node) -> float:
+        return 0.0 if (node.inputs[0] if node.op == "result" else node).op in _EXACT else size
+
+    return size_at
 
 
 def _allowances(trial: Trial, run: Run, values: Values) -> Iterator[list[Array]]:
@@ -186,7 +193,7 @@ def _allowances(trial: Trial, run: Run, values: Values) -> Iterator[list[Array]]
 
     def jittered(seed: int) -> list[Array]:
         # Both ways, so that a tie is broken by one of them.
-        runs = (trial.start(disturb=jitter(_jitter_size, seed, sign)) for sign in (1, -1))
+        runs = (trial.start(disturb=jitter(_jitter_sizes(trial), seed, sign)) for sign in (1, -1))
         return moved_by(runs, _JITTER_MARGIN)
 
     yield jittered(0)

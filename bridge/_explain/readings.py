@@ -29,6 +29,7 @@ _CURVES = {
     "expm1": "ELU",
     "log1p": "softplus",
     "sin": "sine",
+    "cos": "cosine",
     "abs": "abs",
 }
 _CONVOLUTION = {

@@ -14,6 +14,8 @@ from bridge._graph.normal import LARGEST_EPSILON
 
 # bfloat16 rounds a rate or a factor by less than this.
 _ROUNDED = 1e-2
+# People type a factor to more digits than this.
+_TYPED = 1e-5
 
 
 class Explanation(NamedTuple):
@@ -177,7 +179,8 @@ def _norm(theirs: Reading, ours: Reading) -> Explanation | None:
 
 def _scale(theirs: Reading, ours: Reading) -> Explanation | None:
     totals = [math.prod(side.factors.values()) for side in (theirs, ours)]
-    if math.isclose(*totals, rel_tol=_ROUNDED):
+    is_narrow = any(node.dtype.itemsize < 4 for node in (*theirs.factors, *ours.factors))
+    if math.isclose(*totals, rel_tol=_ROUNDED if is_narrow else _TYPED):
         return None
     a, b = _unlike(theirs.factors, ours.factors)
     x, y = _at(theirs.factors, a, 1), _at(ours.factors, b, 1)

@@ -30,6 +30,7 @@ from bridge._graph.nodes import (
     scalar_of,
     unmoved,
 )
+from bridge._graph.slicing import slice_early
 
 Consumers = Mapping[Node, list[Node]]
 
@@ -54,6 +55,9 @@ def normalised(graph: Graph) -> Graph:
         if node.op in ("select_n", "add", "sub", "mul") and node.is_float:
             _name_fills(node, consumers)
     share_draws(nodes, consumers)
+    for node in nodes:
+        if node.op == "slice":
+            slice_early(node)
     # Wrapped, so that each output has a node of its own even if it is an input or another output.
     outputs = {
         name: Node("cast", (node,), {}, node.shape, node.dtype, node.origin)

@@ -176,7 +176,9 @@ class _Attempt:
 
     def failure(self) -> Match:
         search = self.search
-        self.target.machine.store[:] = 0
+        # Not zeros, with which a residual branch would vanish and seem to agree.
+        store = self.target.machine.store
+        store[:] = np.random.default_rng(2).random(len(store), np.float32) / 8
         for choices in (*(decision.choices for decision in search.best), search.guess):
             for number, choice in choices.items():
                 search.fill(number, choice)
@@ -233,7 +235,7 @@ class _Attempt:
         derived = Derivation(self.source, self.target, self.search.decisions)
         for ours, theirs in self.integers.items():
             derived.steps[ours] = [{"op": "source", "path": theirs}]
-        warnings = derived.follow_hints(self.task.hints, source, target)
+        warnings = derived.follow_hints({**self._namesakes(), **self.task.hints}, source, target)
         crossing.uncross(derived.steps, self.task.functions, self.task.hints)
         notes = statistics.complete(derived.steps, source, target)
         plan = derived.plan(source, target)
@@ -247,6 +249,15 @@ class _Attempt:
             return Match(plan, obstacle=obstacle)
         one_sided = _one_sided(plan, derived.invented, target)
         return Match(plan, warnings=[*warnings, *one_sided[0]], notes=[*notes, *one_sided[1]])
+
+    def _namesakes(self) -> dict[str, str]:
+        """Parameters that neither model reads, and that both hold under one path."""
+        unread = [
+            {(path, leaf.shape) for path, leaf in graph.weights.items() if leaf not in read}
+            for graph, read in zip(self.task.graphs, map(first_uses, self.task.graphs), strict=True)
+        ]
+        paths = sorted(path for path, _ in unread[0] & unread[1])
+        return {path: path for path in paths if self.models[1][path].collection == "params"}
 
     def _unpaired(self, derived: Derivation) -> Obstacle | None:
         """What only one model holds and never reads is no obstacle: the checker reports it."""

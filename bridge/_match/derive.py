@@ -196,8 +196,9 @@ class Derivation:
             for leaf in (leaf for leaf, path in self._source.names.items() if path == origin):
                 self._taken_of(leaf)[:] = True
             warnings.append(
-                f"{name} is filled from {origin} by a hint ({recipes.summary(self.steps[name])}). "
-                "The example does not reach it, so that is not verified."
+                f"{name} is filled from {origin} by its name or a hint "
+                f"({recipes.summary(self.steps[name])}). The example does not reach it, so that "
+                "is not verified."
             )
         return warnings
 
