@@ -68,7 +68,7 @@ def locate(subject: Subject, point: Point, error: float) -> Findings:
     cuts = Cuts(Pair(subject, subject.graphs, subject.domains), point)
     error = error or max((cut.error for cut in cuts.ends), default=np.inf)
     difference = first_difference(cuts, error)
-    remarks = (*settings.settings_anywhere(cuts.pair),)
+    remarks = tuple(settings.settings_anywhere(cuts.pair))
     return Findings(difference, remarks, layer_errors(cuts, difference), tuple(cuts.outputs), error)
 
 
@@ -95,11 +95,10 @@ def _ordinary_cuts(pair: Pair) -> Cuts | None:
     for point in _points(pair):
         cuts = Cuts(pair, point)
         values = [as_numbers(cuts.run.value(node)) for node in pair.graphs[0].outputs.values()]
-        share = sum((~np.isnan(v)).sum() + 1e-9 for v in values) / sum(
-            v.size + 1e-9 for v in values
-        )
+        count = sum(value.size for value in values)
+        share = sum(int((~np.isnan(value)).sum()) for value in values) / count if count else 1.0
         share *= 0.5 if pair.is_outside_tables(cuts.run) else 1
-        if share > max(most, 1e-8):
+        if share > most:
             best, most = cuts, share
         if most == 1:
             break
@@ -111,13 +110,10 @@ def _at_the_example(cuts: Cuts) -> Findings:
     if not cuts.are_ends_paired:
         return Findings(first_difference(cuts, np.inf), error=np.inf)
     error = max(cut.error for cut in cuts.ends)
-    if (
-        error > VISIBLE
-        and (found := judge_models(cuts.pair, cuts.ends, cuts.point).error) > VISIBLE
-    ):
-        return Findings(
-            first_difference(cuts, found), (*settings.settings_anywhere(cuts.pair),), error=found
-        )
+    found = judge_models(cuts.pair, cuts.ends, cuts.point).error if error > VISIBLE else 0.0
+    if found > VISIBLE:
+        remarks = tuple(settings.settings_anywhere(cuts.pair))
+        return Findings(first_difference(cuts, found), remarks, error=found)
     segments = Segments(cuts)
     if segments.difference is not None:
         error = segments.difference.error

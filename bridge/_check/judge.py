@@ -30,8 +30,8 @@ _JITTER = 1e-13
 _COARSEST_JITTER = 3e-5  # With the margin below, two rounding steps of bfloat16.
 # An element may differ by this many times what the jitter moved it.
 _JITTER_MARGIN = 300
-_SCALAR_MARGIN = 1.5
-_ARRAY_MARGIN = 4
+# Likewise for rounded constants. A literal is moved both ways, and an array only at random.
+_SCALAR_MARGIN, _ARRAY_MARGIN = 1.5, 4
 # More rounded literals than this are disturbed together, as the elements of an array are.
 _DISTURBED_ALONE = 6
 # Operations that round nothing, and so keep a tie a tie.
@@ -97,8 +97,8 @@ class Verdict:
         return self.error > 0
 
 
-def judge(trial: Trial, run: Run | None = None) -> Verdict:
-    run = run or trial.start()
+def judge(trial: Trial) -> Verdict:
+    run = trial.start()
     with np.errstate(all="ignore"):
         values = trial.read(run)
         gaps = [_gaps(theirs, ours, trial.is_extreme or trial.lenient) for theirs, ours in values]

@@ -117,16 +117,11 @@ class Native:
         at_example = all(x.shape == examples.arrays[0][i].shape for i, x in point.inputs.items())
         if own is not None and at_example and not self.is_random:
             for inputs in map(examples.with_values, self._rescaled(point)):
-                if (
-                    min(_PLAIN * self.tolerance, _PLAIN_ANYWAY)
-                    < (error := self._error(own, inputs))
-                    < np.inf
-                ):
+                error = self._error(own, inputs)
+                if min(_PLAIN * self.tolerance, _PLAIN_ANYWAY) < error < np.inf:
                     return Shown(inputs, None, error)
-        inputs, by_path = (
-            examples.with_values(point.inputs),
-            (self._arrays(0, point), self._arrays(1, point)),
-        )
+        inputs = examples.with_values(point.inputs)
+        by_path = self._arrays(0, point), self._arrays(1, point)
         arrays = None if own is not None and point.weights.is_own else by_path
         if not at_example:  # Such a shape may be far too large to run here.
             return Shown(inputs, arrays, None)
@@ -147,17 +142,13 @@ class Native:
 
     def _error(self, arrays: Arrays, inputs: tuple[Inputs, Inputs]) -> float:
         values = self._values(arrays, inputs)
-        return (
-            np.inf
-            if values is None
-            else max(error_between(ours, theirs) for theirs, ours in values)
-        )
+        if values is None:
+            return np.inf
+        return max(error_between(ours, theirs) for theirs, ours in values)
 
     def _arrays(self, side: int, point: Point) -> dict[str, Array]:
-        read, model = (
-            (point.weights.source, point.weights.target)[side],
-            self._subject.functions[side].model,
-        )
+        read = point.weights.target if side else point.weights.source
+        model = self._subject.functions[side].model
         with np.errstate(over="ignore"):
             return {
                 path: np.asarray(read(path), dtype_of(array), order="C")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from typing import Any, NamedTuple
 
 import jax
@@ -193,10 +194,19 @@ class Report:
         ]
         return ("check", "error", "tolerance", "result"), list(rows)
 
+    def _layer_names(self) -> list[str]:
+        """The target's paths, numbered where one array holds several layers."""
+        counts, seen = Counter(layer.target for layer in self.layers), Counter[str]()
+        names = []
+        for path, _, _ in self.layers:
+            names.append(f"{path}[{seen[path]}]" if counts[path] > 1 else path)
+            seen[path] += 1
+        return names
+
     def _layer_table(self) -> Table:
-        return ("target", "source", "error"), [
-            (t, s, f"{error:.1e}") for t, s, error in self.layers
-        ]
+        layers = zip(self._layer_names(), self.layers, strict=True)
+        rows = [(name, layer.source, f"{layer.error:.1e}") for name, layer in layers]
+        return ("target", "source", "error"), list(rows)
 
     def _remarks(self) -> list[str]:
         remarks = [*(f"Warning: {w}" for w in self.warnings), *(f"Note: {n}" for n in self.notes)]
@@ -254,6 +264,7 @@ class Report:
             "Scope": self.scope._lines(),
             "Notes": [*self.notes, *self._remarks()[len(self.warnings) + len(self.notes) :]],
         }
-        points = [page.Point(layer.target, layer.error, layer.differs) for layer in self.layers]
+        layers = zip(self._layer_names(), self.layers, strict=True)
+        points = [page.Point(name, layer.error, layer.differs) for name, layer in layers]
         tables = {"Checks": self._check_table(), "Layers": self._layer_table()}
         return page.as_page(self._headline(), self.ok, sections, points, tables)

@@ -120,8 +120,7 @@ class Writer:
 
     def layers(self, findings: Findings) -> list[Layer]:
         def name(node: Node) -> str:
-            path, steps = nearest_weights(node) or "", node.origin.steps
-            return f"{path}[{steps[0]}]" if steps and steps[0] else path
+            return nearest_weights(node) or ""
 
         return [
             Layer(name(target), NO_EQUAL if source is None else name(source), error)

@@ -41,19 +41,15 @@ def _share(uniform: Node, consumers: Mapping[Node, list[Node]], uses: Counter[No
     """`uniform` is JAX's number between 1 and 2, from which it makes every distribution."""
     chain = {uniform}
 
-    def is_alone(node: Node) -> bool:
-        return all(x in chain or x.kind is Kind.CONSTANT for x in node.inputs)
+    def may_be_alone(node: Node) -> bool:
+        return node.kind in (uniform.kind, Kind.CONSTANT) or not node.is_float
 
     # In order, so that the chain holds all of a node's inputs by the time it is asked about.
     meeting = None
-    for node in descendants(
-        uniform,
-        consumers,
-        lambda each: each.kind in (uniform.kind, Kind.CONSTANT) or not each.is_float,
-    ):
+    for node in descendants(uniform, consumers, may_be_alone):
         if chain.isdisjoint(node.inputs):
             continue
-        if not is_alone(node):
+        if not all(each in chain or each.kind is Kind.CONSTANT for each in node.inputs):
             meeting = node
             break
         if node.op in kernels.ELEMENTWISE or len(node.moved) == 1:
@@ -99,19 +95,15 @@ def _labels(node: Node, uniform: Node, chain: set[Node]) -> Node:
 
 def _keeps_high(uniform: Node, mask: Node, meeting: Node) -> bool:
     """Whether large random numbers keep the value, as with a mask of what to drop."""
-    if not any(
-        each.op in (*kernels.COMPARISONS, "floor")
-        for each in ancestors([mask], lambda x: x is uniform)
-    ):
+    steps = ancestors([mask], lambda each: each is uniform)
+    if not mask.size or not any(each.op in (*kernels.COMPARISONS, "floor") for each in steps):
         return False
-    low, high = (
-        (
-            abs(float(Run(given={uniform: np.broadcast_to(u, uniform.shape)}).value(mask).flat[0]))
-            for u in (1.0001, 1.9999)
-        )
-        if mask.size
-        else (0.0, 0.0)
-    )
+
+    def mask_at(number: float) -> float:
+        run = Run(given={uniform: np.broadcast_to(number, uniform.shape)})
+        return abs(float(run.value(mask).flat[0]))
+
+    low, high = mask_at(1.0001), mask_at(1.9999)
     if meeting.op != "select_n" or mask is not meeting.inputs[0]:
         return high > low
     kept = [case.kind is not Kind.CONSTANT for case in meeting.inputs[1:]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -76,25 +77,19 @@ class Examples:
         names = source.names(), target.names()
         originals = source.arrays(), target.arrays()
 
-        def likelihood(i: int, j: int) -> tuple[bool, ...]:
+        def unlikeliness(i: int, j: int) -> tuple[bool, ...]:
+            """Two masks of ones are equal, so values alone do not say which is which."""
             is_taken = any(link.source == j for link in self.links.values())
-            return (
-                originals[0][j] is not originals[1][i],
-                is_taken,
-                names[0][j] != names[1][i],
-                i != j,
-            )
+            is_another = originals[0][j] is not originals[1][i]
+            return is_taken, is_another, names[0][j] != names[1][i], i != j
 
         for i, array in enumerate(ours):
-            for j in sorted(
-                range(len(theirs)), key=lambda j: (*likelihood(i, j)[1:2], *likelihood(i, j))
-            ):
+            for j in sorted(range(len(theirs)), key=functools.partial(unlikeliness, i)):
                 if is_key(array) or is_key(theirs[j]):
                     continue
-                if theirs[j] is array or originals[0][j] is originals[1][i]:
-                    self.links[i] = Link(j, IndexMap.reshaping(array.shape))
-                    break
-                if layout := _layout(array, theirs[j]):
+                is_same = originals[0][j] is originals[1][i]
+                layout = IndexMap.reshaping(array.shape) if is_same else _layout(array, theirs[j])
+                if layout is not None:
                     self.links[i] = Link(j, layout)
                     break
         is_first_unrelated = bool(ours) and 0 not in self.links and not is_key(ours[0])

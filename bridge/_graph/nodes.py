@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +21,8 @@ from bridge._graph.axes import depth_of
 
 # Shared by all graphs, so that any two nodes can be put in an order in which they can run.
 _numbers = itertools.count()
+# Nanoseconds for a call of a kernel, an element that it writes or reads, and a term of a product.
+_CALL, _WRITE, _READ, _TERM = 15_000, 3, 2, 0.1
 
 
 class Kind(enum.IntFlag):
@@ -56,7 +60,10 @@ class Node:
 
     `op` is the name of a JAX primitive or one of these: the leaves `input`, `weight` and
     `constant`; `cast`, between two float types; `result`, one of a primitive's several results;
-    and `gelu_gate` and `draw`, which the normal form brings in. `dtype` is the model's own.
+    `gelu_gate` and `draw`, which the normal form brings in; `pick`, from thinning; and `apply`,
+    which runs a function of NumPy arrays.
+
+    `dtype` is the model's own.
     """
 
     op: str
@@ -77,7 +84,7 @@ class Node:
         """Put this node after all others, and take its kind from its inputs."""
         self.number = next(_numbers)
         if self.inputs:
-            self.kind = Kind(_union(each.kind.value for each in self.inputs))
+            self.kind = functools.reduce(operator.or_, {each.kind for each in self.inputs})
 
     @property
     def size(self) -> int:
@@ -99,13 +106,6 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)} #{self.number}>"
-
-
-def _union(flags: Iterable[int]) -> int:
-    found = 0
-    for flag in flags:
-        found |= flag
-    return found
 
 
 def is_inexact(dtype: np.dtype) -> bool:
@@ -224,13 +224,12 @@ def work_of(nodes: Iterable[Node]) -> float:
     """Roughly how many nanoseconds it takes to evaluate `nodes` once."""
     total = 0.0
     for node in nodes:
-        total += 15_000 + (0 if node.op in kernels.VIEWS or not node.inputs else 3 * node.size)
+        total += _CALL
+        if node.inputs and node.op not in kernels.VIEWS:
+            total += _WRITE * node.size
         if node.op in kernels.PRODUCTS:
-            sizes = [each.size for each in node.inputs]
-            total += (
-                2 * sum(sizes)
-                + node.size * depth_of(node.op, node.params, node.inputs[1].shape) / 10
-            )
+            terms = node.size * depth_of(node.op, node.params, node.inputs[1].shape)
+            total += _READ * sum(each.size for each in node.inputs) + _TERM * terms
     return total
 
 

@@ -12,7 +12,7 @@ from bridge._check.findings import Cause
 from bridge._check.gradients import gradient_errors
 from bridge._check.subject import Subject
 from bridge._core.errors import BridgeValueError
-from bridge._core.leaves import dtype_of, is_inexact, is_key, to_host
+from bridge._core.leaves import byte_size, dtype_of, is_inexact, is_key, to_host
 from bridge._core.progress import Progress
 from bridge._core.view import view
 from bridge._explain.report import Check, Divergence, Report
@@ -28,6 +28,8 @@ from bridge._port.verdict import Verdict, announce
 
 # Weights that went through float32 arithmetic are still the same weights within this.
 _SAME_WEIGHTS = 1e-5
+# The search takes many times the weights' memory, which a comparison can do without.
+_LARGEST_SEARCHED = 512 * 2**20
 # A gradient passes through each layer twice, and sums over the batch.
 _GRADIENT_MARGIN = 4
 
@@ -70,8 +72,8 @@ def compare(
         plan = _by_path(subject)
         needs_eval = mode == "train" and (plan is None or grads)
         in_eval = subject_of(source, target, example, "eval") if needs_eval else subject
-        if plan is None and (found := match(task_of(in_eval, {}), progress)).guess is None:
-            plan = found.plan
+        if plan is None and (grads or sum(map(byte_size, source._arrays)) <= _LARGEST_SEARCHED):
+            plan = _searched(in_eval, progress)
         progress(stage="Verifying")
         is_ported = plan is not None and _gives_the_target(plan, subject)
         verdict = Verdict(dataclasses.replace(subject, plan=plan if is_ported else None), mode)
@@ -101,6 +103,14 @@ def _by_path(subject: Subject) -> Plan | None:
     carried = {path: slot for path, slot in ours.items() if slot.collection != "rngs"}
     plan = Plan(theirs, carried, {path: [{"op": "source", "path": path}] for path in carried}, [])
     return plan if _gives_the_target(plan, subject) else None
+
+
+def _searched(subject: Subject, progress: Progress) -> Plan | None:
+    try:
+        found = match(task_of(subject, {}), progress)
+    except Exception:  # Whatever defeats the search, the models' own weights can be compared.
+        return None
+    return found.plan if found.guess is None else None
 
 
 def _gives_the_target(plan: Plan, subject: Subject) -> bool:

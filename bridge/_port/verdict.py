@@ -170,6 +170,7 @@ class Verdict:
     def finished(self, strict: bool) -> Report:
         report = self.report
         report.warnings = list(dict.fromkeys(each.on_one_line() for each in self._warnings))
+        report.notes = list(dict.fromkeys(report.notes))
         if strict and self._warnings and report.first_divergence is None:
             first = self._warnings[0]
             sentence = f"{first.cause.removesuffix('.')} (a warning, which strict refuses)"
