@@ -241,3 +241,15 @@ def test_a_mask_that_is_built_for_the_longest_sequence():
         bridge.port(*attentions(built(4096), built(2**17), **second), SEQUENCE)
     report = differ("mask", *attentions(built(2), built(2**17), **second), SEQUENCE)
     assert report.first_divergence.target_path in ("new_q", "new_k")
+
+
+def test_a_softmax_that_fails_only_in_a_row_that_is_masked_whole():
+    def shifted(sign):
+        def forward(w, x, mask):
+            logits = jnp.where(mask, (x @ w["a"]).sum(-1), -1e9)
+            weights = jnp.exp(logits + sign * logits.max(-1, keepdims=True))
+            return weights / weights.sum(-1, keepdims=True)
+
+        return forward
+
+    warn("mask excludes.*nan", *pair(shifted(-1), shifted(1), a=(WIDTH, WIDTH)), SEQUENCE, ONES)

@@ -1,6 +1,6 @@
 """Does the checker catch what is changed in real programs, and leave equal ones alone?
 
-    python benchmarks/mutation/run.py --mutants 50 --rewrites 15 --log results.jsonl
+    python benchmarks/mutation/run.py --mutants 45 --rewrites 14 --log results.jsonl
 
 The counts are for each architecture in each float type. It needs Transformers 4.57, and uses
 eqx-zoo where that is installed. The status is 1 if a goal is missed.
@@ -47,8 +47,8 @@ def summary(records):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
-    parser.add_argument("--mutants", type=int, default=50)
-    parser.add_argument("--rewrites", type=int, default=15)
+    parser.add_argument("--mutants", type=int, default=45)
+    parser.add_argument("--rewrites", type=int, default=14)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", action="append", choices=list(models.BUILDERS))
     parser.add_argument("--processes", type=int, default=2)

@@ -26,6 +26,8 @@ _EQUAL = 1e-9
 # How much the few operations between two cuts can magnify the rounding of a constant.
 _MAGNIFIED = 8
 _CANDIDATES = 4
+# After a small real difference every later value is close, and each costs more to rule out.
+_MOST_MISSES = 24
 
 
 class Segment(NamedTuple):
@@ -63,6 +65,7 @@ class Cuts:
         slack = max(pair.slack(*pair.nodes).values(), default=0.0)
         self._tolerance = max(_EQUAL, _MAGNIFIED * slack)
         self._layouts: dict[tuple[tuple[int, ...], ...], list[IndexMap]] = defaultdict(list)
+        self._misses = 0
         self._cut()
         theirs, ours = (
             {name: self.run.value(node) for name, node in graph.outputs.items()}
@@ -74,6 +77,10 @@ class Cuts:
             if source.shape == target.shape:
                 error = outputs.error_between(self.run.value(target), self.run.value(source))
                 self.ends.append(Cut(source, target, IndexMap.reshaping(target.shape), error))
+
+    @property
+    def twins(self) -> dict[Node, Node]:
+        return {node: cut.source for node, cut in self.inner.items()}
 
     @property
     def are_ends_paired(self) -> bool:
@@ -142,9 +149,13 @@ class Cuts:
 
     def _is_rounding(self, cut: Cut) -> bool:
         """Whether the rounded constants since the last cuts explain an error of this size."""
+        if self._misses > _MOST_MISSES:
+            return False
         segment = self.segment(cut)
         free = {node: self.run.value(node) for node in segment.free}
-        return not judge(self.trial(segment, self.point, free)).differs
+        differs = judge(self.trial(segment, self.point, free)).differs
+        self._misses = self._misses + 1 if differs else 0
+        return not differs
 
     def trial(
         self,

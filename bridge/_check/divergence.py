@@ -30,7 +30,9 @@ def first_difference(cuts: Cuts, error: float) -> Difference:
         )
 
     theirs = min(_stretches(ends[0], cuts.sources), key=distance)
-    return Difference(theirs, ours, pair, cuts.point, error, True, cuts.run, state.get(ends[1][0]))
+    return Difference(
+        theirs, ours, pair, cuts.twins, cuts.point, error, True, cuts.run, state.get(ends[1][0])
+    )
 
 
 def _unpaired(cuts: Cuts, side: int) -> list[Node]:

@@ -63,6 +63,7 @@ class Difference:
 
     Attributes:
         pair: The graphs that they are from.
+        twins: The source's node for each of the target's at a cut.
         point: Inputs and weights on which the models' outputs differ, if any were found.
         error: How far apart the outputs are there.
         is_ordinary: Whether they differ on ordinary values, and not only on some.
@@ -73,6 +74,7 @@ class Difference:
     source: Stretch
     target: Stretch
     pair: Pair
+    twins: Mapping[Node, Node]
     point: Point | None
     error: float
     is_ordinary: bool

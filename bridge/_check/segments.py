@@ -18,7 +18,6 @@ from bridge._check.pair import Cut, epsilon_of
 from bridge._check.settings import unlike_settings
 from bridge._check.weights import Point
 from bridge._check.witness import Failure, find_witness
-from bridge._graph.evaluate import has_fills
 from bridge._graph.nodes import Kind, Node, work_of
 from bridge._graph.repeats import fingerprint
 
@@ -122,8 +121,7 @@ class Segments:
 
     def _widened(self, segment: Segment, lenient: bool) -> _Test:
         """The first test that passes as the segment is widened step by step, else the last."""
-        # No draw is like a masked value, so those are computed from the mask to begin with.
-        opened = {node for node in segment.free if has_fills(self.cuts.run.value(node))}
+        opened = widening.masked(self.cuts, segment)
         for _ in range(_WIDENINGS):
             wide = self.cuts.segment(segment.cut, opened)
             if not (constrained := widening.constrained(wide)):
@@ -166,6 +164,7 @@ class Segments:
             Stretch(tuple(segment.source), tuple(segment.free)),
             Stretch(tuple(segment.target), tuple(segment.border)),
             self.pair,
+            self.cuts.twins,
             point,
             error,
             is_ordinary=False,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from bridge._check.cuts import Cuts, Segment
-from bridge._graph.nodes import Kind, Node, only_moves, scalar_of
+from bridge._graph import kernels
+from bridge._graph.nodes import Kind, Node, ancestors, only_moves, scalar_of
 
 # A residual stream leads back through every layer, so widening along it must stop somewhere.
 _MOST_OPENED = 200
@@ -34,6 +35,20 @@ def _can_be_anything(node: Node, free: Collection[Node]) -> bool:
         node = max(activations, key=lambda each: each.number)
         if node in free:
             return False
+
+
+def masked(cuts: Cuts, segment: Segment) -> set[Node]:
+    """The cuts between a mask's fill and the segment. No draw is like a masked value."""
+
+    def follows_a_fill(node: Node) -> bool:
+        behind = ancestors([node], lambda each: each.op in kernels.PRODUCTS)
+        return any(each.params.get("role") == "fill" for each in behind)
+
+    opened: set[Node] = set()
+    while more := list(filter(follows_a_fill, segment.free)):
+        opened.update(more)
+        segment = cuts.segment(segment.cut, opened)
+    return opened
 
 
 def _opened_fully(cuts: Cuts, segment: Segment) -> set[Node]:

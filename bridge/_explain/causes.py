@@ -7,7 +7,7 @@ the one that applies earliest wins.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from bridge._check.findings import Cause, Difference
 from bridge._core.errors import listing
@@ -52,9 +52,20 @@ def explain(difference: Difference, statistics: Collection[Node]) -> Explanation
         )
     if found.source is None and found.target is None:
         return found._replace(source=theirs.first, target=ours.first)
+    in_target = {twin: node for node, twin in difference.twins.items()}
     return found._replace(
-        source=found.source or theirs.last_shared, target=found.target or ours.last_shared
+        source=found.source
+        or _left_out(found.target, ours, difference.twins)
+        or theirs.last_shared,
+        target=found.target or _left_out(found.source, theirs, in_target) or ours.last_shared,
     )
+
+
+def _left_out(node: Node | None, side: Reading, twins: Mapping[Node, Node]) -> Node | None:
+    """Where the other model has the value that only this one goes on to use in `node`."""
+    behind = ancestors([node] if node else [], side.start.__contains__)
+    shared = [each for each in behind if each in side.start and each.kind is Kind.ACTIVATION]
+    return twins.get(shared[-1]) if shared else None
 
 
 def _otherwise(theirs: Reading, ours: Reading, statistics: Collection[Node]) -> Explanation:

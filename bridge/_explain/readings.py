@@ -198,7 +198,7 @@ class Reading:
     @property
     def first(self) -> Node | None:
         """Where the stretch starts to compute with the data."""
-        computing = [node for node in self.steps if node in self._flow]
+        computing = [node for node in self.steps if node in self._flow and node.is_float]
         moving = [node for node in self.nodes if node in self._flow and node.inputs]
         return next(iter(computing or moving or self.start[-1:] or self.nodes[-1:]), None)
 

@@ -46,10 +46,6 @@ def is_fill(value: Array) -> Array:
     return np.asarray(np.abs(value) > FILL**0.5)
 
 
-def has_fills(value: Array) -> bool:
-    return bool(is_fill(value).any())
-
-
 def _no_leaves(node: Node) -> Array:
     raise LookupError(f"{node} has no value")
 
