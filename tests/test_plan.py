@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import bridge
 from bridge._plan import steps
-from bridge._plan.infer import Origin, Sources
+from bridge._plan.addresses import Addresses
+from bridge._plan.infer import steps_for
 
 X = normal(0, 2, 4, WIDTH)
 FIXTURE = pathlib.Path(__file__).parent / "fixtures" / "plan_v1.json"
@@ -104,7 +105,7 @@ def test_version_1_still_opens(encode, tmp_path):
         ('"stop": 4', '"stop": 3', "'kernel'.*shape"),
         ('"path": "b"', '"path": "c"', "'bias'.*c is not among"),
         ('"value": 1.0', '"value": "1"', "'bias'.*finite number"),
-        ('"version": 1', '"version": 2', "version 2.*Upgrade"),
+        ('"version": 1', '"version": 3', "version 3.*Upgrade"),
         ('"bias"', '"kernel"', "twice"),
         ("{", "", "not valid JSON"),
     ],
@@ -116,31 +117,44 @@ def test_a_wrong_plan_names_its_entry(old, new, message, tmp_path):
         bridge.Plan.load(tmp_path / "plan.json")
 
 
-@given(st.integers(0, 2**30))
-def test_inferred_steps_reproduce_any_rearrangement(seed):
+def rearranged(arrays, seed):
     rng = np.random.default_rng(seed)
-    whole = np.arange(2 * 48).reshape(2, 4, 12)
-    mixed = whole
+    mixed = np.stack(arrays, 0)
     for _ in range(rng.integers(1, 6)):
-        axis = rng.integers(mixed.ndim)
-        halves = np.array_split(mixed, 2, axis)
+        axis = int(rng.integers(mixed.ndim))
+        size, lead = mixed.shape[axis], (slice(None),) * axis
+        low, high = mixed[(*lead, slice(size // 2))], mixed[(*lead, slice(size // 2, None))]
         mixed = [
             mixed.transpose(rng.permutation(mixed.ndim)),
-            np.flip(mixed, axis),
+            np.flip(mixed, [axis]),
             mixed.reshape(rng.permutation(mixed.shape)),
-            np.concatenate(halves[::-1], axis),
-            halves[0],
-            mixed.take(rng.permutation(mixed.shape[axis]), axis),
+            np.concatenate([high, low], axis),
+            high,
+            mixed[(*lead, rng.permutation(size))],
             np.stack([mixed, mixed], axis),
-        ][rng.integers(7)]
-    found = Sources(mixed.shape)
-    for i in range(2):
-        where = mixed.ravel() // 48 == i
-        found.put(
-            where, i, Origin([{"op": "source", "path": str(i)}], (4, 12)), mixed.ravel()[where] % 48
-        )
-    recipe = json.loads(json.dumps(found.steps()))
+            np.broadcast_to(mixed, (2, *mixed.shape)),
+        ][rng.integers(8)]
+    return mixed
+
+
+@given(st.integers(0, 2**30))
+def test_inferred_steps_reproduce_any_rearrangement(seed):
+    arrays = dict(zip("ab", np.arange(2 * 4 * 24).reshape(2, 4, 24), strict=True))
+    addresses = rearranged([Addresses.of_array(name, (4, 24)) for name in arrays], seed)
+    recipe = json.loads(json.dumps(steps_for(addresses)))
     steps.check(recipe)
-    np.testing.assert_array_equal(
-        steps.run(recipe, lambda name: whole[int(name)], np), mixed, strict=True
-    )
+    expected = rearranged(list(arrays.values()), seed)
+    np.testing.assert_array_equal(steps.run(recipe, arrays.get, np), expected, strict=True)
+
+
+@given(st.integers(0, 2**30))
+def test_addresses_invert_any_rearrangement(seed):
+    arrays = dict(zip("ab", 1 + np.arange(2 * 4 * 24).reshape(2, 4, 24), strict=True))
+    places = rearranged([Addresses.of_array(name, (4, 24)) for name in arrays], seed)
+    mixed = rearranged(list(arrays.values()), seed)
+    landed = list(Addresses.of_array("mixed", mixed.shape).sent_to(places))
+    for name, array in arrays.items():
+        back = Addresses.overlaid([Addresses((4, 24), []), *(a for o, a in landed if o.name == name)])
+        kept = np.isin(array, mixed)
+        assert back.is_whole() == kept.all()
+        np.testing.assert_array_equal(steps.run(steps_for(back), lambda _: mixed, np), array * kept)

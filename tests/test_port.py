@@ -167,8 +167,13 @@ def test_arithmetic_on_weights():
     ports(source, of(transposed, 7, **shapes), X)
     with refuses("loses information"):
         ports(source, plain, X).plan.inverse()
+    with pytest.warns(bridge.BridgeWarning, match="no counterpart for b"):
+        ports(plain, source, X)
+    squashed = of(lambda w, x: jnp.tanh(x @ jnp.tanh(w["p"])) @ w["q"], p=(4, 4), q=(4, 4))
     with refuses("cannot be recovered"):
-        bridge.port(plain, source, X)
+        bridge.port(plain, squashed, X)
+    with refuses("with tanh, which a plan cannot express"):
+        bridge.port(squashed, plain, X)
 
 
 def test_several_inputs_structured_outputs_and_custom_derivatives():

@@ -17,7 +17,7 @@ from bridge._check.judge import Trial, judge
 from bridge._check.pair import Cut, Pair, cuts_at_outputs
 from bridge._check.weights import Point
 from bridge._graph import indexmap, outputs
-from bridge._graph.evaluate import FILL, Array, is_fill
+from bridge._graph.evaluate import FILL, Array, is_fill, is_picked_matrices
 from bridge._graph.indexmap import IndexMap
 from bridge._graph.nodes import Kind, Node, ancestors
 
@@ -91,6 +91,8 @@ class Cuts:
         if not (node.is_float and Kind.DATA in node.kind and node.inputs and node.size):
             return False
         if node.op in ("cast", "apply") or node in self.pair.given or node in self.pair.random:
+            return False
+        if is_picked_matrices(node):
             return False
         is_rearranged = len(node.moved) == 1 and node.inputs[0].size <= node.size
         return not is_rearranged or node.op == "gather"

@@ -12,20 +12,22 @@ from jax.experimental import checkify
 from bridge._check.findings import Excluded, Findings, Setting
 from bridge._check.noise import Arrays, Simulation
 from bridge._check.subject import Subject
-from bridge._check.weights import Point
-from bridge._core.leaves import dtype_of, is_key, place, placement_of, to_host
+from bridge._check.weights import Point, Weights
+from bridge._core.leaves import byte_size, dtype_of, is_key, place, placement_of, to_host
 from bridge._graph.domains import Sort
 from bridge._graph.evaluate import Array, stored
 from bridge._graph.function import Inputs, concrete
 from bridge._graph.nodes import ancestors
 from bridge._graph.normal import rounding_of
 from bridge._graph.outputs import as_numbers, error_between
+from bridge._plan.factored import densely
 
 # What a few layers lose in float32, and in rounding steps of a narrower type. Beyond that, the
 # rounding is measured.
 _FLOAT32_TOLERANCE, _NARROW_STEPS = 5e-5, 8
 # A difference of so many tolerances, or of this size, is not rounding.
 _PLAIN, _PLAIN_ANYWAY = 20, 0.2
+_LARGEST_PROBED = 2**28  # In bytes.
 
 
 class Measurement(NamedTuple):
@@ -41,7 +43,7 @@ class Shown(NamedTuple):
     """A difference as the models themselves show it. Without `arrays`, on their own weights."""
 
     inputs: tuple[Inputs, Inputs]
-    arrays: tuple[dict[str, Array], dict[str, Array]] | None
+    arrays: tuple[Mapping[str, Array], Mapping[str, Array]] | None
     error: float | None
 
 
@@ -51,6 +53,7 @@ class Native:
     Attributes:
         tolerance: The error that rounding gives in any model of these float types.
         is_random: Whether they draw random numbers, which no two frameworks do alike.
+        is_large: Whether weights that are not their own are too many to write out and run.
     """
 
     def __init__(self, subject: Subject, findings: Findings) -> None:
@@ -61,6 +64,7 @@ class Native:
         self.tolerance = max(_FLOAT32_TOLERANCE, _NARROW_STEPS * rounding)
         self._measured = self.tolerance  # For these weights, once rounding has been simulated.
         self.is_random = any(node.op == "draw" for node in nodes)
+        self.is_large = sum(map(byte_size, subject.arrays[0].values())) > _LARGEST_PROBED
         self._compiled = [self._compile(side) for side in (0, 1)]
 
     def _compile(self, side: int) -> Callable[..., list[Any]]:
@@ -121,12 +125,15 @@ class Native:
                 if min(_PLAIN * self.tolerance, _PLAIN_ANYWAY) < error < np.inf:
                     return Shown(inputs, None, error)
         inputs = examples.with_values(point.inputs)
-        by_path = self._arrays(0, point), self._arrays(1, point)
+        by_path = self._arrays(0, point.weights), self._arrays(1, point.weights)
         arrays = None if own is not None and point.weights.is_own else by_path
-        if not at_example:  # Such a shape may be far too large to run here.
+        if not at_example or self.is_large:  # It may be far too large to run here.
             return Shown(inputs, arrays, None)
-        placed = self._placed(0, by_path[0]), self._placed(1, by_path[1])
-        return Shown(inputs, arrays, self._error(placed, inputs))
+        return Shown(inputs, arrays, self._error(self.placed(point.weights), inputs))
+
+    def placed(self, weights: Weights) -> Arrays:
+        """As the models take them."""
+        return self._placed(0, self._arrays(0, weights)), self._placed(1, self._arrays(1, weights))
 
     def _placed(self, side: int, arrays: Mapping[str, Array]) -> list[Any]:
         model = self._subject.functions[side].model
@@ -146,15 +153,30 @@ class Native:
             return np.inf
         return max(error_between(ours, theirs) for theirs, ours in values)
 
-    def _arrays(self, side: int, point: Point) -> dict[str, Array]:
-        read = point.weights.target if side else point.weights.source
+    def _arrays(self, side: int, weights: Weights) -> Mapping[str, Array]:
         model = self._subject.functions[side].model
+        arrays = zip(model.paths(), model._arrays, strict=True)
+        dtypes = {path: dtype_of(array) for path, array in arrays if not is_key(array)}
+        found = _OnDemand(dtypes, weights.target if side else weights.source)
+        return found if self.is_large else dict(found)
+
+
+class _OnDemand(Mapping[str, Array]):
+    """Arrays by path, each written out when it is read."""
+
+    def __init__(self, dtypes: Mapping[str, Any], read: Callable[[str], Array]) -> None:
+        self._dtypes, self._read = dtypes, read
+
+    def __getitem__(self, path: str) -> Array:
+        dtype = self._dtypes[path]
         with np.errstate(over="ignore"):
-            return {
-                path: np.asarray(read(path), dtype_of(array), order="C")
-                for path, array in zip(model.paths(), model._arrays, strict=True)
-                if not is_key(array)
-            }
+            return np.asarray(densely(self._read(path)), dtype, order="C")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._dtypes)
+
+    def __len__(self) -> int:
+        return len(self._dtypes)
 
 
 def _beside(data: list[Any], arrays: Sequence[Any]) -> list[Any]:

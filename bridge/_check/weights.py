@@ -10,12 +10,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge._check.subject import Subject
-from bridge._core.leaves import is_key, to_host
+from bridge._core.leaves import is_abstract, is_inexact, is_key, to_host
 from bridge._graph import kernels
 from bridge._graph.axes import depth_of
 from bridge._graph.evaluate import Array, stored, wide_dtype
 from bridge._graph.function import concrete
-from bridge._graph.nodes import Kind, Node, ancestors, consumers_in, descendants, only_moves
+from bridge._graph.lowrank import LARGE, LowRank, random_array, run_recipe
+from bridge._graph.nodes import (
+    Kind,
+    Node,
+    ancestors,
+    consumers_in,
+    descendants,
+    only_moves,
+    stays_factored,
+)
 from bridge._graph.statistics import statistics_of
 from bridge._plan import steps as recipes
 
@@ -26,6 +35,7 @@ class Spread(NamedTuple):
     mean: float
     deviation: float
     is_positive: bool = False
+    is_factored: bool = False
 
 
 class Weights:
@@ -66,7 +76,10 @@ class Weights:
         return self._made[1][path]
 
     def _own(self, side: int, path: str) -> Any:
-        array = concrete(self._subject.arrays[side][path])
+        array = self._subject.arrays[side][path]
+        if is_abstract(array) and is_inexact(array) and array.size >= LARGE:
+            return LowRank(array.shape, [])
+        array = concrete(array)
         return array if is_key(array) else stored(to_host(array))
 
     def _planned(self, path: str) -> Array:
@@ -81,7 +94,7 @@ class Weights:
         def widened(name: str) -> Array:
             return self.source(name).astype(wide_dtype(self.source(name).dtype))
 
-        made = recipes.run(steps, self.source if recipes.only_moves(steps) else widened, np, False)
+        made = run_recipe(steps, self.source if recipes.only_moves(steps) else widened)
         leaf = self._subject.graphs[1].weights[path]
         return (
             made
@@ -92,7 +105,7 @@ class Weights:
     def _required(self, path: str, value: Array) -> Array:
         """The plan holds only where the weights that it drops have one value."""
         for steps, required in self._subject.plan._requirements if self._subject.plan else ():
-            if recipes.sources_of(steps) == [path]:
+            if recipes.sources_of(steps) == [path] and recipes.only_moves(steps):
                 places = np.arange(value.size).reshape(value.shape)
                 value = np.array(value, np.result_type(value, np.float64))
                 value.flat[np.ravel(recipes.run(steps, {path: places}.__getitem__, np))] = required
@@ -106,9 +119,7 @@ class Weights:
         def make(path: str) -> Array:
             if path not in arrays:
                 return self.source(path)
-            return np.asarray(
-                np.abs(arrays[path]) if self.spreads[path].is_positive else arrays[path]
-            )
+            return np.abs(arrays[path]) if self.spreads[path].is_positive else arrays[path]
 
         return Weights(self._subject, self.spreads, make, (self, frozenset(arrays)))
 
@@ -137,18 +148,12 @@ def probe_weights(subject: Subject, near_own: bool = False) -> Weights:
     def make(path: str) -> Array:
         rng = np.random.default_rng(zlib.crc32(path.encode()))
         leaf, spread = subject.graphs[0].weights[path], own.spreads[path]
-        noise = np.asarray(rng.random(leaf.shape, np.float32))
-        noise -= 0.5
-        if near_own:
+        if near_own and not is_abstract(subject.arrays[0][path]):
+            noise = random_array(rng, leaf.shape, 0, 12**-0.5, False)
             return np.asarray(own.source(path) * (1 + noise / 4) + np.abs(noise) / 64)
-        noise *= spread.deviation * 12**0.5
-        if spread.mean:
-            noise += spread.mean
-        return (
-            noise + 1j * noise[(slice(None, None, -1),) * noise.ndim]
-            if leaf.dtype.kind == "c"
-            else noise
-        )
+        is_factored = spread.is_factored and not spread.is_positive
+        value = random_array(rng, leaf.shape, spread.mean, spread.deviation, is_factored)
+        return value + 1j * np.flip(value) if leaf.dtype.kind == "c" else value
 
     return Weights(subject, own.spreads, make) if own.spreads else own
 
@@ -160,7 +165,7 @@ def _spreads(subject: Subject) -> dict[str, Spread]:
     consumers = consumers_in(ancestors(graph.roots))
     carried = {path for steps in subject.plan._steps.values() for path in recipes.sources_of(steps)}
     return {
-        path: _spread(leaf, consumers)
+        path: _spread(leaf, consumers)._replace(is_factored=stays_factored(leaf, consumers))
         for path, leaf in graph.weights.items()
         if leaf.is_float and path in carried
     }

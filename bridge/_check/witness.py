@@ -12,6 +12,7 @@ from bridge._check.draws import Draw, inputs_of, literals_in, weights_of
 from bridge._check.judge import Verdict, judge, judge_models
 from bridge._check.weights import Point
 from bridge._graph.domains import Sort
+from bridge._graph.lowrank import LowRank
 from bridge._graph.nodes import Kind, Node, ancestors
 from bridge._graph.outputs import typical_size
 
@@ -97,11 +98,12 @@ def _points(
     for point, factor in (*aims[:3], *ladder[:4], *aims[3:], *ladder[4:]):
         for each in rescaled(point, factor):
             yield each, True
+    small = [path for path in paths if not isinstance(cuts.point.weights.source(path), LowRank)]
     # One-sided values, for a branch on a sum or on all of them.
     for factor in (1.0, -1.0, 30.0, -30.0, 1e4, -1e4):
         point = failures[0].draw.point
         positive = {i: np.abs(x) if i in reals else x for i, x in point.inputs.items()}
-        offsets = {path: factor * np.abs(point.weights.source(path)) for path in paths}
+        offsets = {path: factor * np.abs(point.weights.source(path)) for path in small}
         yield Point(positive, point.weights.replaced(offsets)), True
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -86,17 +87,18 @@ class Witness:
 
     Attributes:
         args: The source's arguments; likewise `kwargs`.
-        arrays: Its weights by path, for `set_arrays`; `None` if they are its own.
+        arrays: Its weights by path, for `set_arrays`; `None` if they are its own. A large model's are
+            made as they are read.
         target_args: The same input as the target takes it; likewise `target_kwargs`.
         target_arrays: The target's weights that go with `arrays`.
     """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    arrays: dict[str, np.ndarray] | None
+    arrays: Mapping[str, np.ndarray] | None
     target_args: tuple[Any, ...]
     target_kwargs: dict[str, Any]
-    target_arrays: dict[str, np.ndarray] | None
+    target_arrays: Mapping[str, np.ndarray] | None
 
     def __repr__(self) -> str:
         inputs = listing(map(describe, jax.tree.leaves((self.args, self.kwargs))))

@@ -10,6 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from bridge._graph import lowrank
+from bridge._plan.factored import Factored, densely
+
 Params = Mapping[str, Any]
 
 # Narrow weights are widened in pieces of this many elements, which stay in the processor's cache.
@@ -70,14 +73,16 @@ def dot(p: Params, a: Any, b: Any) -> Any:
     a_batch, a_free, a_sum = dot_axes(p, 0, a.ndim)
     b_batch, b_free, b_sum = dot_axes(p, 1, b.ndim)
     shape = [*(a.shape[i] for i in a_batch + a_free), *(b.shape[i] for i in b_free)]
-    return _matmul(grouped(a, a_batch, a_free, a_sum), grouped(b, b_batch, b_sum, b_free)).reshape(
-        shape
-    )
+    left, right = grouped(a, a_batch, a_free, a_sum), grouped(b, b_batch, b_sum, b_free)
+    if p.get("of_weights") and math.prod(shape) >= max(lowrank.LARGE, 4 * (a.size + b.size)):
+        return lowrank.outer(densely(left), densely(right)).reshape(shape)
+    return _matmul(left, right).reshape(shape)
 
 
 def _matmul(a: Any, b: Any) -> Any:
     """If one is narrower and large, it is widened a few lines at a time, as it lies in memory."""
-    if a.dtype == b.dtype or max(a.size, b.size) <= _PIECE:
+    is_factored = isinstance(a, Factored) or isinstance(b, Factored)
+    if is_factored or a.dtype == b.dtype or max(a.size, b.size) <= _PIECE:
         return a @ b
     if a.itemsize < b.itemsize:
         return _matmul(b.mT, a.mT).mT
@@ -124,20 +129,52 @@ def convolve(p: Params, x: Any, kernel: Any) -> Any:
     x_spec, kernel_spec, out_spec = p["dimension_numbers"]
     groups, rank = p["feature_group_count"], x.ndim - 2
     spatial = [(*pad, step - 1) for pad, step in zip(p["padding"], p["lhs_dilation"], strict=True)]
-    x = padded(x.transpose(x_spec[1], x_spec[0], *x_spec[2:]), 0, [(0, 0, 0)] * 2 + spatial)
+    x = padded(
+        densely(x).transpose(x_spec[1], x_spec[0], *x_spec[2:]), 0, [(0, 0, 0)] * 2 + spatial
+    )
     kernel = kernel.transpose(kernel_spec)
     reach = [(k - 1) * d + 1 for k, d in zip(kernel.shape[2:], p["rhs_dilation"], strict=True)]
     steps = (*p["window_strides"], *p["rhs_dilation"])
     windows = _windows(x, reach, steps)
     patches = grouped(windows, [0, *range(2 + rank, 2 + 2 * rank)], range(1, 2 + rank))
-    out = kernel.reshape(groups, len(kernel) // groups, -1) @ patches.reshape(
+    filters = kernel.shape[0]
+    out = kernel.reshape(groups, filters // groups, -1) @ patches.reshape(
         groups, -1, patches.shape[1]
     )
-    out = out.reshape(len(kernel), *windows.shape[1 : 2 + rank])
+    out = out.reshape(filters, *windows.shape[1 : 2 + rank])
     return out.swapaxes(0, 1).transpose(np.argsort(out_spec))
 
 
+def looked_up_axis(p: Params, shape: Sequence[int]) -> int | None:
+    """The axis along which a gather picks whole members of its operand, if that is all it does."""
+    numbers = p["dimension_numbers"]
+    if len(numbers.start_index_map) != 1 or numbers.operand_batching_dims:
+        return None
+    (axis,) = numbers.start_index_map
+    is_whole = tuple(p["slice_sizes"]) == (*shape[:axis], 1, *shape[axis + 1 :])
+    return axis if is_whole else None
+
+
+def _look_up(p: Params, x: Factored, indices: Any, axis: int) -> Any:
+    numbers, positions = p["dimension_numbers"], indices.shape[:-1]
+    rows = x.taken(axis, np.clip(indices.ravel().astype(np.int64), 0, x.shape[axis] - 1))
+    rows = rows.transpose(axis, *(i for i in range(x.ndim) if i != axis))
+    kept = [n for i, n in enumerate(p["slice_sizes"]) if i not in numbers.collapsed_slice_dims]
+    rank = len(positions) + len(kept)
+    places = [*(i for i in range(rank) if i not in numbers.offset_dims), *numbers.offset_dims]
+    return rows.reshape(*positions, *kept).transpose(np.argsort(places))
+
+
 def gather(p: Params, x: Any, indices: Any) -> Any:
+    if isinstance(x, Factored):
+        axis = looked_up_axis(p, x.shape)
+        if axis is not None and indices.min() >= 0 and indices.max() < x.shape[axis]:
+            return _look_up(p, x, indices, axis)
+        if axis is not None and p["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
+            outside = (indices < 0) | (indices >= x.shape[axis])
+            where = np.expand_dims(outside[..., 0], p["dimension_numbers"].offset_dims)
+            return np.where(where, p["fill_value"], _look_up(p, x, indices, axis).dense())
+        return gather(p, x.dense(), indices) if axis is None else _look_up(p, x, indices, axis)
     numbers, sizes, positions = p["dimension_numbers"], p["slice_sizes"], indices.shape[:-1]
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = [axis for axis in range(x.ndim) if axis not in dropped]

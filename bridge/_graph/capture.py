@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 
 from bridge._core import jaxprs
 from bridge._core.errors import BridgeValueError
-from bridge._core.leaves import is_key, to_host
+from bridge._core.leaves import is_key, spec_of, to_host
 from bridge._graph.evaluate import Run
 from bridge._graph.function import Function
 from bridge._graph.nodes import Graph, Kind, Loop, Node, Origin, ancestors, is_inexact
@@ -52,6 +52,15 @@ def capture(
         builder.has_checks,
     )
     return normalised(graph)
+
+
+def capture_arrays(function: Callable[[dict[str, Any]], Any], like: Mapping[str, Any]) -> Node:
+    """The one array that a function computes from weights that are shaped as `like`."""
+    traced = jax.make_jaxpr(lambda *arrays: function(dict(zip(like, arrays, strict=True))))
+    body = jaxprs.body_of(traced(*map(spec_of, like.values())))
+    leaves = [_leaf("weight", {"path": path}, spec_of(array)) for path, array in like.items()]
+    (result,) = _Builder(MAX_OPERATIONS).inline(body, leaves)
+    return result
 
 
 def _leaf(op: str, params: Mapping[str, Any], like: Any) -> Node:

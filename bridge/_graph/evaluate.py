@@ -14,7 +14,8 @@ from bridge._graph import kernels
 from bridge._graph.axes import is_out_of_range
 from bridge._graph.fallback import working_dtype
 from bridge._graph.indexmap import IndexMap
-from bridge._graph.nodes import Loop, Node
+from bridge._graph.nodes import Kind, Loop, Node, unmoved
+from bridge._plan.factored import Factored, densely
 
 Array = np.ndarray
 # For a node: another node that has its values, and where they are there.
@@ -28,6 +29,8 @@ FILL = 1e60
 TINY = 1e-100
 # A loop that has not ended by then is taken to be outside its domain.
 _MAX_STEPS = 300
+# No example's rows of a table have this many elements.
+_PICKED = 2**24
 
 
 def wide_dtype(dtype: Any) -> Any:
@@ -44,6 +47,11 @@ def stored(value: Any) -> Any:
 def is_fill(value: Array) -> Array:
     """Where a value is a mask's fill, however it was scaled since."""
     return np.asarray(np.abs(value) > FILL**0.5)
+
+
+def is_picked_matrices(node: Node) -> bool:
+    """Whether it is a copy of large weights for each token, as of the experts that it goes to."""
+    return node.size >= _PICKED and unmoved(node).kind is Kind.WEIGHTS
 
 
 def _no_leaves(node: Node) -> Array:
@@ -103,9 +111,11 @@ class Run:
         if not node.size and isinstance(node.dtype, np.dtype):
             return np.zeros(node.shape, wide_dtype(node.dtype))
         if op == "while":
-            return self._loop(params["loop"], args)
+            return self._loop(params["loop"], densely(args))
         if op == "gelu_gate" and self._lenient:
             params = kernels.EXACT_GELU
+        elif op == "dot_general" and node.kind is Kind.WEIGHTS and node.dtype.kind != "c":
+            params = {**params, "of_weights": node.is_float}
         elif op == "gather" and is_out_of_range(params, *args):
             self.out_of_range.append(node)
         if op in kernels.LAYOUT or op == "cast":  # Weights stay in float32 until they are used.
@@ -116,6 +126,10 @@ class Run:
         if op == "exp" and np.isinf(result).any():
             # Unknown, and not infinite: dividing by it would give a zero that looks exact.
             result = np.where(np.isinf(result) & np.isfinite(args[0]), np.nan, result)
+        if isinstance(result, Factored):
+            if node.kind is Kind.WEIGHTS or is_picked_matrices(node):
+                return result
+            result = result.dense()
         if self._disturb is not None and node.is_float and op not in kernels.LAYOUT:
             return self._disturb(node, result, args)
         return result

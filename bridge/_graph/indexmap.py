@@ -35,7 +35,7 @@ class IndexMap:
 
     def apply(self, array: np.ndarray) -> np.ndarray:
         moved = array.reshape(self.grid).transpose(self.axes)
-        return (moved if self.order is None else moved.ravel()[self.order]).reshape(self.shape)
+        return (moved if self.order is None else moved.reshape(-1)[self.order]).reshape(self.shape)
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -20,6 +20,8 @@ from bridge._core.leaves import is_key
 from bridge._graph import axes, fallback
 from bridge._graph.axes import Params
 from bridge._graph.fallback import working_dtype
+from bridge._graph.lowrank import written_out_if_small
+from bridge._plan.factored import Factored, densely
 
 # The smallest fill in common use is 1e4, which bfloat16 rounds down.
 SMALLEST_FILL = 9.9e3
@@ -145,6 +147,11 @@ LAYOUT: dict[str, int | None] = {
 # Operations whose results NumPy makes without copying.
 VIEWS = frozenset({"transpose", "squeeze", "broadcast_in_dim", "slice", "rev", "cast", "iota"})
 PRODUCTS = ("dot_general", "conv_general_dilated")
+# Operations that take a factored array as it is.
+FACTORED = frozenset(
+    {*LAYOUT, *PRODUCTS, "cast", "add", "sub", "mul", "div", "neg", "square", "integer_pow"}
+    | {"reduce_sum"}
+) - {"pad", "dynamic_update_slice", "tile", "pick"}
 
 
 def keeps_own_types(op: str, eqn: Any) -> bool:
@@ -158,6 +165,8 @@ def run(op: str, params: Params, eqn: Any, args: Sequence[Any], dtype: Any, bits
     """The result in `dtype`; a list of results if that is `None`. Floats are `bits` wide."""
     if op == "result":
         return args[0][params["index"]]
+    if op not in FACTORED or params.get("batch_group_count", 1) != 1:
+        args = densely(args)
     if op == "iota":  # Made in its type at once, so that it stays a view of one line.
         params = {**params, "dtype": dtype}
     kernel = _ELEMENTWISE_KERNELS.get(op)
@@ -172,7 +181,13 @@ def run(op: str, params: Params, eqn: Any, args: Sequence[Any], dtype: Any, bits
     if op not in LAYOUT and op != "cast":
         args = _widened(op, args, dtype, bits)
     with np.errstate(all="ignore"):
-        return np.asarray(kernel(*args), dtype)
+        result = written_out_if_small(kernel(*args))
+        return result if isinstance(result, Factored) else np.asarray(result, dtype)
+
+
+def moved(op: str, params: Params, args: Sequence[Any]) -> Any:
+    """The result of a layout operation, in whatever form its operands have."""
+    return _KERNELS[op](params, *args)
 
 
 def _widened(op: str, args: Sequence[Any], dtype: Any, bits: int) -> Sequence[Any]:
@@ -181,7 +196,10 @@ def _widened(op: str, args: Sequence[Any], dtype: Any, bits: int) -> Sequence[An
     # Integers are summed in the result's type. Large float weights are widened piece by piece.
     large = max(args, key=lambda x: x.size) if op == "dot_general" and dtype.kind == "f" else None
     spared = large is not None and large.dtype.kind == "f" and args[0] is not args[1]
-    return [x if spared and x is large else x.astype(dtype, copy=False) for x in args]
+    return [
+        x if (spared and x is large) or isinstance(x, Factored) else x.astype(dtype, copy=False)
+        for x in args
+    ]
 
 
 def _on_keys(kernel: Callable[..., Any], args: Sequence[Any]) -> Any:

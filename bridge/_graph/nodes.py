@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bridge._core import jaxprs
-from bridge._graph import kernels
+from bridge._graph import kernels, lowrank
 from bridge._graph.axes import depth_of
 
 # Shared by all graphs, so that any two nodes can be put in an order in which they can run.
@@ -241,3 +241,15 @@ def first_uses(graph: Graph) -> dict[Node, int]:
             if each.op == "weight":
                 found.setdefault(each, node.number)
     return found
+
+
+def stays_factored(leaf: Node, consumers: Mapping[Node, list[Node]]) -> bool:
+    """Whether all that is computed from a matrix alone, at its size, is sums and products of it."""
+
+    def is_as_large(node: Node) -> bool:
+        return node.kind is Kind.WEIGHTS and node.size >= lowrank.LARGE
+
+    if leaf.size < lowrank.LARGE or leaf.dtype.kind == "c":
+        return False
+    uses = [use for use in descendants(leaf, consumers, is_as_large) if use.kind is Kind.WEIGHTS]
+    return all(use.op in kernels.FACTORED or use.op in kernels.LAYOUT for use in uses)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection
 
 from bridge._core.model import Model
 from bridge._graph.capture import capture
@@ -22,7 +22,7 @@ _AVERAGING = ("add", "sub", "mul", "div", "max", "reduce_sum", "cast", "select_n
 
 
 def uncross(
-    steps: dict[str, Steps], functions: tuple[Function, Function], hints: Mapping[str, str]
+    steps: dict[str, Steps], functions: tuple[Function, Function], hints: Collection[str]
 ) -> None:
     source, target = functions[0].model, functions[1].model
     origin, by_shape = {}, defaultdict(list)

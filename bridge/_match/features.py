@@ -2,91 +2,50 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial import KDTree
 
-from bridge._graph.axes import grouped
-from bridge._match.machine import move
-from bridge._match.sites import Site, as_features, input_of
-from bridge._match.trace import Node
-
-
-class Segment(NamedTuple):
-    """Rows of a site's matrix, as `[window, features]`, and where their inputs are."""
-
-    rows: np.ndarray
-    features: slice | None  # `None` for the patches of a convolution that tiles its input.
-    is_whole: bool
+# A concatenation has at most this many parts that come from one input of the other model.
+_MOST_RUNS = 8
+_SAMPLED = 32
 
 
-def segments_of(site: Site) -> list[Segment]:
-    """All rows, then each block of rows if the input is a concatenation."""
-    use, rows = site.uses[0], np.arange(site.rows).reshape(site.window, site.width)
-    segments = [Segment(rows, slice(None), True)]
-    if site.groups > 1:
-        return segments
-    if site.window > 1 and _patch_shape(use):
-        segments.append(Segment(rows.reshape(1, -1), None, True))
+class Overlap(NamedTuple):
+    """Features of ours that are features of theirs, and the largest difference."""
 
-    def origins(node: Node, depth: int) -> np.ndarray:
-        if depth and node.op in (
-            "reshape",
-            "transpose",
-            "squeeze",
-            "broadcast_in_dim",
-            "concatenate",
-        ):
-            return move(node, lambda each: origins(each, depth - 1))
-        return np.broadcast_to(np.int32(next(counter)), node.shape)
-
-    counter = itertools.count()
-    labels = origins(input_of(use), 4)
-    if next(counter) > 1:
-        edges = [0, *(np.flatnonzero(np.diff(as_features(use, labels)[0])) + 1), site.width]
-        if 2 < len(edges) < 10:
-            segments += [
-                Segment(rows[:, a:b], slice(a, b), False) for a, b in itertools.pairwise(edges)
-            ]
-    return segments
+    ours: np.ndarray
+    theirs: np.ndarray
+    error: float
 
 
-def _patch_shape(use: Node) -> list[int] | None:
-    params = use.params
-    window = tuple(use.inputs[1].shape[i] for i in params["dimension_numbers"][1][2:])
-    sizes = [use.inputs[0].shape[i] for i in params["dimension_numbers"][0][2:]]
-    plain = not np.any(params["padding"]) and {
-        *params["lhs_dilation"],
-        *params["rhs_dilation"],
-    } == {1}
-    if not plain or window != tuple(params["window_strides"]) or np.any(np.mod(sizes, window)):
-        return None
-    return [part for n, k in zip(sizes, window, strict=True) for part in (n // k, k)]
+class Profile:
+    """Four numbers for each feature, which ignore zeros, repeats and the order of positions."""
 
+    def __init__(self, values: np.ndarray) -> None:
+        if values.dtype.kind == "c":
+            values = values.real + 0.7 * values.imag
+        values = values.astype(np.float64, copy=False)
+        sizes = np.abs(values)
+        with np.errstate(all="ignore"):
+            total = sizes.sum(0) + 1e-300
+            means = [np.einsum("pf,pf->f", sizes, each) / total for each in (sizes, values)]
+        self.numbers = np.stack([*means, values.max(0, initial=0), values.min(0, initial=0)], 1)
+        self.is_finite = bool(np.isfinite(self.numbers).all())
+        self.scale = float(np.abs(self.numbers).max(initial=0))
+        self.live = self.numbers.any(1)
 
-def profile(site: Site, uses: list[Node], segment: Segment) -> np.ndarray:
-    """Four numbers for each feature, which ignore zeros (padding) and the order of positions."""
-    parts = []
-    for use in uses:
-        value = site.machine.value(input_of(use))
-        values = as_features(
-            use, value.real + 0.7 * value.imag if value.dtype.kind == "c" else value
-        )
-        if segment.features is None:
-            split = values.reshape(-1, *(_patch_shape(use) or ()), site.width)
-            within = [*range(2, split.ndim, 2), split.ndim - 1]
-            parts.append(grouped(split, [0, *range(1, split.ndim - 1, 2)], within))
-        else:
-            parts.append(values[:, segment.features])
-    values = np.concatenate(parts).astype(np.float32, copy=False)
-    above, below = np.maximum(values, 0), np.maximum(-values, 0)
-    sums = np.stack([above.sum(0, np.float64), below.sum(0, np.float64)], 1)
-    peaks = np.stack([above.max(0, initial=0), below.max(0, initial=0)], 1)
-    # Scaled to 1, since a constant factor may stand before the product or after it.
-    with np.errstate(all="ignore"):
-        return np.concatenate([part / (part.max() or 1) for part in (sums, peaks)], 1)
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @functools.cached_property
+    def tree(self) -> KDTree:
+        return KDTree(self.numbers)
 
 
 def regroupings(size: int, depth: int = 3) -> Iterator[np.ndarray]:
@@ -101,23 +60,57 @@ def regroupings(size: int, depth: int = 3) -> Iterator[np.ndarray]:
                 yield line.reshape(first, second, -1).transpose(axes).ravel()
 
 
-def align(
-    ours: np.ndarray, theirs: np.ndarray, tolerance: float, reorder: bool
-) -> tuple[np.ndarray, float] | None:
-    """For each of our features its place among theirs, and the largest difference."""
-    if ours.shape != theirs.shape:
-        return None
-    if (error := float(np.abs(ours - theirs).max())) <= tolerance:
-        return np.arange(len(ours)), error
-    if not reorder or not np.abs(np.sort(ours, 0) - np.sort(theirs, 0)).max() <= tolerance:
+def overlaps(ours: Profile, theirs: Profile, tolerance: float) -> list[Overlap]:
+    """All of ours in some order if possible, else the runs of features that both have."""
+    if not (ours.is_finite and theirs.is_finite and ours.scale and theirs.scale):
+        return []
+    if len(ours) == len(theirs):
+        # Scaled to 1, since a constant factor may stand before the product or after it.
+        whole = _aligned(ours.numbers / ours.scale, theirs.numbers / theirs.scale, tolerance)
+        if whole is not None:
+            return [whole]
+    return _runs(ours, theirs, tolerance)
+
+
+def _aligned(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> Overlap | None:
+    same = np.arange(len(ours))
+
+    def tried(order: np.ndarray) -> Overlap | None:
+        if np.abs(ours[:_SAMPLED] - theirs[order[:_SAMPLED]]).max() > tolerance:
+            return None
+        error = float(np.abs(ours - theirs[order]).max())
+        return Overlap(same, order, error) if error <= tolerance else None
+
+    if found := tried(same):
+        return found
+    if np.abs(np.sort(ours, 0) - np.sort(theirs, 0)).max() > tolerance:
         return None
     # Features that are equal, as dead ones are, cannot be paired by value: prefer a regular order.
-    for order in regroupings(len(ours)):
-        if (error := float(np.abs(ours - theirs[order]).max())) <= tolerance:
-            return order, error
-    mix = np.array([1, -0.7, 0.3, -0.2])
-    if np.diff(np.sort(ours @ mix)).min() > tolerance:
-        order = np.argsort(theirs @ mix)[np.argsort(np.argsort(ours @ mix))]
-        if (error := float(np.abs(ours - theirs[order]).max())) <= tolerance:
-            return order, error
-    return None
+    return next(filter(None, map(tried, regroupings(len(ours)))), None)
+
+
+def _runs(ours: Profile, theirs: Profile, tolerance: float) -> list[Overlap]:
+    scale = min(ours.scale, theirs.scale)
+    narrow, wide = sorted((ours, theirs), key=len)
+    sample = narrow.numbers[narrow.live][:: max(1, narrow.live.sum() // _SAMPLED)]
+    if np.isinf(wide.tree.query(sample, 1, 0, np.inf, tolerance * scale)[0]).all():
+        return []
+    live = np.flatnonzero(ours.live)
+    gaps, nearest = theirs.tree.query(ours.numbers[live], 1, 0, np.inf, tolerance * scale)
+    live, nearest, gaps = (each[np.isfinite(gaps)] for each in (live, nearest, gaps))
+    found, is_open = [], np.ones(len(ours), bool)
+    for shift, _ in Counter((nearest - live).tolist()).most_common(_MOST_RUNS):
+        line = np.arange(max(0, -shift), min(len(ours), len(theirs) - shift))
+        errors = np.abs(ours.numbers[line] - theirs.numbers[line + shift]).max(1) / scale
+        fits = (errors <= tolerance) & is_open[line]
+        for run in np.split(
+            np.flatnonzero(fits), np.flatnonzero(np.diff(np.flatnonzero(fits)) > 1) + 1
+        ):
+            if ours.live[line[run]].sum() >= min(2, len(narrow)):
+                found.append(Overlap(line[run], line[run] + shift, float(errors[run].max())))
+                is_open[line[run]] = False
+    # The rest one by one, if each is far nearer to one feature than chance would put it.
+    single = is_open[live] & (gaps <= tolerance * scale / len(theirs))
+    if single.any() and len(np.unique(nearest[single])) == single.sum():
+        found.append(Overlap(live[single], nearest[single], float(gaps[single].max()) / scale))
+    return found

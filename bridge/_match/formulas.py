@@ -1,123 +1,178 @@
-"""Matrices that are computed from weights before use, such as normalised or low-rank ones."""
+"""Matrices that are computed from weights before use, such as normalised or low-rank ones.
+
+Where the other model holds a plain matrix, such a one is taken as an array of its own. A source's
+is then computed by the plan, and a target's is solved for its ingredients.
+"""
 
 from __future__ import annotations
 
-import itertools
-import string
-from collections.abc import Iterator
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from bridge._core.errors import BridgeValueError
 from bridge._graph import kernels
-from bridge._graph.axes import dot_axes
-from bridge._graph.outputs import error_between
-from bridge._match.candidates import Whole, layouts, squeezed
-from bridge._match.machine import Machine, move
-from bridge._match.side import Side
-from bridge._match.sites import extents_of
-from bridge._match.trace import Kind, Node, ancestors
-from bridge._plan.infer import Origin, Sources
+from bridge._graph.indexmap import squeezed
+from bridge._graph.nodes import Graph, Kind, Node, ancestors
+from bridge._match.layers import is_product
+from bridge._match.plain import rewritten
+from bridge._match.recipes import recipe_of
+from bridge._match.views import Affine, Views
+from bridge._plan.addresses import Addresses, Origin
+from bridge._plan.infer import steps_for
 from bridge._plan.steps import Steps
 
-_POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
-_MAX_TRIES = 2000
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """Stands for an array's path."""
+
+    node: Node
+
+    @property
+    def paths(self) -> list[str]:
+        return [each.params["path"] for each in ancestors([self.node]) if each.op == "weight"]
+
+    def __str__(self) -> str:
+        return " with ".join(self.paths)
 
 
-class Unsupported(BridgeValueError):
-    pass
+def _main_views(node: Node, views: Views) -> Iterator[Node]:
+    """The arrays of which each element goes into one of the node's."""
+    if node in views:
+        if views.chain(node)[-1].size >= node.size:
+            yield node
+    elif node.op in kernels.ELEMENTWISE or (node.moved and node.inputs[0].size == node.size):
+        for each in dict.fromkeys(node.inputs):
+            if each.kind is Kind.WEIGHTS and each.size == node.size:
+                yield from _main_views(each, views)
 
 
-def _ingredients(formula: Node) -> list[Node]:
-    nodes = ancestors([formula], lambda node: node.kind is not Kind.DERIVED)
-    views = [extents_of(node)[0] for node in nodes if node.kind is Kind.VIEW]
-    return list(dict.fromkeys(views))
-
-
-def solve(target: Side, source: Side, ours: Node, theirs: list[Node]) -> list[Whole]:
-    """Fill the weights behind the target's matrix from those behind the source's."""
-    machine = target.machine
-    formula, wanted = machine.formulas[ours], machine.region(ours)
-    offered = [
-        view
-        for leaf in theirs
-        if leaf in source.machine.formulas
-        for view in _ingredients(source.machine.formulas[leaf])
+def find(graph: Graph) -> list[Node]:
+    """Unlike a learned input after a layer, each is a matrix of weights that was adjusted."""
+    nodes = ancestors(graph.outputs.values())
+    views = Views(nodes)
+    matrices = [
+        each
+        for use in nodes
+        if use.kind is Kind.ACTIVATION and (is_product(use) or use.op == "gather")
+        for each in use.inputs
+        if each.kind is Kind.WEIGHTS
     ]
+    below = ancestors(matrices, lambda node: node in views or not node.moved)
+    computed = (n for n in below if n.kind is Kind.WEIGHTS and n not in views and not n.moved)
+    return [n for n in computed if len(squeezed(n.shape)) > 1 and any(_main_views(n, views))]
 
-    def options(view: Node) -> Iterator[Whole]:
-        for other in offered:
-            shapes = squeezed(view), squeezed(other)
-            every = [*layouts(*shapes), *layouts((), shapes[1])] if view.size == other.size else []
-            yield from (
-                Whole((target, source), view, other, axes, None, 1.0, 0.0)
-                for axes in dict.fromkeys(every)
-            )
 
-    for parts in itertools.islice(
-        itertools.product(*map(options, _ingredients(formula))), _MAX_TRIES
-    ):
-        for copy in (copy for part in parts for copy in part.copies()):
-            machine.store[copy.target] = source.machine.store[copy.source]
-        if error_between(machine.compute(formula), wanted) < 1e-4:
-            return list(parts)
-    raise Unsupported(
-        f"the target computes a matrix from {machine.names[ours]}, but the source does not compute "
-        "its own in the same way, so those weights cannot be recovered"
+def as_arrays(graph: Graph) -> Graph:
+    formulas = set(find(graph))
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if node not in formulas:
+            return None
+        params = {"path": Formula(node)}
+        return Node("weight", (), params, node.shape, node.dtype, node.origin, Kind.WEIGHTS)
+
+    return rewritten(graph, rule)
+
+
+class Recipe:
+    """Stands for an array that steps compute."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
+
+
+def steps_of(name: Hashable) -> Steps:
+    """Those that give the array of an origin."""
+    if isinstance(name, Formula):
+        return recipe_of(name.node)
+    return list(name.steps) if isinstance(name, Recipe) else [{"op": "source", "path": name}]
+
+
+class Solution(NamedTuple):
+    """What goes into a formula's ingredients.
+
+    Attributes:
+        landed: By path.
+        zeroed: The paths of those that are set to zero; `free` has those that then have no effect.
+    """
+
+    landed: list[tuple[Origin, Addresses]]
+    zeroed: list[str]
+    free: list[str]
+
+
+def solve(formula: Formula, matrix: Addresses, is_zero: Callable[[str], bool]) -> Solution | None:
+    """Ingredients with which a sum, or a normalised matrix with a gain, comes out as `matrix`."""
+    views, found = Views(ancestors([formula.node])), Solution([], [], [])
+    main = next(_main_views(formula.node, views))
+
+    def store(view: Node, value: Addresses) -> None:
+        scale, offset = views.affine[view]
+        value = value.broadcast_to(view.shape).scaled(1 / scale, -offset / scale)
+        found.landed.extend(value.sent_to(views.addresses(view)))
+
+    terms, factors = (dict(_operands(formula.node, op, views)) for op in ("add", "mul"))
+    if terms.pop(main, None) and terms:
+        for term in terms:
+            parts = _multiplied(term, views)
+            if not parts:
+                return None
+            # As when training starts: the factor that is zero in the target, else the last.
+            paths = {part: Formula(part).paths for part in parts}
+            zero = next((x for x in parts if all(map(is_zero, paths[x]))), parts[-1])
+            store(zero, Addresses.of_number(0.0, zero.shape))
+            found.zeroed.extend(paths.pop(zero))
+            found.free.extend(path for each in paths.values() for path in each)
+    else:
+        base = views.chain(main)[-1]
+        gains = [x for x in factors if x in views and views.chain(x)[-1] is not base]
+        if factors.pop(main, None) != 1 or len(gains) != 1 or factors.pop(gains[0]) != 1:
+            return None
+        if views.affine[main] != Affine() or not factors:
+            return None
+        ((_, stored),) = Addresses.of_array("", main.shape).sent_to(views.positions(main, base))
+        given = {base: steps_for(stored, lambda _: steps_for(matrix, steps_of))}
+        if not all(_depends_only_on(base, factor) for factor in factors):
+            return None
+        inverses = [_inverse(factor, power, given) for factor, power in factors.items()]
+        gain = functools.reduce(lambda a, b: [{"op": "multiply", "inputs": [a, b]}], inverses)
+        shape = np.broadcast_shapes(*(factor.shape for factor in factors))
+        if np.broadcast_shapes(shape, gains[0].shape) != gains[0].shape:
+            return None
+        store(gains[0], Addresses.of_array(Recipe(gain), shape))
+    store(main, matrix)
+    return found
+
+
+def _operands(node: Node, op: str, views: Views, power: int = 1) -> Iterator[tuple[Node, int]]:
+    """The terms of a sum, or the factors of a product with 1 or -1 for their powers."""
+    is_split = node.op == op or (op, node.op) == ("mul", "div")
+    if node in views or node.kind is Kind.CONSTANT or not is_split:
+        yield node, power
+    else:
+        yield from _operands(node.inputs[0], op, views, power)
+        yield from _operands(node.inputs[1], op, views, -power if node.op == "div" else power)
+
+
+def _multiplied(node: Node, views: Views) -> list[Node]:
+    """The views of which any, if it is zero, makes the node zero."""
+    if node in views:
+        return [node]
+    is_product = node.op in ("mul", "dot_general")
+    operands = (
+        node.inputs if is_product else node.inputs[: node.op == "div" or len(node.moved) == 1]
     )
+    return [view for each in operands for view in _multiplied(each, views)]
 
 
-def as_steps(machine: Machine, node: Node) -> Steps:
-    """The source's arithmetic as steps of a plan, to fold it into a plain matrix."""
-    node = machine.formulas.get(node, node)
-    if node.op == "weight":
-        return [{"op": "source", "path": machine.names[node]}]
-    if (number := node.number_value()) is not None:
-        return [{"op": "full", "shape": list(node.shape), "value": number}]
-    op, params = node.op, node.params
-    if op in kernels.LAYOUT and len(node.moved) == 1:
-        inner, found = node.inputs[0], Sources(node.shape)
-        index = move(node, lambda _: np.arange(inner.size, dtype=np.int32).reshape(inner.shape))
-        found.put(slice(None), None, Origin(as_steps(machine, inner), inner.shape), index.ravel())
-        return found.steps()
-    inputs = (
-        [as_steps(machine, each) for each in node.inputs] if node.kind is not Kind.CONSTANT else []
-    )
-    if not inputs:
-        op = "a constant array"
-    elif op in _POWERS or op == "integer_pow":
-        return [*inputs[0], {"op": "power", "value": float(_POWERS.get(op) or params["y"])}]
-    elif op in ("add", "sub", "mul", "div"):
-        inputs[1] += [{"op": "scale" if op == "sub" else "power", "value": -1.0}] * (
-            op in ("sub", "div")
-        )
-        return [{"op": "add" if op in ("add", "sub") else "multiply", "inputs": inputs}]
-    elif op in ("exp", "neg"):
-        return [*inputs[0], {"op": op} if op == "exp" else {"op": "scale", "value": -1.0}]
-    elif op == "max" and (numbers := [x.number_value() for x in node.inputs]).count(None) == 1:
-        return [
-            *inputs[numbers.index(None)],
-            {"op": "at_least", "value": numbers[1 - numbers.index(None)]},
-        ]
-    elif op == "reduce_sum":
-        return [*inputs[0], {"op": "total", "axes": [int(axis) for axis in params["axes"]]}]
-    elif op == "concatenate":
-        return [{"op": op, "axis": int(params["dimension"]), "inputs": inputs}]
-    elif op == "dot_general":
-        return [{"op": "einsum", "subscripts": _subscripts(node), "inputs": inputs}]
-    raise Unsupported(
-        f"the source computes a matrix with {op}, which a plan cannot express; compute it the "
-        "same way in the target"
-    )
+def _depends_only_on(base: Node, node: Node) -> bool:
+    return all(x.op != "weight" or x is base for x in ancestors([node], lambda x: x is base))
 
 
-def _subscripts(node: Node) -> str:
-    a, b = (dot_axes(node.params, side, len(node.inputs[side].shape)) for side in (0, 1))
-    letters = iter(string.ascii_lowercase)
-    left = [next(letters) for _ in node.inputs[0].shape]
-    shared = dict(zip(b[0] + b[2], a[0] + a[2], strict=True))
-    right = [
-        left[shared[i]] if i in shared else next(letters) for i in range(len(node.inputs[1].shape))
-    ]
-    result = [*(left[i] for i in a[0] + a[1]), *(right[i] for i in b[1])]
-    return f"{''.join(left)},{''.join(right)}->{''.join(result)}"
+def _inverse(factor: Node, power: int, given: dict[Node, Steps]) -> Steps:
+    steps = recipe_of(factor, given)
+    return steps if power < 0 else [*steps, {"op": "power", "value": -1.0}]

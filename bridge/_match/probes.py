@@ -2,61 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from bridge._core.leaves import to_host
-from bridge._match.machine import write
+from bridge._core.leaves import is_abstract, to_host
+from bridge._graph.evaluate import stored
+from bridge._graph.lowrank import LARGE, random_array
+from bridge._graph.nodes import Node, stays_factored
 from bridge._match.side import Side
-from bridge._match.sites import Vector
+from bridge._match.slots import Site, Slot
+from bridge._match.units import Unit, Vector
 
-_CHUNK = 2**22
 
-
-def fill_with_probes(side: Side, arrays: Sequence[Any], gentle: bool) -> None:
-    """Seeded weights that keep activations near 1. `gentle` stays close to the real ones."""
-    machine, rng = side.machine, np.random.default_rng(0)
+def _spreads(side: Side) -> dict[Slot, tuple[float, float]]:
+    """The mean and the deviation that keep activations near 1, for the slots with a known role."""
+    units = [piece for piece in side.pieces if isinstance(piece, Unit)]
+    branches = {site for unit in units if unit.is_branch for site in unit.terms}
     # In a deep stack, full-size branches and biases make all positions alike, and then
     # attention no longer depends on its queries and keys.
-    damping = min(1.0, (3 / max(1, sum(site.is_summed for site in side.sites))) ** 0.5)
-    shift = 0.2 * damping
+    damping = min(1.0, (3 / max(1, len(branches))) ** 0.5)
+    found: dict[Slot, tuple[float, float]] = {
+        site: (0, site.rows**-0.5 * (damping if site in branches else 1))
+        for site in side.slots
+        if isinstance(site, Site)
+    }
+    for vector in (piece for piece in side.pieces if isinstance(piece, Vector)):
+        is_table = len(vector.shape) > 1
+        if vector.role in ("added", "subtracted"):
+            found[vector.slot] = 0, 0.6 if is_table else 0.2 * damping
+        elif vector.role == "under a root" or (vector.role == "multiplied" and not is_table):
+            found[vector.slot] = 1, 0.25
+    return found
 
-    def draw(
-        addresses: np.ndarray, affine: tuple[float, float], mean: float, spread: float
-    ) -> None:
-        step = max(1, _CHUNK * len(addresses) // addresses.size)
-        for start in range(0, len(addresses), step):
-            part = addresses[start : start + step]
-            part = part if part.min() >= 0 else part[part >= 0]
-            noise = (rng.random(part.shape, np.float32) - 0.5) * (spread * 12**0.5)
-            write(machine.store, part, (noise + (mean - affine[1])) / affine[0])
 
-    for leaf, array in zip(side.graph.leaves, arrays, strict=True):
-        if leaf in machine.start:
-            region = machine.region(leaf)
-            region[...] = to_host(array)
-            if leaf.size > 2**18 and not gentle and not machine.formulas:
-                continue  # A matrix or table, which is drawn afresh below.
-            spread = (
-                (0.2 if gentle else 0.5) * float(np.abs(region.flat[:4096]).mean() or 0.2)
-                if leaf.size
-                else 0
-            )
-            region += (rng.random(leaf.shape, np.float32) * spread).astype(np.float32)
-    for unit in () if gentle else side.units:
-        if not isinstance(unit, Vector):
-            for bias in unit.biases:
-                draw(bias.addresses, bias.affine, 0, shift)
-        elif unit.role in ("added", "subtracted"):
-            addresses = machine.addresses(unit.extents[0]).squeeze()
-            draw(addresses.ravel(), unit.affine, 0, shift if addresses.ndim < 2 else 0.6)
-        elif unit.role in ("multiplied", "under a root"):
-            draw(machine.addresses(unit.extents[0]).ravel(), unit.affine, 1, 0.25)
-    for site in () if gentle else side.sites:
-        if not any(leaf in machine.formulas for leaf in machine.leaves_at(site.matrix()[[0, -1]])):
-            spread = site.rows**-0.5 * (damping if site.is_summed else 1)
-            draw(machine.addresses(site.view), site.view.affine, 0, spread)
-    for leaf, formula in machine.formulas.items():
-        machine.region(leaf)[...] = machine.compute(formula)
+def probes(
+    side: Side, more: Sequence[Node], arrays: Mapping[str, Any], gentle: bool
+) -> dict[Hashable, Any]:
+    """Seeded arrays by path, for the side's leaves and some `more`.
+
+    With `gentle`, all stay close to the model's own `arrays`.
+    """
+    rng, spreads = np.random.default_rng(0), {}
+    for slot, (mean, deviation) in _spreads(side).items():
+        scale, offset = slot.used
+        for path in slot.paths:
+            spreads.setdefault(path, ((mean - offset) / scale, deviation / abs(scale)))
+
+    def probe(leaf: Node, path: str) -> Any:
+        own = arrays.get(path)
+        is_known = own is not None and not is_abstract(own)
+        if not leaf.is_float:
+            return to_host(own) if is_known else rng.integers(0, 8, leaf.shape).astype(leaf.dtype)
+        if is_known and leaf.size < LARGE and (gentle or path not in spreads):
+            value = stored(to_host(own))
+            size = float(np.abs(np.nan_to_num(value, posinf=0, neginf=0)).mean()) or 0.2
+            return value + rng.random(leaf.shape) * (0.2 if gentle else 0.5) * size
+        usual = (0, max(leaf.shape) ** -0.5) if len(leaf.shape) > 1 else (0.6, 0.15)
+        is_factored = stays_factored(leaf, side.views.consumers)
+        value = random_array(rng, leaf.shape, *spreads.get(path, usual), is_factored)
+        return value + 1j * np.flip(value) if leaf.dtype.kind == "c" else value
+
+    leaves = dict.fromkeys([*(node for node in side.nodes if node.op == "weight"), *more])
+    return {leaf.params["path"]: probe(leaf, leaf.params["path"]) for leaf in leaves}

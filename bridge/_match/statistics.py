@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from bridge._core.leaves import shape_of, to_host
+from bridge._core.leaves import is_abstract, shape_of, to_host
 from bridge._core.model import Model
 from bridge._graph.statistics import SETTLED, aligned, statistics_of
 from bridge._plan import steps as recipes
@@ -82,10 +82,8 @@ def complete(recipes_by_path: dict[str, Steps], source: Model, target: Model) ->
             recipes_by_path[name] = _corrected(
                 "rebias", recipes_by_path[name], counter, shapes, ours.momentum
             )
-    if any(
-        s.counter and name not in carried and to_host(source[s.counter].value).min() < 1000
-        for name, s in theirs.items()
-    ):
+    counts = (source[s.counter].value for n, s in theirs.items() if s.counter and n not in carried)
+    if any(is_abstract(count) or to_host(count).min() < 1000 for count in counts):
         notes.append(
             "The source corrects its running statistics for the few updates that they have had, "
             "and the target does not. They are equal now, and drift apart a little in further "

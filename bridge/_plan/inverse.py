@@ -1,111 +1,98 @@
-"""Inverting a plan, by following each element to where it went."""
+"""Inverting a plan, by sending each element back to where it came from."""
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from bridge._core.errors import BridgeValueError, listing
 from bridge._plan import steps as recipes
-from bridge._plan.infer import Origin, Sources
-from bridge._plan.plan import Plan, Requirement
+from bridge._plan.addresses import Addresses
+from bridge._plan.entries import Entries, Requirement
+from bridge._plan.factored import Shape
+from bridge._plan.infer import FOLLOWED, addresses_of, steps_for
 from bridge._plan.steps import Steps
 
-# For each element of a result: the number of its (source, scale, offset), and its index there.
-_Term = tuple[str | None, float, float]
 
-
-def _follow(steps: Steps, plan: Plan, terms: list[_Term]) -> tuple[Any, Any]:
-    code: Any = None
-    index: Any = None
-    for step in steps:
-        op = step["op"]
-        if op in ("source", "full"):
-            shape = plan._sources[step["path"]].shape if op == "source" else step["shape"]
-            terms.append((step.get("path"), 1.0, step.get("value", 0.0)))
-            code = np.broadcast_to(np.int32(len(terms) - 1), shape)
-            index = np.arange(
-                math.prod(shape), dtype=np.min_scalar_type(-math.prod(shape) - 1)
-            ).reshape(shape)
-        elif op in ("scale", "shift"):
-            factor, offset = (step["value"], 0) if op == "scale" else (1, step["value"])
-            for i in np.flatnonzero(np.bincount(code.ravel())):
-                terms[i] = terms[i][0], terms[i][1] * factor, terms[i][2] * factor + offset
-        else:
-            arguments = {
-                name: value for name, value in step.items() if name not in ("op", "inputs")
-            }
-            followed = [_follow(inner, plan, terms) for inner in step.get("inputs", ())]
-            both = map(list, zip(*followed, strict=True)) if followed else (code, index)
-            code, index = (recipes.FUNCTIONS[op](np, x, **arguments) for x in both)
-    return code, index
-
-
-def _pieces(steps: Steps, plan: Plan) -> Any:
-    terms: list[_Term] = []
-    code, index = map(np.ravel, _follow(steps, plan, terms))
-    for number, term in enumerate(terms):
-        if len(where := np.flatnonzero(code == number)):
-            yield *term, where, index[where]
-
-
-def invert(plan: Plan) -> Plan:
-    readers = defaultdict(list)
-    for name, steps in plan._steps.items():
-        if lossy := [
-            s["op"]
-            for s in recipes.walk(steps)
-            if s["op"] not in {*recipes.MOVES, "scale", "shift"}
-        ]:
+def invert(plan: Entries) -> Entries:
+    shapes = {name: slot.shape for name, slot in plan.sources.items()}
+    inverse = Entries(dict(plan.targets), {}, {}, [])
+    landed: dict[object, list[Addresses]] = defaultdict(list)
+    for name, steps in plan.steps.items():
+        if lossy := [step["op"] for step in recipes.walk(steps) if step["op"] not in FOLLOWED]:
             raise BridgeValueError(
                 f"The plan cannot be inverted: {name!r} is made from "
                 f"{listing(recipes.sources_of(steps))} by {lossy[0]}, which loses information. "
                 "Port in the other direction instead."
             )
-        for source in recipes.sources_of(steps):
-            readers[source].append(name)
-    inverse = Plan(dict(plan._targets), {}, {}, [])
-    for source, slot in plan._sources.items():
-        found = Sources(slot.shape)
-        for steps, value in plan._requirements:
-            for origin, _, _, _, index in _pieces(steps, plan):
-                if origin == source:
-                    found.put(index, None, Origin(None, offset=value), 0)
-        for name in readers[source]:
-            for origin, scale, offset, where, index in _pieces(plan._steps[name], plan):
-                if origin == source and scale:
-                    recipe = [{"op": "source", "path": name}]
-                    found.put(
-                        index,
-                        name,
-                        Origin(recipe, plan._targets[name].shape, 1 / scale, -offset / scale),
-                        where,
-                    )
-        if found.code.all():
-            inverse._targets[source], inverse._steps[source] = slot, found.steps()
-        elif slot.collection == "params" or found.code.any():
-            raise BridgeValueError(
-                f"The plan cannot be inverted: it does not carry all of {source!r}."
+        shape = plan.targets[name].shape
+        for origin, places in addresses_of(steps, shapes).layers().items():
+            if origin.name is None:
+                if plan.targets[name].collection == "params":
+                    inverse.requirements.extend(_made_up(name, steps, places, origin.offset))
+            elif origin.scale:
+                undone = Addresses.of_array(name, shape).scaled(
+                    1 / origin.scale, -origin.offset / origin.scale
+                )
+                landed[origin.name] += (each for _, each in undone.sent_to(places))
+    literals = {}
+    for steps, value in plan.requirements:
+        if steps[0]["op"] == "add":
+            (source, *_), (negated, *_) = steps[0]["inputs"]
+            literals[source["path"]] = [{**negated, "values": [-x for x in negated["values"]]}]
+            continue
+        places = addresses_of(steps, shapes)
+        for origin, each in Addresses.of_number(value, places.shape).sent_to(places):
+            landed[origin.name].append(each)
+    for name, slot in plan.sources.items():
+        found = Addresses.overlaid([Addresses(slot.shape, []), *landed[name]])
+        if name in literals or found.is_whole():
+            inverse.targets[name], inverse.steps[name] = (
+                slot,
+                literals.get(name) or steps_for(found),
             )
-    for name, steps in plan._steps.items():
-        if plan._targets[name].collection == "params" and any(
-            s["op"] == "full" for s in recipes.walk(steps)
-        ):
-            for origin, _, offset, where, _ in _pieces(steps, plan):
-                if origin is None:
-                    inverse._requirements.append(
-                        requirement(name, plan._targets[name].shape, where, offset)
-                    )
+        elif slot.collection == "params" or found.parts:
+            raise BridgeValueError(
+                f"The plan cannot be inverted: it does not carry all of {name!r}. Port in the "
+                "other direction instead."
+            )
     return inverse
 
 
-def requirement(name: str, shape: tuple[int, ...], index: np.ndarray, value: float) -> Requirement:
-    steps: Steps = [{"op": "source", "path": name}]
-    if len(index) < math.prod(shape):
-        part = Sources(index.shape)
-        part.put(slice(None), name, Origin(steps, shape), np.sort(index))
-        steps = part.steps()
-    return Requirement(steps, float(value))
+def _made_up(name: str, steps: Steps, places: Addresses, value: float) -> Iterator[Requirement]:
+    """What a plan fills with numbers of its own must hold them on the way back."""
+    if steps[0]["op"] == "constant" and len(steps) == 1:
+        yield equal_to(name, np.reshape(steps[0]["values"], steps[0]["shape"]))
+    elif np.isnan(value):
+        raise BridgeValueError(
+            f"The plan cannot be inverted: {name!r} is partly a constant. Port in the other "
+            "direction instead."
+        )
+    else:
+        everything = Addresses.of_array(name, places.shape)
+        for part in places.parts:
+            box = [np.flatnonzero(places.presence(part, axis)) for axis in range(places.ndim)]
+            is_box = Addresses(places.shape, [part])[tuple(box)].is_whole()
+            if is_box:
+                yield Requirement(steps_for(everything[tuple(box)]), float(value))
+            else:
+                index = np.flatnonzero(Addresses(places.shape, [part]).dense() >= 0)
+                yield Requirement(steps_for(everything.reshape(-1)[index]), float(value))
+
+
+def literal(value: np.ndarray) -> Steps:
+    """The recipe of an array that the plan itself holds."""
+    shape: Shape = value.shape
+    if (value == value.flat[0]).all():
+        return [{"op": "full", "shape": list(shape), "value": float(value.flat[0])}]
+    return [{"op": "constant", "shape": list(shape), "values": [float(x) for x in value.flat]}]
+
+
+def equal_to(name: str, value: np.ndarray) -> Requirement:
+    """That one of the source's arrays holds exactly these numbers."""
+    source: Steps = [{"op": "source", "path": name}]
+    if (value == value.flat[0]).all():
+        return Requirement(source, float(value.flat[0]))
+    return Requirement([{"op": "add", "inputs": [source, literal(-value)]}], 0.0)

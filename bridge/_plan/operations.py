@@ -10,6 +10,10 @@ def full(np: Any, shape: Any, value: Any) -> Any:
     return np.full(shape, value, "float32" if isinstance(value, float) else "int32")
 
 
+def constant(np: Any, shape: Any, values: Any) -> Any:
+    return np.reshape(np.asarray(values, "float32"), shape)
+
+
 def concatenate(np: Any, inputs: Any, axis: Any) -> Any:
     return np.concatenate(inputs, axis)
 

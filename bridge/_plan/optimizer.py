@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,8 +14,11 @@ from bridge._core.leaves import is_array
 from bridge._core.path import write
 from bridge._core.tree import path_key
 from bridge._plan import steps as recipes
-from bridge._plan.plan import Plan
+from bridge._plan.entries import Entries
 from bridge._plan.steps import Steps
+
+# From an entry's name, its steps and a reader of sources to its value.
+Runner = Callable[[str, Steps, Callable[[str], Any]], Any]
 
 # The power of the gradient that each of Optax's fields accumulates.
 _DEGREES = {
@@ -38,8 +41,8 @@ def _for_moment(steps: Steps, degree: int | None, name: str, field: str) -> Step
             result += inputs[0]  # Weights that are summed have one gradient, which is their sum's.
         elif op == "scale":
             result.append({"op": op, "value": step["value"] ** -(degree or 1)})
-        elif op == "full":
-            result.append({**step, "value": 0.0})
+        elif op in ("full", "constant"):
+            result.append({"op": "full", "shape": step["shape"], "value": 0.0})
         elif op != "shift":
             result.append({**step, "inputs": inputs} if inputs else step)
     return result
@@ -49,8 +52,8 @@ def _is_masked(value: Any) -> bool:
     return type(value).__name__ == "MaskedNode"
 
 
-def port_state(plan: Plan, opt_state: Any) -> Any:
-    parameters = {name for name, slot in plan._sources.items() if slot.collection == "params"}
+def port_state(plan: Entries, run: Runner, opt_state: Any) -> Any:
+    parameters = {name for name, slot in plan.sources.items() if slot.collection == "params"}
 
     def mirrors_weights(node: Any) -> bool:
         leaves = jax.tree.leaves(node, is_leaf=_is_masked)
@@ -69,20 +72,18 @@ def port_state(plan: Plan, opt_state: Any) -> Any:
         field, arrays = write(map(path_key, keys)), get_arrays(node)
         degree = _DEGREES.get(str(path_key(keys[-1]))) if keys else None
         masks = [leaf for leaf in jax.tree.leaves(node, is_leaf=_is_masked) if _is_masked(leaf)]
-        if unknown := set(arrays) - set(plan._sources):
+        if unknown := set(arrays) - set(plan.sources):
             raise BridgeValueError(
                 f"The optimizer's {field} has {listing(sorted(unknown))}, which the plan lacks."
             )
         result = {}
-        for name, steps in plan._steps.items():
-            if plan._targets[name].collection != "params":
+        for name, steps in plan.steps.items():
+            if plan.targets[name].collection != "params":
                 continue
             needed = recipes.sources_of(steps)
             missing = [source for source in needed if source not in arrays]
             if not missing:
-                value = plan._run(
-                    repr(name), _for_moment(steps, degree, name, field), arrays.__getitem__
-                )
+                value = run(repr(name), _for_moment(steps, degree, name, field), arrays.__getitem__)
                 like = arrays[needed[0]] if needed else next(iter(arrays.values()), value)
                 result[name] = jnp.asarray(value.astype(like.dtype))
             elif missing != needed:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,26 +17,16 @@ from bridge._core.files import FilePath, explaining, parse_json, write_text
 from bridge._core.leaves import describe, dtype_of, is_key, is_traced, shape_of, to_host
 from bridge._core.table import text_table
 from bridge._plan import steps as recipes
+from bridge._plan.entries import Entries, Requirement, Slot
+from bridge._plan.inverse import invert
+from bridge._plan.optimizer import port_state
+from bridge._plan.script import as_script
 from bridge._plan.steps import Steps
 
-VERSION = 1
+# Version 2 adds the step `constant`. A plan without one is written as version 1.
+VERSION = 2
 _FORMAT = "bridge-plan"
 _MAX_BYTES = 256 * 2**20
-
-
-class Slot(NamedTuple):
-    """One array of the source or the target."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    collection: str
-
-
-class Requirement(NamedTuple):
-    """Source weights that the target has no place for. They must all equal `value`."""
-
-    steps: Steps
-    value: float
 
 
 class Plan:
@@ -51,6 +41,10 @@ class Plan:
     ) -> None:
         self._sources, self._targets = sources, targets
         self._steps, self._requirements = steps, requirements
+
+    @property
+    def _entries(self) -> Entries:
+        return Entries(self._sources, self._targets, self._steps, self._requirements)
 
     def apply(self, arrays: Any) -> dict[str, Any]:
         """The target's arrays by path, from the source's by path or from a source model.
@@ -144,21 +138,15 @@ class Plan:
         Moments follow their weights. A constant offset does not apply to them, and a scale
         applies as it does to gradients.
         """
-        from bridge._plan.optimizer import port_state
-
-        return port_state(self, opt_state)
+        return port_state(self._entries, self._run, opt_state)
 
     def inverse(self) -> Plan:
         """The plan from the target back to the source. An error where information was lost."""
-        from bridge._plan.inverse import invert
-
-        return invert(self)
+        return Plan(*invert(self._entries))
 
     def to_python(self) -> str:
         """A standalone NumPy script whose `convert(arrays)` does what `apply` does."""
-        from bridge._plan.script import as_script
-
-        return as_script(self)
+        return as_script(self._entries)
 
     def _text(self) -> str:
         def block(items: list[str], brackets: str, depth: int) -> str:
@@ -187,9 +175,11 @@ class Plan:
             f'{{"value": {value!r}, "steps": {recipe(steps, 2)}}}'
             for steps, value in self._requirements
         ]
+        every = [*self._steps.values(), *(steps for steps, _ in self._requirements)]
+        has_constant = any(s["op"] == "constant" for steps in every for s in recipes.walk(steps))
         sections = [
             f'"format": "{_FORMAT}"',
-            f'"version": {VERSION}',
+            f'"version": {2 if has_constant else 1}',
             f'"targets": {block(targets, "{}", 1)}',
         ]
         sections += [
@@ -212,10 +202,10 @@ class Plan:
             data = parse_json(file.read(), name)
         if not isinstance(data, dict) or data.get("format") != _FORMAT:
             raise BridgeValueError(f'{name} is not a plan: it lacks "format": "{_FORMAT}".')
-        if type(data.get("version")) is not int or data["version"] != VERSION:
+        if type(data.get("version")) is not int or not 1 <= data["version"] <= VERSION:
             raise BridgeValueError(
                 f"{name} is a plan of version {printable(data.get('version'))}, but this bridge "
-                f"reads version {VERSION}. Upgrade jax-bridge."
+                f"reads up to version {VERSION}. Upgrade jax-bridge."
             )
         return _from_data(data, name)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 
 from bridge._plan import steps as recipes
-from bridge._plan.plan import Plan
+from bridge._plan.entries import Entries
 from bridge._plan.steps import Steps
 
 _HEAD = '''"""Converts a model's weights. As a script: python THIS.py source.npz target.npz"""
@@ -49,25 +49,25 @@ def _expression(steps: Steps) -> str:
     return code
 
 
-def as_script(plan: Plan) -> str:
-    every = [*plan._steps.values(), *(steps for steps, _ in plan._requirements)]
+def as_script(plan: Entries) -> str:
+    every = [*plan.steps.values(), *(steps for steps, _ in plan.requirements)]
     used = sorted({step["op"] for steps in every for step in recipes.walk(steps)} - {"source"})
     functions = [
         inspect.getsource(recipes.FUNCTIONS[op]).replace(": Any", "").replace(" -> Any", "")
         for op in used
     ]
-    shapes = "".join(f"    {name!r}: {slot.shape!r},\n" for name, slot in plan._sources.items())
+    shapes = "".join(f"    {name!r}: {slot.shape!r},\n" for name, slot in plan.sources.items())
     lines = [
         "def convert(arrays):",
         '    """From arrays by source path to arrays by target path."""',
     ]
-    for steps, value in plan._requirements:
+    for steps, value in plan.requirements:
         lines.append(f"    require({_expression(steps)}, {value!r}, {recipes.sources_of(steps)!r})")
     lines.append("    return {")
-    for name, steps in plan._steps.items():
-        dtype = plan._targets[name].dtype
+    for name, steps in plan.steps.items():
+        dtype = plan.targets[name].dtype
         is_copy = recipes.only_moves(steps) and {
-            plan._sources[s].dtype for s in recipes.sources_of(steps)
+            plan.sources[s].dtype for s in recipes.sources_of(steps)
         } == {dtype}
         # NumPy alone has no bfloat16, so such arrays keep the dtype that they come in.
         cast = f".astype({dtype!r})" if not is_copy and dtype in _NUMPY_DTYPES else ""

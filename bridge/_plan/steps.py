@@ -23,6 +23,7 @@ MOVES = frozenset(
     {
         "source",
         "full",
+        "constant",
         "concatenate",
         "stack",
         "reshape",
@@ -51,6 +52,7 @@ _CHECKS: dict[str, tuple[str, Callable[[Any], Any]]] = {
         ("a list of integers", lambda v: type(v) is list and all(map(_is_integer, v))),
     ),
     **dict.fromkeys(("value", "momentum"), ("a finite number", _is_number)),
+    "values": ("a list of finite numbers", lambda v: type(v) is list and all(map(_is_number, v))),
     "path": ("a string", lambda v: type(v) is str),
     "subscripts": (
         "like ab,bc->ac",
@@ -109,7 +111,8 @@ def widened(array: Any) -> Any:
 
 def run(steps: Steps, read: Callable[[str], Any], np: Any, widen: bool | None = None) -> Any:
     if widen is None:
-        widen = any(step["op"] == "full" or step["op"] not in MOVES for step in walk(steps))
+        ops = {step["op"] for step in walk(steps)}
+        widen = not ops <= MOVES - {"full", "constant"}
     value = None
     for step in steps:
         arguments = {name: item for name, item in step.items() if name != "op"}

@@ -6,7 +6,15 @@ from typing import Any
 
 import jax
 
-from bridge._core.leaves import dtype_of, is_abstract, is_key, place, placement_of, to_host
+from bridge._core.leaves import (
+    dtype_of,
+    is_abstract,
+    is_key,
+    place,
+    placement_of,
+    shape_of,
+    to_host,
+)
 from bridge._core.model import Model
 from bridge._graph.function import concrete
 from bridge._plan.plan import Plan
@@ -30,3 +38,13 @@ def planned_arrays(plan: Plan, source: Model, target: Model) -> list[Any]:
             value = (to_host(value) if is_elsewhere else value).astype(dtype_of(old), copy=False)
         result[i] = place(value, sharding)
     return [place(concrete(a), placement_of(a)) if is_abstract(a) else a for a in result]
+
+
+def planned_shapes(plan: Plan, source: Model, target: Model) -> list[Any]:
+    """From an abstract source: what the plan makes has only a shape, a type and a placement."""
+    return [
+        jax.ShapeDtypeStruct(shape_of(array), dtype_of(array), sharding=placement_of(array))
+        if path in plan._steps and not is_abstract(array)
+        else array
+        for path, array in zip(target.paths(), target._arrays, strict=True)
+    ]

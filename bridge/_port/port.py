@@ -7,17 +7,20 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from bridge._check.findings import Cause
+from bridge._check.plans import check_shapes
+from bridge._core.errors import BridgeTypeError, BridgeValueError
+from bridge._core.leaves import is_abstract
 from bridge._core.model import Model
 from bridge._core.progress import Progress
 from bridge._core.view import view
-from bridge._explain.report import Report
-from bridge._explain.write import Writer
-from bridge._match.attempt import Match, match
-from bridge._port.filling import planned_arrays
-from bridge._port.result import Ported, PortError
-from bridge._port.subject import Example, filled, subject_of, task_of
-from bridge._port.verdict import Verdict, announce
+from bridge._explain.verdict import Verdict, announce
+from bridge._match.hints import Hint, read_hints
+from bridge._match.match import match
+from bridge._match.task import Match
+from bridge._plan.plan import Plan
+from bridge._port.filling import planned_arrays, planned_shapes
+from bridge._port.result import Ported, refusal
+from bridge._port.subject import Example, subject_of, task_of, untraced
 
 
 def port(
@@ -29,7 +32,8 @@ def port(
     target_args: tuple[Any, ...] | None = None,
     target_kwargs: Mapping[str, Any] | None = None,
     key: Any = None,
-    hints: Mapping[str, str] | None = None,
+    hints: Mapping[str, Hint] | None = None,
+    plan: Plan | None = None,
     strict: bool = False,
 ) -> Ported:
     """Move weights into another implementation of the same function, found by what they compute.
@@ -38,67 +42,57 @@ def port(
     is also raised as a `BridgeWarning`.
 
     Args:
-        source: The model that has the weights: a `Model`, or what `view` takes alone.
+        source: The model that has the weights: a `Model`, or what `view` takes alone. If it is
+            abstract, the plan is verified on probe weights and the result's model is abstract.
         target: The model to fill. It may be abstract. Its arrays' placement is kept.
         *args: An example input. A small batch and a few steps of a sequence are best.
         kwargs: The example's keyword arguments.
         target_args: The same example as the target takes it, if that differs.
         target_kwargs: Likewise, for the keyword arguments.
         key: The key for both models, if they draw random numbers in eval mode.
-        hints: Source paths by target path, for weights that the example never reaches.
+        hints: By target path, a source path or a function of the source's arrays, such as
+            `lambda w: w["table"].T`. A hint overrides the search, and is verified like the rest.
+        plan: A plan to verify. Nothing is searched for.
         strict: Refuse the port if there is any warning.
 
     Raises:
         PortError: With a `.report` that says where the models differ, and a partial `.plan`.
     """
-    source, target = filled(view(source), "source"), view(target)
-    named = {_name(target, ours): _name(source, theirs) for ours, theirs in (hints or {}).items()}
+    source, target = untraced(view(source), "source"), view(target)
+    if plan is not None:
+        _check_given(plan, hints, source, target)
+    named = read_hints(hints or {}, source, target)
+    example = Example(args, kwargs, target_args, target_kwargs, key)
+    has_weights = not any(map(is_abstract, source._arrays))
     with Progress("Tracing") as progress:
-        subject = subject_of(
-            source, target, Example(args, kwargs, target_args, target_kwargs, key), "eval"
-        )
-        found = match(task_of(subject, named), progress)
-        ported = functools.cache(lambda: planned_arrays(found.plan, source, target))
+        subject = subject_of(source, target, example, "eval")
+        found = match(task_of(subject, named), progress) if plan is None else Match(plan)
+        fill = planned_arrays if has_weights else planned_shapes
+        ported = functools.cache(lambda: fill(found.plan, source, target))
         progress(stage="Verifying")
+        verdict = Verdict(dataclasses.replace(subject, plan=(found.guess or found).plan), "eval")
+        verdict.warn(found.warnings)
         if found.guess is not None:
-            verdict = Verdict(subject, "eval")
-            verdict.explain(found.guess)
+            verdict.explain(found.guess.inputs, found.guess.homeless, found.guess.spent_budget)
         elif found.obstacle is not None:
-            sentence, *paths = found.obstacle
-            theirs, ours = (
-                graph.weights.get(path or "")
-                for graph, path in zip(subject.graphs, paths, strict=True)
-            )
-            raise _refusal(
-                Report(Writer(subject).placed(Cause.WEIGHTS, sentence, theirs, ours)), found
-            )
-        else:
-            verdict = Verdict(dataclasses.replace(subject, plan=found.plan), "eval")
-            verdict.warn(found.warnings)
-            verdict.verify(lambda: (source._arrays, ported()))
+            verdict.refuse(*found.obstacle)
+        elif plan is not None:
+            verdict.review_plan()
+        if verdict.report.first_divergence is None:
+            verdict.verify((lambda: (source._arrays, ported())) if has_weights else None)
     report = verdict.finished(strict)
     report.notes += found.notes
     if not report.ok:
-        raise _refusal(report, found)
+        raise refusal(report, found)
     announce(report)
     return Ported(Model(target._structure, ported()), found.plan, report)
 
 
-def _name(model: Model, path: str) -> str:
-    return model._layout.names[model._layout.position(path)]
-
-
-def _refusal(report: Report, found: Match) -> PortError:
-    lines = [f"Cannot port: {report.first_divergence}", *found.leftovers]
-    if report.witness is not None:
-        lines.append(
-            "Make the target compute what the source does there, then port again. The error's "
-            "report.witness has an input that shows the difference."
-        )
-    if found.guess is not None:
-        lines.append(
-            "If the two are equal, the search does not know this spelling: fill the target "
-            "yourself, and check it with bridge.compare."
-        )
-    lines += [f"Warning: {warning}" for warning in report.warnings]
-    return PortError("\n".join(lines), report, found.plan)
+def _check_given(
+    plan: Plan, hints: Mapping[str, Hint] | None, source: Model, target: Model
+) -> None:
+    if not isinstance(plan, Plan):
+        raise BridgeTypeError("plan= takes a Plan. For a file, give bridge.Plan.load(path).")
+    if hints:
+        raise BridgeValueError("With plan= nothing is searched for, so leave hints= out.")
+    check_shapes(plan, source, target)

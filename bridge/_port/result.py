@@ -7,6 +7,7 @@ import dataclasses
 from bridge._core.errors import BridgeValueError
 from bridge._core.model import Model
 from bridge._explain.report import Report
+from bridge._match.task import Match
 from bridge._plan.plan import Plan
 
 
@@ -31,7 +32,7 @@ class Ported:
     """A verified port.
 
     Attributes:
-        model: The target, filled.
+        model: The target, filled. From an abstract source, what the plan makes is abstract.
         plan: How each of its arrays is made from the source's.
         report: The verification.
     """
@@ -39,3 +40,19 @@ class Ported:
     model: Model
     plan: Plan
     report: Report
+
+
+def refusal(report: Report, found: Match) -> PortError:
+    lines = [f"Cannot port: {report.first_divergence}", *found.leftovers]
+    if report.witness is not None:
+        lines.append(
+            "Make the target compute what the source does there, then port again. The error's "
+            "report.witness has an input that shows the difference."
+        )
+    if found.guess is not None:
+        lines.append(
+            "If the two are equal, the search does not know this spelling: say how those arrays "
+            'are made, as hints={"target.path": lambda w: w["source.path"].T}.'
+        )
+    lines += [f"Warning: {warning}" for warning in report.warnings]
+    return PortError("\n".join(lines), report, found.plan)

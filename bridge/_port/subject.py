@@ -18,7 +18,14 @@ from bridge._graph.domains import domains_of
 from bridge._graph.examples import Examples
 from bridge._graph.function import Function, Inputs
 from bridge._graph.statistics import settled
-from bridge._match.attempt import Task
+from bridge._match.hints import Hints
+from bridge._match.task import Task
+
+
+def untraced(model: Model, role: str) -> Model:
+    if any(map(is_traced, model._arrays)):
+        raise BridgeValueError(f"The {role}'s arrays are being traced. Call this outside jit.")
+    return model
 
 
 def filled(model: Model, role: str) -> Model:
@@ -90,5 +97,7 @@ def _traced(
     return Subject(functions, graphs, examples, domains, (theirs, ours), None, mode == "train")
 
 
-def task_of(subject: Subject, hints: Mapping[str, str]) -> Task:
-    return Task(subject.functions, subject.graphs, subject.examples, subject.domains, hints)
+def task_of(subject: Subject, hints: Hints) -> Task:
+    return Task(
+        subject.functions, subject.graphs, subject.arrays, subject.examples, subject.domains, hints
+    )

@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from bridge._check import check
 from bridge._check.findings import Cause, Difference, Excluded, Findings, OtherShape
+from bridge._check.gradients import gradient_errors
 from bridge._check.native import Native, Shown
 from bridge._check.noise import Arrays
+from bridge._check.plans import left_out
 from bridge._check.subject import Subject
-from bridge._check.weights import Point, own_weights
+from bridge._check.weights import Point, probe_weights
 from bridge._check.witness import VISIBLE
 from bridge._core.errors import BridgeWarning, listing
+from bridge._core.leaves import is_abstract, is_key
 from bridge._core.model import Model
 from bridge._explain.report import Check, Divergence, Report
 from bridge._explain.write import Writer, witness_of
-from bridge._match.attempt import Guess
+from bridge._graph.nodes import ancestors, first_uses
+from bridge._graph.statistics import statistics_of
+from bridge._plan import steps as recipes
+from bridge._plan.plan import Plan
 
 _GRAPHS = "the graphs, in float64"
+# A gradient passes through each layer twice, and sums over the batch.
+_GRADIENT_MARGIN = 4
 
 
 class Verdict:
@@ -39,32 +47,85 @@ class Verdict:
     def warn(self, sentences: Sequence[str]) -> None:
         self._warnings += [Divergence(each, kind=Cause.UNVERIFIED.value) for each in sentences]
 
-    def verify(self, own: Callable[[], Arrays]) -> None:
-        """Check the graphs, then run the models on the real weights that `own` gives."""
+    def refuse(self, sentence: str, source_path: str | None, target_path: str | None) -> None:
+        """For a reason that lies in the weights, and not in the graphs."""
+        theirs, ours = (
+            graph.weights.get(path or "")
+            for graph, path in zip(self._subject.graphs, (source_path, target_path), strict=True)
+        )
+        writer = Writer(self._subject)
+        self.report.first_divergence = writer.placed(Cause.WEIGHTS, sentence, theirs, ours)
+
+    def review_plan(self) -> None:
+        """A plan from the user may leave out arrays, which then count with their present values."""
+        for role, paths, arrays in zip(
+            ("source", "target"), left_out(self._subject), self._subject.arrays, strict=True
+        ):
+            if unknown := [path for path in paths if is_abstract(arrays[path])]:
+                sentence = f"the {role} reads {listing(unknown)}, which the plan leaves out"
+                self.refuse(
+                    sentence, *((unknown[0], None) if role == "source" else (None, unknown[0]))
+                )
+            elif paths:
+                self.warn(
+                    [
+                        f"The plan leaves out the {role}'s {listing(paths)}, so it holds only for "
+                        "their present values."
+                    ]
+                )
+
+    def verify(self, own: Callable[[], Arrays] | None) -> None:
+        """Check the graphs, then run the models: on the real weights, if `own` gives them."""
         findings = check.check(self._subject)
         if not findings.has_values:
             sentence = "the source gives only NaN on every probe, so nothing can be verified"
             self.report.first_divergence = Divergence(sentence, kind=Cause.UNVERIFIED.value)
             return
-        native, arrays = Native(self._subject, findings), own()
+        native, arrays = Native(self._subject, findings), own() if own else None
         self.tolerance = native.tolerance
         self._record(self._subject, findings, native, arrays)
         if not self._subject.domains and self._subject.graphs[0].inputs:
             self.warn(["No new inputs could be made from the example, so only it was verified."])
-        if findings.difference is None:
-            self._run_models(native, arrays)
+        if findings.difference is None and arrays is not None:
+            self._run_models(native, arrays, "real weights")
+        elif findings.difference is None:
+            self._run_abstract(native)
 
-    def explain(self, guess: Guess) -> None:
-        """Say where the models part, with the weights that a failed search got so far."""
-        subject = dataclasses.replace(self._subject, arrays=guess.arrays)
-        findings = check.locate(subject, Point(guess.inputs, own_weights(subject)), 0.0)
+    def _run_abstract(self, native: Native) -> None:
+        subject = self._subject
+        integers = [
+            leaf.params["path"]
+            for leaf in first_uses(subject.graphs[0])
+            if not (leaf.is_float or is_key(leaf))
+            and is_abstract(subject.arrays[0][leaf.params["path"]])
+        ]
+        counters = {each.counter for each in statistics_of(subject.functions[0].model).values()}
+        if integers := [path for path in integers if path not in counters]:
+            self.warn(
+                [f"The source's {listing(integers)} has only a shape, and is taken as zeros."]
+            )
+        self.report.notes.append(
+            "The source is abstract, so the plan is verified on probe weights, and the real "
+            "weights were not run."
+        )
+        if native.is_large:
+            self.report.notes.append("The models are large, so only their graphs were evaluated.")
+        else:
+            self._run_models(native, native.placed(probe_weights(subject)), "probe weights")
+
+    def explain(
+        self, inputs: Mapping[int, np.ndarray], homeless: Sequence[str], spent_budget: int | None
+    ) -> None:
+        """Say where the models part, under the plan that a failed search guessed."""
+        subject = self._subject
+        findings = check.locate(subject, Point(inputs, probe_weights(subject)), 0.0)
         self._record(subject, findings, Native(subject, findings), None)
         found = self.report.first_divergence
         assert found is not None
         counts = [_parameters(function.model) for function in subject.functions]
-        if guess.homeless and found.kind != Cause.RECURRENCE:
+        if homeless and found.kind != Cause.RECURRENCE:
             sentence = (
-                f"nothing at this depth of the source fits {listing(guess.homeless, 4)}: a missing "
+                f"nothing at this depth of the source fits {listing(homeless, 4)}: a missing "
                 f"layer, or one of another size, tie or wiring ({found.cause})"
             )
             is_vague = found.kind in (Cause.WEIGHTS, Cause.OPERATION, Cause.AXIS)
@@ -77,9 +138,9 @@ class Verdict:
                 f"parameters, and the target {counts[1]:,}"
             )
             found = dataclasses.replace(found, cause=sentence)
-        if guess.spent_budget is not None:
+        if spent_budget is not None:
             sentence = (
-                f"the search ran out of its budget of {guess.spent_budget} tries; hints= narrows "
+                f"the search ran out of its budget of {spent_budget} tries; hints= narrows "
                 f"it. So far: {found.cause}"
             )
             found = dataclasses.replace(found, cause=sentence)
@@ -121,7 +182,7 @@ class Verdict:
                 "On the witness, the models' own rounding is as large as the difference."
             )
 
-    def _run_models(self, native: Native, arrays: Arrays) -> None:
+    def _run_models(self, native: Native, arrays: Arrays, weights: str) -> None:
         subject, report = self._subject, self.report
         if native.is_random:
             report.notes.append(
@@ -143,20 +204,20 @@ class Verdict:
                 filter(None, (native.measure(arrays, inputs) for inputs in drawn)), None
             )
             if measured is None:
-                sentence = f"On real weights and {name}, the source gives only NaN to compare with."
+                sentence = f"On {weights} and {name}, the source gives only NaN to compare with."
                 if tries == 1:
                     self.warn([sentence])
                 else:
                     report.notes.append(sentence)
                 continue
-            report.checks.append(Check(f"real weights, {name}", measured.error, measured.tolerance))
+            report.checks.append(Check(f"{weights}, {name}", measured.error, measured.tolerance))
             if measured.point is not None:
                 self._record(
                     measured.point[0], check.locate(*measured.point, measured.error), native, arrays
                 )
             elif not report.checks[-1].ok:
                 sentence = (
-                    f"on real weights and {name}, the models differ by more than rounding, though "
+                    f"on {weights} and {name}, the models differ by more than rounding, though "
                     "their graphs agree in float64: look for an overflow or a narrow type"
                 )
                 ends = (next(iter(graph.outputs.values())) for graph in subject.graphs)
@@ -166,6 +227,42 @@ class Verdict:
                 report.witness = witness_of(Shown(measured.inputs, None, measured.error))
             if report.first_divergence is not None:
                 return
+
+    def compare_gradients(self, in_eval: Subject, plan: Plan | None) -> None:
+        report, tolerance = self.report, _GRADIENT_MARGIN * self.tolerance
+        subject = self._subject
+        if any(node.op == "draw" for graph in subject.graphs for node in ancestors(graph.roots)):
+            report.notes.append("The masks differ, so gradients were compared in eval mode.")
+            subject = in_eval
+        if plan is None:
+            sentence = (
+                "the weights cannot be paired, so neither can their gradients; bridge.port says why"
+            )
+            report.first_divergence = Divergence(sentence, kind=Cause.GRADIENT.value)
+            return
+        # What is already known to differ in the outputs differs in the gradients too.
+        tolerance = max(
+            tolerance, _GRADIENT_MARGIN * max(check.tolerance for check in report.checks)
+        )
+        errors = gradient_errors(subject, plan)
+        report.checks.append(
+            Check("gradients of the weights", max(errors.weights.values(), default=0.0), tolerance)
+        )
+        if errors.inputs is not None:
+            report.checks.append(Check("gradients of the input", errors.inputs, tolerance))
+        if not report.ok:
+            worst = max(errors.weights, key=errors.weights.__getitem__, default=None)
+            twin = next(
+                (name for name, steps in plan._steps.items() if worst in recipes.sources_of(steps)),
+                None,
+            )
+            sentence = (
+                "the outputs agree but the gradients do not: look for stop_gradient or a custom "
+                "derivative"
+            )
+            report.first_divergence = Divergence(
+                sentence, twin, None, worst, None, Cause.GRADIENT.value
+            )
 
     def finished(self, strict: bool) -> Report:
         report = self.report
