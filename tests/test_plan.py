@@ -154,7 +154,9 @@ def test_addresses_invert_any_rearrangement(seed):
     mixed = rearranged(list(arrays.values()), seed)
     landed = list(Addresses.of_array("mixed", mixed.shape).sent_to(places))
     for name, array in arrays.items():
-        back = Addresses.overlaid([Addresses((4, 24), []), *(a for o, a in landed if o.name == name)])
+        back = Addresses.overlaid(
+            [Addresses((4, 24), []), *(a for o, a in landed if o.name == name)]
+        )
         kept = np.isin(array, mixed)
         assert back.is_whole() == kept.all()
         np.testing.assert_array_equal(steps.run(steps_for(back), lambda _: mixed, np), array * kept)

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bridge._check import masks, settings
+from bridge._check import induction, masks, settings
 from bridge._check.cuts import Cuts
 from bridge._check.divergence import first_difference, layer_errors
 from bridge._check.draws import mask_values
-from bridge._check.findings import Difference, Excluded, Findings, Remark, Unread
+from bridge._check.findings import Difference, Excluded, Findings, Remark, Setting, Unread
 from bridge._check.judge import Verdict, judge_models
 from bridge._check.pair import Pair
 from bridge._check.segments import Segments
@@ -22,6 +22,7 @@ from bridge._check.witness import VISIBLE
 from bridge._graph.domains import Sort
 from bridge._graph.nodes import ancestors
 from bridge._graph.outputs import as_numbers
+from bridge._graph.shortening import Shortened, shortened
 
 # Masks with holes on which the whole models are run, once they are known to differ at the holes.
 _HOLE_DRAWS = 12
@@ -29,11 +30,10 @@ _HOLE_DRAWS = 12
 
 def check(subject: Subject) -> Findings:
     """Whether the two graphs are one function, under the subject's plan."""
-    pair = Pair(subject, subject.graphs, subject.domains)
-    cuts = _ordinary_cuts(pair)
+    cuts, findings, short = _without_repeats(subject) or _whole(subject)
     if cuts is None:
-        return Findings(has_values=False)
-    findings = _at_the_example(cuts)
+        return findings
+    pair = cuts.pair
     if (excluded := _only_excluded(cuts, findings.difference)) is not None:
         pinned = Cuts(
             Pair(subject, subject.graphs, subject.domains, masks.nothing_excluded(pair)), cuts.point
@@ -45,7 +45,7 @@ def check(subject: Subject) -> Findings:
         cuts = pinned
     remarks = [*findings.remarks, *settings.unlike_fills(pair)]
     if findings.difference is None:
-        shapes = OtherShapes(cuts)
+        shapes = OtherShapes(cuts, short is not None)
         remarks += [*settings.unlike_types(cuts), *_unread(subject)]
         if shapes.found is not None:
             remarks.insert(0, shapes.found)
@@ -55,12 +55,36 @@ def check(subject: Subject) -> Findings:
             skipped_shapes=tuple(shapes.skipped),
             one_sided_shapes=tuple(shapes.one_sided),
         )
+    layers = layer_errors(cuts, findings.difference)
     return dataclasses.replace(
         findings,
         remarks=tuple(remarks),
-        layers=layer_errors(cuts, findings.difference),
+        layers=induction.with_repeats(layers, short) if short else layers,
         outputs=tuple(cuts.outputs),
+        repeated=sum(len(source.dropped) for source, _ in short.repeats) if short else 0,
     )
+
+
+def _whole(subject: Subject) -> tuple[Cuts | None, Findings, None]:
+    cuts = _ordinary_cuts(Pair(subject, subject.graphs, subject.domains))
+    return cuts, _at_the_example(cuts) if cuts else Findings(has_values=False), None
+
+
+def _without_repeats(subject: Subject) -> tuple[Cuts, Findings, Shortened] | None:
+    """Only agreement carries over to the whole models. Anything else is looked for in those."""
+    if subject.plan is None or subject.with_state:
+        return None
+    short = shortened(subject.graphs)
+    if short is None or not induction.is_plan_repeated(subject, short):
+        return None
+    cuts = _ordinary_cuts(Pair(subject, short.graphs, subject.domains))
+    if cuts is None:
+        return None
+    findings = _at_the_example(cuts)
+    is_plain = all(isinstance(remark, Setting) for remark in findings.remarks)
+    if findings.difference is None and is_plain and induction.are_joined_alike(cuts, short):
+        return cuts, findings, short
+    return None
 
 
 def locate(subject: Subject, point: Point, error: float) -> Findings:

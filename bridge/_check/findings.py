@@ -150,6 +150,7 @@ class Findings:
         error: The largest relative difference of the outputs, in float64, at the ordinary point.
         identical: How many segments are the same expression in both models.
         tested: How many agreed only in tests.
+        repeated: How many blocks are repeats of one that was checked.
         shapes: The other shapes at which the models agree.
         skipped_shapes: Those that both models take, but that were too costly to evaluate.
         one_sided_shapes: Some that the source takes, and the target does not.
@@ -163,6 +164,7 @@ class Findings:
     error: float = 0.0
     identical: int = 0
     tested: int = 0
+    repeated: int = 0
     shapes: tuple[Shapes, ...] = ()
     skipped_shapes: tuple[Shapes, ...] = ()
     one_sided_shapes: tuple[Shapes, ...] = ()

@@ -10,7 +10,7 @@ import jax
 from bridge._check.findings import Shapes
 from bridge._check.pair import Pair
 from bridge._graph.capture import TooLong, capture
-from bridge._graph.nodes import Graph
+from bridge._graph.nodes import Graph, ancestors
 
 Axis = tuple[int, int]  # The position of one of the source's inputs, and an axis of it.
 Axes = tuple[Axis, ...]  # Those that change together.
@@ -23,6 +23,7 @@ class Resizer:
     """Both models at other shapes than the example's.
 
     Attributes:
+        nodes: Each model's, at the example's shapes.
         widths: The size of every axis of every value, at the example's shapes.
         too_long: Shapes at which a loop had too many steps to unroll.
         one_sided: For each axis that only the source can change, one such shape.
@@ -33,7 +34,8 @@ class Resizer:
         self._example = {i: pair.graphs[0].inputs[i].shape for i in pair.domains}
         self._traces: dict[tuple[Axes, int], tuple[Graph, Graph] | None] = {}
         self._refused_by_target: list[Shapes] = []
-        self.widths = {size for side in pair.nodes for node in side for size in node.shape}
+        self.nodes = [ancestors(graph.outputs.values()) for graph in pair.subject.graphs]
+        self.widths = {size for side in self.nodes for node in side for size in node.shape}
         self.too_long: list[Shapes] = []
         self.one_sided: list[Shapes] = []
 
@@ -103,7 +105,7 @@ class Resizer:
         for i, shape in shapes.items():
             if shape != data[i].shape:
                 data[i] = jax.ShapeDtypeStruct(shape, self._pair.graphs[side].inputs[i].dtype)
-        limit = max(_MOST_OPERATIONS, 4 * len(self._pair.nodes[side]))
+        limit = max(_MOST_OPERATIONS, 4 * len(self.nodes[side]))
         with warnings.catch_warnings(action="ignore"):
             return capture(function, data, limit)
 

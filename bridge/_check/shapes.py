@@ -22,6 +22,7 @@ from bridge._check.witness import VISIBLE
 from bridge._graph import outputs
 from bridge._graph.domains import domains_of
 from bridge._graph.nodes import Graph, ancestors
+from bridge._graph.shortening import shortened
 from bridge._graph.thinning import CannotThin, thinned
 
 # In nanoseconds of evaluation: what any shape may take, and what one that a literal points at may.
@@ -65,7 +66,8 @@ class OtherShapes:
         found: The smallest that differs, along the first free axis where one does.
     """
 
-    def __init__(self, cuts: Cuts) -> None:
+    def __init__(self, cuts: Cuts, may_shorten: bool) -> None:
+        self._may_shorten = may_shorten
         self._base, self._weights = cuts.pair, cuts.point.weights
         self._resizer = Resizer(cuts.pair)
         self._left = max(_BUDGET, _BUDGET_IN_EXAMPLES * cuts.pair.work)
@@ -83,7 +85,7 @@ class OtherShapes:
 
     def _climb(self, axes: Axes, larger: int) -> OtherShape | None:
         size, nodes = self._resizer.size(axes[0]), self._nodes(axes, larger)
-        traits = landmarks.traits_of(self._base.nodes, nodes, size, larger)
+        traits = landmarks.traits_of(self._resizer.nodes, nodes, size, larger)
         cheap = max(_CHEAP, 4 * self._base.work)
         ladder = [
             (n, _Way(cheap, n == larger)) for n in landmarks.small_sizes(traits, size, larger)
@@ -119,6 +121,17 @@ class OtherShapes:
         """`None` if the models do not take that size, or if it costs too much."""
         if (graphs := self._resizer.trace(axes, size)) is None:
             return None
+        if self._may_shorten and (short := shortened(graphs)) is not None:
+            result = self._evaluated(short.graphs, axes, size, way)
+            if result is None or not result.error:
+                return result
+            way = way._replace(limit=math.inf)  # A difference counts only in the whole models.
+            self._left = math.inf
+        return self._evaluated(graphs, axes, size, way)
+
+    def _evaluated(
+        self, graphs: tuple[Graph, Graph], axes: Axes, size: int, way: _Way
+    ) -> _Result | None:
         pair = whole = self._pair(graphs)
         is_long = whole.work > max(_WORTH_THINNING, 2 * self._base.work)
         if (is_long if way.thin is None else way.thin) and not self._is_ambiguous(size):

@@ -116,6 +116,7 @@ class Scope:
         identical: How many steps are the same expression in both models, whatever the values.
         tested: How many are spelt differently, and agreed on every value that was tried.
         not_reached: What was left unverified.
+        repeated: How many blocks are repeats of one that was checked, and so are not counted.
     """
 
     modes: tuple[str, ...] = ()
@@ -124,15 +125,17 @@ class Scope:
     identical: int = 0
     tested: int = 0
     not_reached: tuple[str, ...] = ()
+    repeated: int = 0
 
     def _lines(self) -> list[str]:
         if not self.modes:
             return ["Covered: nothing."]
         weights = "any weights" if self.any_weights else "the models' own weights only"
         calls = [" ".join(str(list(shape)) for shape in call) or "no input" for call in self.shapes]
+        repeats = f" {self.repeated} more blocks repeat one of those." if self.repeated else ""
         return [
             f"Covered: {' and '.join(self.modes)} mode, {weights}. {self.identical} steps are "
-            f"identical, and {self.tested} were only tested.",
+            f"identical, and {self.tested} were only tested.{repeats}",
             f"Shapes: {'; '.join(calls)}.",
             *(f"Not reached: {item}." for item in self.not_reached),
         ]

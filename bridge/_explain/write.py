@@ -160,6 +160,7 @@ class Writer:
             identical=findings.identical,
             tested=findings.tested,
             not_reached=tuple(not_reached),
+            repeated=findings.repeated,
         )
 
     def notes(self, findings: Findings) -> list[str]:

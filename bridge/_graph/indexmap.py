@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -42,13 +42,14 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
-def transpositions(source: tuple[int, ...], target: tuple[int, ...]) -> Iterator[IndexMap]:
+@functools.lru_cache(1024)
+def transpositions(source: tuple[int, ...], target: tuple[int, ...]) -> tuple[IndexMap, ...]:
     """Each order of the source's axes that gives the target's shape. Sizes of 1 do not count."""
     grid = squeezed(source)
     same = tuple(range(len(grid)))
-    for axes in itertools.permutations(same) if len(grid) <= _MAX_RANK else [same]:
-        if tuple(grid[axis] for axis in axes) == squeezed(target):
-            yield IndexMap(grid, axes, target)
+    orders = itertools.permutations(same) if len(grid) <= _MAX_RANK else [same]
+    fitting = (axes for axes in orders if tuple(grid[i] for i in axes) == squeezed(target))
+    return tuple(IndexMap(grid, axes, target) for axes in fitting)
 
 
 def by_rank(source: np.ndarray, target: np.ndarray) -> IndexMap | None:

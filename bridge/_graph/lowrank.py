@@ -76,21 +76,19 @@ class LowRank(Factored):
     def mT(self) -> Self:
         return self.transpose(*range(self.ndim - 2), -1, -2)
 
-    def _halves(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """Two stacks of matrices whose product is this one, unless a factor ties rows to columns."""
+    def _halves(self) -> list[tuple[np.ndarray, np.ndarray]] | None:
+        """For each part, two matrices whose product it is, unless a factor ties rows to columns."""
         *batch, rows, columns = self.shape
-        left, right = [np.zeros((*batch, rows, 0))], [np.zeros((*batch, columns, 0))]
+        found = []
         for _, factors in self.parts:
-            across = [factor for factor in factors if self.ndim - 1 in axes_of(factor)]
-            if any(self.ndim - 2 in axes_of(factor) for factor in across):
+            across = [factor for factor in factors if factor.shape[-2] > 1]
+            if any(factor.shape[-3] > 1 for factor in across):
                 return None
-            down = [factor for factor in factors if self.ndim - 1 not in axes_of(factor)]
-            rank = _rank(factors)
-            left.append(np.broadcast_to(self._product(down, rank)[..., 0, :], (*batch, rows, rank)))
-            right.append(
-                np.broadcast_to(self._product(across, rank)[..., 0, :, :], (*batch, columns, rank))
-            )
-        return np.concatenate(left, -1), np.concatenate(right, -1).mT
+            down, rank = [factor for factor in factors if factor.shape[-2] == 1], _rank(factors)
+            left = np.broadcast_to(self._product(down, rank)[..., 0, :], (*batch, rows, rank))
+            right = across[0] if across else self._product([], rank)
+            found.append((left, np.broadcast_to(right[..., 0, :, :], (*batch, columns, rank)).mT))
+        return found
 
     def sum(self, axes: Sequence[int], dtype: Any = None) -> Self:
         parts = []
@@ -192,7 +190,8 @@ def _matmul(a: Any, b: Any) -> Any:
         return _matmul(b.mT, a.mT).mT
     if (halves := b._halves()) is None:
         return densely(a) @ b.dense()
-    return (a @ halves[0]) @ halves[1]
+    products = [(a @ left) @ right for left, right in halves]
+    return sum(products[1:], products[0]) if products else np.zeros((*a.shape[:-1], b.shape[-1]))
 
 
 def written_out_if_small(value: Any) -> Any:

@@ -24,14 +24,18 @@ def fingerprint(nodes: Sequence[Node], border: Collection[Node]) -> Hashable:
             parts.append((node.kind, node.shape, node.dtype))
         else:
             inputs = tuple(position.get(each) for each in node.inputs)
-            parts.append((node.op, inputs, node.shape, node.dtype, _settings(node)))
+            parts.append((node.op, inputs, node.shape, node.dtype, settings_of(node)))
     return tuple(parts)
 
 
-def _settings(node: Node) -> Hashable:
+def settings_of(node: Node) -> Hashable:
     value = node.params.get("value")
     if isinstance(value, np.ndarray):
-        return hashlib.blake2b(value.tobytes()).digest(), node.params.get("role")
+        return (
+            hashlib.blake2b(value.tobytes()).digest(),
+            node.params.get("role"),
+            node.params.get("how"),
+        )
     settings = tuple(node.params.items())
     try:
         hash(settings)

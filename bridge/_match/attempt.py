@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,18 +14,22 @@ from bridge._graph.evaluate import stored
 from bridge._graph.lowrank import run_recipe
 from bridge._graph.nodes import Graph, Kind, Node, unmoved
 from bridge._graph.outputs import error_between
+from bridge._graph.shortening import Shortened
 from bridge._match.arrays import place_of
 from bridge._match.checkpoints import Checker
+from bridge._match.derive import Placement
 from bridge._match.formulas import Formula
 from bridge._match.options import Options
 from bridge._match.probes import probes
 from bridge._match.search import TIGHT, Search
 from bridge._match.side import Side, bits
+from bridge._match.slots import Slot
 from bridge._match.state import Choice, Models, State
 from bridge._match.task import Task
 from bridge._match.units import Piece, Unit
 from bridge._match.values import Fill, Values
 from bridge._plan import steps as recipes
+from bridge._plan.addresses import Addresses
 
 
 class Reading(NamedTuple):
@@ -33,12 +38,14 @@ class Reading(NamedTuple):
     Attributes:
         summed: Whether products that are added up count as one unit.
         gentle: Whether probe weights stay close to the source's own.
+        short: The graphs without their repeats, to search in those.
     """
 
     graphs: tuple[Graph, Graph]
     inputs: Mapping[int, np.ndarray]
     summed: bool = True
     gentle: bool = False
+    short: Shortened | None = None
 
 
 class _Own(Mapping[Hashable, Any]):
@@ -99,11 +106,43 @@ class Attempt:
     def _side(self, task: Task, number: int) -> Side:
         model, graph = task.functions[number].model, self.reading.graphs[number]
         parameters = {path for path in model.paths() if model[path].collection == "params"}
-        return Side(graph, parameters, self.reading.summed)
+        short = self.reading.short
+        return Side(
+            short.graphs[number] if short else graph, graph, parameters, self.reading.summed
+        )
 
     @property
     def state(self) -> State:
         return self.search.best[-1].state
+
+    def placements(self, state: State) -> Iterator[Placement]:
+        """The state's choices, and those of a kept block again for each that was left out."""
+        yield Placement(state.choices(), lambda slot: slot.addresses)
+        sides = self.models.source, self.models.target
+        views = {slot: side.views for side in sides for slot in side.slots}
+        for source, target in self.reading.short.repeats if self.reading.short else ():
+            for theirs, ours in zip(source.dropped, target.dropped, strict=True):
+                twins = source.twins(theirs) | target.twins(ours)
+
+                def is_repeated(fill: Fill, twins: Mapping[Node, Node] = twins) -> bool:
+                    return twins.get(node := fill.place.slot.node, node) is not node
+
+                def addresses(slot: Slot, twins: Mapping[Node, Node] = twins) -> Addresses:
+                    return slot.from_node(views[slot].addresses(twins.get(slot.node, slot.node)))  # type: ignore[no-any-return]
+
+                choices = [
+                    c._replace(
+                        fills=[*filter(is_repeated, c.fills)], pins=[*filter(is_repeated, c.pins)]
+                    )
+                    for c in state.choices()
+                ]
+                yield Placement(choices, functools.cache(addresses))
+
+    @property
+    def uses_constants(self) -> bool:
+        """Whether weights are constants on one side. Those may be others in each block."""
+        fills = (fill for choice in self.state.choices() for fill in (*choice.fills, *choice.pins))
+        return any(np.ndim(fill.offset) for fill in fills)
 
     @property
     def reach(self) -> float:

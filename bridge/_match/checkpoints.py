@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from bridge._graph import outputs
 from bridge._graph.nodes import Node
-from bridge._match.features import Overlap, Profile, overlaps
+from bridge._match.features import Overlap, Profile, overlaps, whole_overlap
 from bridge._match.layers import Layer
 from bridge._match.products import Location
 from bridge._match.side import Side
@@ -21,6 +21,8 @@ from bridge._match.state import Models, State
 _CHECKED_USES = 3
 # How many of the source's latest products stay candidates after all their weights have a place.
 _RECENT = 8
+# With more features than this, parts of an input are looked for only if the whole is not found.
+_WIDE = 256
 
 
 class Checkpoint(NamedTuple):
@@ -99,7 +101,11 @@ class Checker:
         ]
         theirs, ours = self._models.at(state)
         if point.layer is not None:
-            return self._locate(point, rivals, tolerance)
+            if max(point.node.shape) > _WIDE:
+                whole = self._locate(point, rivals, tolerance, whole_overlap)
+                if whole.error <= tolerance:
+                    return whole
+            return self._locate(point, rivals, tolerance, overlaps)
         values = [outputs.as_numbers(theirs.value(other.node)) for other in rivals]
         self.saw_non_finite |= any(bool(np.isnan(value).any()) for value in values)
         errors = (
@@ -145,7 +151,13 @@ class Checker:
                 if here is not None and there is not None:
                     yield a, b, here, there
 
-    def _locate(self, point: Checkpoint, rivals: list[Checkpoint], tolerance: float) -> Reading:
+    def _locate(
+        self,
+        point: Checkpoint,
+        rivals: list[Checkpoint],
+        tolerance: float,
+        compare: Callable[[Profile, Profile, float], list[Overlap]],
+    ) -> Reading:
         layer = point.layer
         assert layer is not None
         plain = self._profile(1, [layer], False)
@@ -158,7 +170,7 @@ class Checker:
             assert other.layer is not None
             for as_patches, their_patches, ours, theirs in self._pairs(point, other):
                 if (ours, theirs) not in known:
-                    known[ours, theirs] = overlaps(ours, theirs, tolerance)
+                    known[ours, theirs] = compare(ours, theirs, tolerance)
                 if not (found := known[ours, theirs]):
                     continue
                 worst = errors.setdefault(as_patches, np.where(ours.live, np.inf, 0.0))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from bridge._graph.indexmap import transpositions
 from bridge._match import formulas
 from bridge._match.formulas import Formula, Recipe, steps_of
 from bridge._match.recipes import LARGEST_LITERAL, Inexpressible
+from bridge._match.slots import Slot
 from bridge._match.state import Choice
 from bridge._match.values import Fill
 from bridge._plan.addresses import Addresses
@@ -18,6 +20,13 @@ from bridge._plan.entries import Requirement
 from bridge._plan.infer import steps_for
 from bridge._plan.inverse import equal_to, literal
 from bridge._plan.steps import Steps
+
+
+class Placement(NamedTuple):
+    """Choices, with where each slot is in its model's arrays."""
+
+    choices: Sequence[Choice]
+    addresses: Callable[[Slot], Addresses]
 
 
 class Derivation:
@@ -35,7 +44,7 @@ class Derivation:
         held: The source's that the target holds as constants.
     """
 
-    def __init__(self, choices: Iterable[Choice], is_zero: Callable[[str], bool]) -> None:
+    def __init__(self, placements: Iterable[Placement], is_zero: Callable[[str], bool]) -> None:
         self.steps: dict[str, Steps] = {}
         self.requirements: list[Requirement] = []
         self.problems: list[str] = []
@@ -48,11 +57,12 @@ class Derivation:
         # By array, and then by the number of the term in a sum.
         self._landed: dict[Hashable, dict[int, list[Addresses]]] = defaultdict(dict)
         self._read: dict[Hashable, list[Addresses]] = defaultdict(list)
-        for choice in choices:
-            for fill in choice.fills:
-                self._record(fill, choice.style == "neutral")
-            for pin in choice.pins:
-                self._require(pin)
+        for choices, addresses in placements:
+            for choice in choices:
+                for fill in choice.fills:
+                    self._record(fill, addresses, choice.style == "neutral")
+                for pin in choice.pins:
+                    self._require(pin, pin.place.of(addresses(pin.place.slot)))
         for formula in [name for name in self._landed if isinstance(name, Formula)]:
             self._solve(formula, is_zero)
         for path in self._landed:
@@ -71,11 +81,11 @@ class Derivation:
             self._read[origin.name].append(read)
             self.taken.update(_paths(origin.name))
 
-    def _record(self, fill: Fill, is_neutral: bool) -> None:
-        places = fill.place.of(fill.place.slot.addresses)
+    def _record(self, fill: Fill, addresses: Callable[[Slot], Addresses], is_neutral: bool) -> None:
+        places = fill.place.of(addresses(fill.place.slot))
         paths = [path for origin in places.origins for path in _paths(origin.name)]
         if fill.take is not None:
-            taken = fill.take(lambda slot: slot.addresses)
+            taken = fill.take(addresses)
             self._take(taken)
             # Where the source has a constant among its weights, it is taken to be zero.
             nothing = [] if taken.is_whole() else [Addresses.of_number(0, taken.shape)]
@@ -92,8 +102,7 @@ class Derivation:
         for origin, landed in value.sent_to(places):
             self._land(origin.name, landed, fill.term)
 
-    def _require(self, pin: Fill) -> None:
-        places = pin.place.of(pin.place.slot.addresses)
+    def _require(self, pin: Fill, places: Addresses) -> None:
         self._take(places)
         if np.ndim(pin.offset) == 0:
             for part in places.layers().values():

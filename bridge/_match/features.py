@@ -38,6 +38,7 @@ class Profile:
         self.numbers = np.stack([*means, values.max(0, initial=0), values.min(0, initial=0)], 1)
         self.is_finite = bool(np.isfinite(self.numbers).all())
         self.scale = float(np.abs(self.numbers).max(initial=0))
+        self.is_usable = self.is_finite and self.scale > 0
         self.live = self.numbers.any(1)
 
     def __len__(self) -> int:
@@ -45,7 +46,7 @@ class Profile:
 
     @functools.cached_property
     def tree(self) -> KDTree:
-        return KDTree(self.numbers)
+        return KDTree(self.numbers, balanced_tree=False)
 
 
 def regroupings(size: int, depth: int = 3) -> Iterator[np.ndarray]:
@@ -60,16 +61,13 @@ def regroupings(size: int, depth: int = 3) -> Iterator[np.ndarray]:
                 yield line.reshape(first, second, -1).transpose(axes).ravel()
 
 
-def overlaps(ours: Profile, theirs: Profile, tolerance: float) -> list[Overlap]:
-    """All of ours in some order if possible, else the runs of features that both have."""
-    if not (ours.is_finite and theirs.is_finite and ours.scale and theirs.scale):
+def whole_overlap(ours: Profile, theirs: Profile, tolerance: float) -> list[Overlap]:
+    """All of ours as all of theirs, in some order."""
+    if len(ours) != len(theirs) or not (ours.is_usable and theirs.is_usable):
         return []
-    if len(ours) == len(theirs):
-        # Scaled to 1, since a constant factor may stand before the product or after it.
-        whole = _aligned(ours.numbers / ours.scale, theirs.numbers / theirs.scale, tolerance)
-        if whole is not None:
-            return [whole]
-    return _runs(ours, theirs, tolerance)
+    # Scaled to 1, since a constant factor may stand before the product or after it.
+    found = _aligned(ours.numbers / ours.scale, theirs.numbers / theirs.scale, tolerance)
+    return [] if found is None else [found]
 
 
 def _aligned(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> Overlap | None:
@@ -89,11 +87,24 @@ def _aligned(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> Overlap 
     return next(filter(None, map(tried, regroupings(len(ours)))), None)
 
 
-def _runs(ours: Profile, theirs: Profile, tolerance: float) -> list[Overlap]:
+def overlaps(ours: Profile, theirs: Profile, tolerance: float) -> list[Overlap]:
+    """All features if possible, else the runs of them that both have."""
+    if (whole := whole_overlap(ours, theirs, tolerance)) or not (
+        ours.is_usable and theirs.is_usable
+    ):
+        return whole
     scale = min(ours.scale, theirs.scale)
     narrow, wide = sorted((ours, theirs), key=len)
-    sample = narrow.numbers[narrow.live][:: max(1, narrow.live.sum() // _SAMPLED)]
-    if np.isinf(wide.tree.query(sample, 1, 0, np.inf, tolerance * scale)[0]).all():
+    # Among many features, one alone is often near another by chance. Two in a row are not.
+    starts = np.flatnonzero(narrow.live)[:: max(1, narrow.live.sum() // _SAMPLED)]
+    gaps, nearest = wide.tree.query(narrow.numbers[starts], 1, 0, np.inf, tolerance * scale)
+    is_near = np.isfinite(gaps)
+    after = (
+        each.numbers[np.minimum(i[is_near] + 1, len(each) - 1)]
+        for each, i in ((narrow, starts), (wide, nearest))
+    )
+    goes_on = np.abs(next(after) - next(after)).max(1, initial=0) <= tolerance * scale
+    if not (goes_on.any() or (gaps <= tolerance * scale / len(wide)).any()):
         return []
     live = np.flatnonzero(ours.live)
     gaps, nearest = theirs.tree.query(ours.numbers[live], 1, 0, np.inf, tolerance * scale)

@@ -8,6 +8,7 @@ import numpy as np
 
 from bridge._core.progress import Progress
 from bridge._graph.nodes import Graph
+from bridge._graph.shortening import shortened
 from bridge._match import adapters, formulas
 from bridge._match.attempt import Attempt, Reading
 from bridge._match.integers import paired_integers
@@ -29,7 +30,8 @@ def match(task: Task, progress: Progress) -> Match:
     inputs = {i: d.typical(rng, task.graphs[0].inputs[i].shape) for i, d in task.domains.items()}
     best: Attempt | None = None
     for forms in _forms(graphs, bool(task.hints.steps)):
-        attempt = Attempt(task, Reading(forms, inputs), progress)
+        attempt = _without_repeats(task, Reading(forms, inputs), progress)
+        attempt = attempt or Attempt(task, Reading(forms, inputs), progress)
         best = attempt if best is None or attempt.reach > best.reach else best
         if best.is_found:
             break
@@ -40,6 +42,15 @@ def match(task: Task, progress: Progress) -> Match:
     progress(stage="Writing the plan")
     outcome = Outcome(task, integers)
     return outcome.success(best) if best.is_found else outcome.failure(best)
+
+
+def _without_repeats(task: Task, reading: Reading, progress: Progress) -> Attempt | None:
+    """A search of each distinct block once. Hints may tell one block from another."""
+    short = None if any(task.hints) else shortened(reading.graphs)
+    if short is None:
+        return None
+    attempt = Attempt(task, reading._replace(short=short), progress)
+    return attempt if attempt.is_found and not attempt.uses_constants else None
 
 
 def _forms(graphs: tuple[Graph, Graph], has_recipes: bool) -> Iterator[tuple[Graph, Graph]]:

@@ -90,7 +90,9 @@ class Options:
         """Those of a set of the source's pieces that come after no product without a place."""
         source, waiting = self._source, 0
         for piece in (source.pieces[i] for i in bits(mask)):
-            before = source.upstream[piece.anchor] | source.owners.get(piece, 0)
+            before = source.owners.get(piece, 0)
+            for node in piece.anchor.inputs:
+                before |= source.upstream[node]
             if not self._models.unused(before & source.units & ~source.mask([piece]), state):
                 yield piece
             elif (waiting := waiting + 1) > _LOOK_AHEAD:
@@ -98,19 +100,18 @@ class Options:
 
     def _groups(
         self, ours: Piece, theirs: Piece, state: State
-    ) -> tuple[list[Piece], list[Piece]] | None:
-        """Pieces on each side with as many weights: one of them with its siblings, if need be."""
+    ) -> list[tuple[list[Piece], list[Piece]]]:
+        """Pieces on each side with as many weights: each of the two with its siblings, or alone."""
         a, b = _size(ours), _size(theirs)
-        if a == b:
-            return [ours], [theirs]
-        if max(a, b) % min(a, b):
-            return None
-        if a > b:
-            is_used = state.used & self._source.mask([theirs])
-            group = _open_siblings(self._source, theirs, 0 if is_used else state.used, a // b)
-            return ([ours], group) if group else None
-        group = _open_siblings(self._target, ours, state.assigned, b // a)
-        return (group, [theirs]) if group else None
+        is_used = state.used & self._source.mask([theirs])
+        here = _open_siblings(self._target, ours, state.assigned)
+        there = _open_siblings(self._source, theirs, 0 if is_used else state.used)
+        counts = [(len(here), len(there)), (max(1, b // a), max(1, a // b))]
+        return [
+            (here[:i], there[:j])
+            for i, j in dict.fromkeys(counts)
+            if a * i == b * j and i <= len(here) and j <= len(there)
+        ]
 
     def _products(self, ours: Unit, state: State, rule: Rule) -> Iterator[Choice]:
         source, twins = self._source, 0
@@ -122,10 +123,12 @@ class Options:
             others += self._ready(source.units & ~state.used & ~twins, state)
         units = [unit for unit in others if isinstance(unit, Unit)]
         for theirs in sorted(units, key=lambda unit: unit.fate != ours.fate):
-            groups = self._groups(ours, theirs, state)
-            ways = products.ways(*groups, state.located) if groups else ()  # type: ignore[arg-type]
-            for number, way in enumerate(ways):
-                assert groups is not None
+            ways = (
+                (groups, way)
+                for groups in self._groups(ours, theirs, state)
+                for way in products.ways(*groups, state.located)  # type: ignore[arg-type]
+            )
+            for number, (groups, way) in enumerate(ways):
                 placed = self._target.mask(way.ours) & state.assigned
                 shared = {bias.slot for bias in way.ours if placed & self._target.mask([bias])}
                 yield Choice(
@@ -147,15 +150,21 @@ class Options:
             (rank, p) for p in others if (rank := self._unlikeness(ours, p, rule)) is not None
         ]
         for _, theirs in sorted(ranked, key=lambda each: each[0]):
-            groups = self._groups(ours, theirs, state)
-            ways: Iterable[list[Fill]] = arrays.ways(*groups, *rule) if groups else ()
-            if not groups and isinstance(ours, Vector) and isinstance(theirs, Vector):
-                ways = arrays.at_an_offset(ours, theirs)
-            here, there = groups or ([ours], [theirs])
-            masks = self._target.mask(here), source.mask(there)
+            ways = [
+                (groups, fills)
+                for groups in self._groups(ours, theirs, state)
+                for fills in arrays.ways(*groups, *rule)
+            ]
+            if isinstance(ours, Vector) and isinstance(theirs, Vector):
+                ways += [(([ours], [theirs]), fills) for fills in arrays.at_an_offset(ours, theirs)]
             choices = [
-                Choice(*masks, fills, style=("array", source.kinds[theirs], number))
-                for number, fills in enumerate(ways)
+                Choice(
+                    self._target.mask(here),
+                    source.mask(there),
+                    fills,
+                    style=("array", source.kinds[theirs], number),
+                )
+                for number, ((here, there), fills) in enumerate(ways)
             ]
             yield from choices
             if (count := count + bool(choices)) >= _NEAREST and not self.is_hinted(ours):
@@ -238,7 +247,7 @@ class Options:
             yield Choice(0, mask, pins=pins, style="own")
 
 
-def _open_siblings(side: Side, first: Piece, taken: int, count: int) -> list[Piece]:
-    """`count` of them, if `first` is the first that is not taken."""
+def _open_siblings(side: Side, first: Piece, taken: int) -> list[Piece]:
+    """Those that are not taken, if `first` is the first of them. Otherwise it is alone."""
     found = [piece for piece in side.siblings[first] if not taken >> side.number[piece] & 1]
-    return found[:count] if len(found) >= count and found[0] is first else []
+    return found if found and found[0] is first else [first]

@@ -31,12 +31,12 @@ class Outcome:
         self._slots = slots(self._source), slots(self._target)
         self._read = [{leaf.params["path"] for leaf in first_uses(g)} for g in task.graphs]
 
-    def _derived(self, state: State) -> Derivation:
+    def _derived(self, attempt: Attempt, state: State) -> Derivation:
         def is_zero(path: str) -> bool:
             array = self._task.arrays[1][path]
             return not is_abstract(array) and not to_host(array).any()
 
-        derived = Derivation(state.choices(), is_zero)
+        derived = Derivation(attempt.placements(state), is_zero)
         copies = {
             path: [{"op": "source", "path": origin}] for path, origin in self._integers.items()
         }
@@ -65,7 +65,7 @@ class Outcome:
 
     def failure(self, attempt: Attempt) -> Match:
         state, homeless = attempt.search.guess()
-        derived, guessed = self._derived(attempt.state), self._derived(state)
+        derived, guessed = self._derived(attempt, attempt.state), self._derived(attempt, state)
         for path in derived.padded:  # A stack that the search got only partly through.
             derived.steps.pop(path, None)
         for path in self._read[1].difference(guessed.steps, guessed.kept):
@@ -81,7 +81,7 @@ class Outcome:
         return Match(self._plan(derived), guess, leftovers=_listed(*self._leftovers(guessed)))
 
     def success(self, attempt: Attempt) -> Match:
-        hints, derived = self._task.hints, self._derived(attempt.state)
+        hints, derived = self._task.hints, self._derived(attempt, attempt.state)
         warnings = list(self._fill_unreached(derived))
         crossing.uncross(derived.steps, self._task.functions, {*hints.paths, *hints.steps})
         notes = statistics.complete(derived.steps, self._source, self._target)
@@ -103,7 +103,7 @@ class Outcome:
         namesakes = {
             path: path
             for path, slot in ours.items()
-            if slot.collection == "params" and path in theirs and theirs[path].shape == slot.shape
+            if slot.collection != "rngs" and path in theirs and theirs[path].shape == slot.shape
             if path not in self._read[0] | self._read[1]
         }
         verified = dict(derived.steps)
@@ -111,6 +111,8 @@ class Outcome:
             if path in verified:
                 continue
             steps = unreached_recipe(path, origin, verified, self._source, self._target)
+            if ours[path].collection != "params" and path not in self._task.hints.paths:
+                steps = [{"op": "source", "path": origin}]
             if steps is None:
                 derived.problems.append(
                     f"the hint fills {path} {ours[path].shape} from {origin} "
@@ -120,6 +122,8 @@ class Outcome:
                 continue
             derived.steps[path] = steps
             derived.taken.add(origin)
+            if ours[path].collection != "params":
+                continue  # Such as a counter, which only training reads.
             yield (
                 f"{path} is filled from {origin} by its name or a hint ({recipes.summary(steps)}). "
                 "The example does not reach it, so that is not verified."

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from bridge._core.leaves import is_key, to_host
+from bridge._graph.evaluate import Run
 from bridge._graph.function import concrete
-from bridge._graph.nodes import Graph, Node, ancestors, consumers_in, descendants, only_moves
+from bridge._graph.nodes import Graph, Kind, Node, ancestors, consumers_in, descendants, only_moves
+from bridge._match.layers import is_product
 
 # From a node and its new inputs to the node that replaces it, if it is not just copied.
 Rule = Callable[[Node, tuple[Node, ...]], Node | None]
@@ -46,8 +48,8 @@ def plain(graph: Graph, weights: Collection[str], arrays: Mapping[str, Any]) -> 
     """Arrays that are not among `weights` become constants."""
     outputs = set(graph.outputs.values())
 
-    def constant(like: Node, value: Any) -> Node:
-        return Node("constant", (), {"value": value}, like.shape, like.dtype, like.origin)
+    def constant(like: Node, value: Any, kind: Kind = Kind.CONSTANT) -> Node:
+        return Node("constant", (), {"value": value}, like.shape, like.dtype, like.origin, kind)
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node | None:
         if node.op == "weight" and node.params["path"] not in weights:
@@ -55,6 +57,10 @@ def plain(graph: Graph, weights: Collection[str], arrays: Mapping[str, Any]) -> 
             return constant(node, array if is_key(array) else to_host(array))
         if node.op == "draw":  # Dropout keeps every unit.
             return constant(node, np.full(node.shape, 1.99 if node.params["flipped"] else 1.01))
+        if is_product(node) and {each.kind for each in inputs} == {Kind.CONSTANT, Kind.WEIGHTS}:
+            # A first recurrent state is an input like the later ones, though it is constant.
+            operands = (x if x.kind else constant(x, Run().value(x), Kind.DATA) for x in inputs)
+            return dataclasses.replace(node, inputs=tuple(operands))
         return inputs[0] if node.op == "cast" and node not in outputs else None
 
     return rewritten(graph, rule)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from bridge._core.errors import BridgeValueError
+from bridge._graph.addresses import moved_addresses
 from bridge._graph.axes import dot_axes
 from bridge._graph.evaluate import Run
 from bridge._graph.nodes import Kind, Node, scalar_of
-from bridge._match.views import moved_addresses
 from bridge._plan.addresses import Addresses
 from bridge._plan.infer import steps_for
 from bridge._plan.inverse import literal

@@ -22,9 +22,9 @@ from bridge._match.units import Piece, Unit, Vector
 SPARE_TRIES = 4000
 TRIES_PER_UNIT = 40
 # Assignments tried at one checkpoint, under the strict rule and under the relaxed one.
-_TRIES, _RELAXED_TRIES = 400, 150
+_TRIES, _RELAXED_TRIES = 300, 80
 # The search gives up after this many tries that get it no further.
-_PATIENCE = 2500
+_PATIENCE = 1200
 _REOPENED_DECISIONS = 8
 # For how many layers in a row the models may compute different values.
 _PUT_OFF_LAYERS = 3
@@ -137,7 +137,8 @@ class Search:
             yield put_off
             may_put_off = False
         is_found = False
-        for rule in self._in_order(pending, usual or Rule()):
+        rules = self._in_order(pending, usual or Rule())
+        for rule in itertools.islice(rules, 2 if before.put_off else None):
             for decision in self._fitting(point, before, pending, rule):
                 is_found, self._rules[kind] = True, rule
                 self._options.remember(decision.state.choices(before.state))

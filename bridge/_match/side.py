@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
 
-from bridge._graph.nodes import Graph, Kind, Node, ancestors
+from bridge._graph.nodes import Graph, Kind, Node, ancestors, in_order
 from bridge._match.layers import Layer, is_product
 from bridge._match.slots import Site, Slot, Slots
 from bridge._match.units import Piece, Unit, Vector, find_pieces
@@ -26,6 +26,8 @@ def bits(mask: int) -> Iterator[int]:
 class Side:
     """A graph, cut into pieces. A set of pieces is an integer, with one bit for each.
 
+    The graph may lack some repeats of the `whole` one, whose views it still knows.
+
     Attributes:
         units: The set of the pieces that are units.
         owners: The unit of each bias.
@@ -37,11 +39,14 @@ class Side:
         siblings: For each piece, those that stand beside it and fare alike, as heads do.
     """
 
-    def __init__(self, graph: Graph, parameters: Collection[Hashable], summed: bool = True) -> None:
+    def __init__(
+        self, graph: Graph, whole: Graph, parameters: Collection[Hashable], summed: bool
+    ) -> None:
         self.graph, self._parameters = graph, parameters
         outputs = list(graph.outputs.values())
         self.nodes = ancestors(outputs)
-        self.views = Views(self.nodes)
+        weights = (n for n in ancestors(whole.outputs.values()) if n.kind is Kind.WEIGHTS)
+        self.views = Views(in_order({*self.nodes, *weights}))
         found = Slots(self.views, self.nodes, outputs)
         self.slots: list[Slot] = [*found.sites, *found.arrays]
         biases = list(filter(self.is_parameter, found.arrays))
@@ -74,7 +79,7 @@ class Side:
         beside: dict[Hashable, list[Piece]] = defaultdict(list)
         self.siblings: dict[Piece, list[Piece]] = {}
         for piece, future in futures.items():
-            self.siblings[piece] = beside[future, self.depth[piece.anchor]]
+            self.siblings[piece] = beside[future, self.depth.get(piece.anchor)]
             self.siblings[piece].append(piece)
 
     def is_parameter(self, slot: Slot) -> bool:

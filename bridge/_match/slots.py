@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -40,7 +42,11 @@ class Slot:
     def shape(self) -> tuple[int, ...]:
         return self.addresses.shape
 
-    @property
+    @functools.cached_property
+    def is_whole(self) -> bool:
+        return self.addresses.is_whole()
+
+    @functools.cached_property
     def paths(self) -> list[Hashable]:
         return [origin.name for origin in self.addresses.origins]
 
@@ -181,7 +187,7 @@ class Slots:
         return next(
             (
                 inner
-                for outer, inner in reversed(list(zip(chain, chain[1:], strict=False)))
+                for outer, inner in reversed(list(itertools.pairwise(chain)))
                 if outer.size > inner.size or outer not in self._views
             ),
             matrix,

@@ -16,6 +16,7 @@ from scipy.sparse import coo_array, csgraph
 from bridge._graph.indexmap import squeezed
 from bridge._graph.nodes import Kind, Node
 from bridge._match.flows import End, Flow, by_column
+from bridge._match.layers import is_product
 from bridge._match.slots import Site, Slot, Slots
 from bridge._match.views import Views
 
@@ -36,7 +37,7 @@ class Vector:
     Attributes:
         positions: Their flat places in the slot, if they are a unit's bias and not all of it.
         nodes: The values that they first affect.
-        anchor: The first activation that they affect.
+        anchor: The first activation or product that they affect.
     """
 
     slot: Slot
@@ -142,7 +143,7 @@ def _vector(views: Views, slot: Slot, uses: list[tuple[Node, Node]]) -> Vector:
         role = "subtracted"
     if anchor.op == "dot_general":  # A table that a one-hot product reads, or an outer product.
         role = "added" if anchor.params["dimension_numbers"][0][0] else "multiplied"
-    while anchor.kind is not Kind.ACTIVATION and views.consumers[anchor]:
+    while anchor.kind is not Kind.ACTIVATION and not is_product(anchor) and views.consumers[anchor]:
         anchor = views.consumers[anchor][0]
     return Vector(slot, None, role, [use for use, _ in uses], anchor)
 

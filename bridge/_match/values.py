@@ -44,9 +44,10 @@ class Place(NamedTuple):
             for axis, line in enumerate(self.lines):
                 value = value.scattered(axis, line, self.grid[axis])
             return value.reshape(self.slot.shape)
-        whole = np.zeros(self.grid, np.result_type(value, np.float64))
-        lines = (np.arange(n)[line] for n, line in zip(self.grid, self.lines, strict=False))
-        whole[np.ix_(*lines) or ...] = value
+        whole, lines = np.zeros(self.grid, np.result_type(value, np.float64)), self.lines
+        whole[np.ix_(*lines) if sum(isinstance(x, np.ndarray) for x in lines) > 1 else lines] = (
+            value
+        )
         return whole.reshape(self.slot.shape)
 
 
@@ -144,7 +145,7 @@ class Values(Run):
             if not parts:
                 continue
             filled = sum(parts[1:], parts[0])
-            if not slot.addresses.is_whole():  # Constants were joined to the weights.
+            if not slot.is_whole:  # Constants were joined to the weights.
                 filled = densely(filled) * (slot.addresses.dense() >= 0)
             filled = slot.to_node(filled if slot.stored.scale == 1 else filled * slot.stored.scale)
             value = _added(value, filled) if node.is_float else densely(filled).astype(node.dtype)

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge._graph import kernels
+from bridge._graph.addresses import moved_addresses
 from bridge._graph.axes import looked_up_axis
-from bridge._graph.evaluate import Array, Run
+from bridge._graph.evaluate import Run
 from bridge._graph.nodes import Kind, Node, consumers_in, scalar_of, unmoved
 from bridge._plan.addresses import Addresses
 
@@ -20,24 +21,6 @@ class Affine(NamedTuple):
 
     scale: float = 1.0
     offset: float = 0.0
-
-
-def moved_addresses(
-    node: Node, operands: Sequence[Addresses], indices: Sequence[Array]
-) -> Addresses:
-    """Through one layout operation."""
-    is_lookup = node.op == "gather" and looked_up_axis(node.params, operands[0].shape) is not None
-    if node.op in kernels.FACTORED and (node.op != "gather" or is_lookup):
-        found = kernels.moved(node.op, {**node.params, "mode": None}, [*operands, *indices])
-        assert isinstance(found, Addresses)
-        return found
-    ends = np.cumsum([operand.size for operand in operands])
-    labels = [
-        np.arange(end - x.size, end).reshape(x.shape) for x, end in zip(operands, ends, strict=True)
-    ]
-    order = kernels.moved(node.op, {**node.params, "mode": None}, [*labels, *indices])
-    flat = Addresses.concatenated([operand.reshape(-1) for operand in operands], 0)
-    return flat[order.ravel()].reshape(node.shape)
 
 
 class Views:

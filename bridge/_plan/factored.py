@@ -58,6 +58,7 @@ def _listed(sizes: tuple[Any, ...]) -> list[int]:
 class Factored:
     """The layout operations. A subclass says how factors combine, and how parts do."""
 
+    dtype: ClassVar[np.dtype]
     _combine: ClassVar[np.ufunc]
     _NEUTRAL: ClassVar[Any]  # A factor's value that changes nothing.
     _ABSENT: ClassVar[Any]  # Its value where the part is not.
@@ -198,7 +199,7 @@ class Factored:
             shape.insert(axis, 1)
             return self.concatenated([self.of(array).reshape(shape) for array in args[0]], axis)
         if function is np.result_type:
-            return function(*(getattr(each, "dtype", each) for each in args))
+            return function(*(x.dtype if isinstance(x, Factored) else x for x in args))
         return function(*map(densely, args), **kwargs)
 
 

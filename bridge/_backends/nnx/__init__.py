@@ -109,6 +109,7 @@ class NnxBackend(Backend):
             graphs.set_raw_value(stale[path], ())
             lengths[path] = 0
         fixed = {p: graphs.raw_value(v) for p, v in stale.items() if p not in lengths}
+        stored += _reparametrised(module, before)
 
         output = function(*call.args, **kwargs)
 
@@ -168,6 +169,28 @@ class NnxBackend(Backend):
 
     def _guest(self, obj: Any, *held: Any) -> Model | None:
         return obj._bridge_guest() if hasattr(type(obj), "_bridge_guest") else None
+
+
+def _reparametrised(module: Any, variables: dict[Keys, Any]) -> list[tuple[Any, Any]]:
+    """The parameters that Flax's normalising wrappers overwrite for one call, with their values."""
+    wrapped = [
+        (path, variable)
+        for path, variable in variables.items()
+        if "layer_instance" in path and isinstance(variable, nnx.Param)
+    ]
+    kinds = tuple(
+        getattr(nnx, name) for name in ("WeightNorm", "SpectralNorm") if hasattr(nnx, name)
+    )
+    owners = (
+        [path for path, node in nnx.iter_graph(module) if isinstance(node, kinds)]
+        if wrapped
+        else []
+    )
+    return [
+        (variable, graphs.raw_value(variable))
+        for path, variable in wrapped
+        if any(path[: len(owner)] == owner for owner in owners)
+    ]
 
 
 def _drop_intermediates(module: Any, before: dict[Keys, Any], fixed: dict[Keys, Any]) -> None:

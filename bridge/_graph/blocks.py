@@ -1,0 +1,124 @@
+"""Runs of equal blocks in one graph, and the graph without some of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge._graph.nodes import Graph, Kind, Node, ancestors
+from bridge._graph.repeats import settings_of
+
+# How many lengths of a block are tried.
+_PERIODS = 6
+
+
+class Block(NamedTuple):
+    """The activations from `start` on, of which the next `length` are the same again."""
+
+    start: int
+    length: int
+
+
+class Sequenced:
+    """A graph's activations, in order.
+
+    Two blocks are equal if they have the same operations, shapes and constants, and are wired
+    alike. Their weights count by their shape alone.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._all = graph, ancestors(graph.outputs.values())
+        self.nodes = [node for node in self._all if node.kind is Kind.ACTIVATION]
+        self._position = {node: i for i, node in enumerate(self.nodes)}
+        numbers: dict[Hashable, int] = {}
+        form: dict[Node, int] = {}
+        for node in self._all:
+            operands = tuple(None if x in self._position else form[x] for x in node.inputs)
+            key = node.op, operands, node.shape, node.dtype, node.kind, _settings(node)
+            form[node] = numbers.setdefault(key, len(numbers))
+        self._forms = np.array([form[node] for node in self.nodes], int)
+        self._reads = [
+            [self._position[x] for x in n.inputs if x in self._position] for n in self.nodes
+        ]
+        self._last_use = np.arange(len(self.nodes))
+        for i, reads in enumerate(self._reads):
+            self._last_use[reads] = i
+        ends = [self._position[x] for x in graph.outputs.values() if x in self._position]
+        self._last_use[ends] = len(self.nodes)
+
+    def _periods(self) -> list[int]:
+        """The distances at which layers come again, the commonest first."""
+        seen, distances = defaultdict(list), Counter[int]()
+        for i, node in enumerate(self.nodes):
+            if node.is_layer:
+                distances.update(i - earlier for earlier in seen[self._forms[i]][-8:])
+                seen[self._forms[i]].append(i)
+        return [period for period, _ in distances.most_common(_PERIODS)]
+
+    def _runs(self, period: int) -> Iterator[tuple[int, int]]:
+        """The stretches in which each activation is like the one a period later."""
+        alike = self._forms[:-period] == self._forms[period:]
+        for i in np.flatnonzero(alike):
+            pairs = zip(self._reads[i], self._reads[i + period], strict=True)
+            alike[i] = all(b - a in (0, period) for a, b in pairs)
+        edges = np.flatnonzero(np.diff(alike, prepend=False, append=False))
+        yield from ((a, b) for a, b in edges.reshape(-1, 2).tolist() if b - a >= 2 * period)
+
+    def blocks(self) -> Iterator[Block]:
+        """Those that start where the fewest values are carried from one to the next."""
+        for period in self._periods():
+            for low, high in self._runs(period):
+                starts = range(low + period, low + 2 * period)
+                carried = [len(self.carried(Block(start, period))) for start in starts]
+                for phase in np.flatnonzero(np.equal(carried, min(carried))).tolist():
+                    for start in range(low + phase, high - period + 1, period):
+                        yield Block(start, period)
+
+    def carried(self, block: Block) -> list[Node]:
+        """What a block takes from the one before it."""
+        first = max(0, block.start - block.length)
+        is_used = self._last_use[first : block.start] >= block.start
+        return [self.nodes[first + i] for i in np.flatnonzero(is_used)]
+
+    def is_closed(self, block: Block) -> bool:
+        """Whether it reads only the block before it or what all share, and only the next reads it."""
+        start, length = block
+        if self._last_use[start : start + length].max() >= start + 2 * length:
+            return False
+        return all(
+            a == b or a >= start - length
+            for i in range(start, start + length)
+            for a, b in zip(self._reads[i], self._reads[i + length], strict=True)
+        )
+
+    def inside(self, block: Block) -> list[Node]:
+        return self.nodes[block.start : block.start + block.length]
+
+    def without(self, dropped: Sequence[Block]) -> tuple[Graph, dict[Node, Node]]:
+        """The graph without these blocks, and the node that stands for each that changed."""
+        made: dict[Node, Node] = {}
+        earlier = {
+            node: self.nodes[block.start + i - block.length]
+            for block in dropped
+            for i, node in enumerate(self.inside(block))
+        }
+        for node in self.nodes:
+            if node in earlier:
+                made[node] = made.get(earlier[node], earlier[node])
+            elif not made.keys().isdisjoint(node.inputs):
+                inputs = tuple(made.get(each, each) for each in node.inputs)
+                made[node] = dataclasses.replace(node, inputs=inputs)
+        outputs = {name: made.get(node, node) for name, node in self.graph.outputs.items()}
+        return dataclasses.replace(self.graph, outputs=outputs, state={}), made
+
+
+def _settings(node: Node) -> Hashable:
+    if node.op == "weight":
+        return None if node.is_float else node
+    if node.op == "input":
+        return node
+    return None if node.op == "slice" and node.kind is Kind.WEIGHTS else settings_of(node)
