@@ -36,7 +36,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
         self.stored = dict(zip(self._layout.names, items, strict=True))
 
     def __getitem__(self, path: str) -> np.ndarray:
-        return self.stored[self._layout.names[self._layout.position(path)]].read(None)
+        return self.stored[self._layout.names[self._layout.position(path)]].read()
 
     def __contains__(self, path: Any) -> bool:
         try:
@@ -88,6 +88,16 @@ def _recognise(start: bytes, size: int) -> str:
     )
 
 
+def _format_of(source: Source) -> str:
+    start = source.file.read(4096)
+    try:
+        return _recognise(start, source.size)
+    except ValueError:  # An index or an .eqx file may start with a long stretch of JSON.
+        return _recognise(start + source.file.read(2**20), source.size)
+    finally:
+        source.file.seek(0)
+
+
 def _file_in(folder: pathlib.Path) -> pathlib.Path:
     files = sorted(child for child in folder.iterdir() if child.is_file())
     for suffix in (".safetensors.index.json", ".safetensors"):
@@ -107,9 +117,10 @@ def open_checkpoint(path: FilePath) -> Checkpoint:
                 if orbax.items_in(place):
                     return Checkpoint(str(place), "orbax", as_paths(orbax.read(place)))
             place = _file_in(place)
+        elif not place.exists() and safetensors.index_of(place).is_file():
+            place = safetensors.index_of(place)
         source = Source(place, "a checkpoint")
     with reading(place, source.what):
-        source.what = _recognise(source.file.read(2**20), source.size)
-        source.file.seek(0)
+        source.what = _format_of(source)
     with reading(place, source.what):
         return Checkpoint(str(place), source.what, as_paths(_READERS[source.what](source)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,23 +14,29 @@ import numpy as np
 
 from bridge._checkpoints.checkpoint import Checkpoint, open_checkpoint
 from bridge._checkpoints.matching import is_incidental, match
+from bridge._checkpoints.placing import placed
+from bridge._checkpoints.porting import needed_sources, planned
 from bridge._checkpoints.positional import Records
-from bridge._checkpoints.stored import Index, Stored
+from bridge._checkpoints.stored import Stored
+from bridge._checkpoints.streaming import is_anywhere
 from bridge._core.arrays import narrowed
+from bridge._core.boxes import Box
+from bridge._core.buffers import bytes_of
 from bridge._core.errors import BridgeValueError, listing, nearest
 from bridge._core.files import FilePath
 from bridge._core.layout import Entry
+from bridge._core.lazy import Lazy, Region, combined
 from bridge._core.leaves import NUMBERS, dtype_of, is_abstract, is_key, placement_of, shape_of
 from bridge._core.model import Model
-from bridge._core.path import parse, parse_leniently
-from bridge._core.progress import Progress
+from bridge._core.path import parse_leniently
 from bridge._core.view import as_model
-from bridge._plan import steps as recipes
 from bridge._plan.plan import Plan
 
 
 @dataclasses.dataclass
-class _Loader:
+class Loader:
+    """Fits a checkpoint to a model or a plan, and collects what to warn of."""
+
     checkpoint: Checkpoint
     missing: str = "error"
     unexpected: str = "error"
@@ -76,7 +82,7 @@ class _Loader:
             )
         for i, (first, *others) in found.items():
             for other in others:
-                if stored[first].read(None).tobytes() != stored[other].read(None).tobytes():
+                if not _same_bits(stored[first], stored[other]):
                     raise self.refuse(
                         f"{first} and {other} differ, but both are the model's one array "
                         f"{names[i]}."
@@ -100,20 +106,10 @@ class _Loader:
                 f"{name} is {item.dtype} in the file, but {dtype} in the model. Pass cast=True to "
                 "convert it."
             )
-
-        def read(index: Index) -> np.ndarray:
-            value = (
-                item.read(index)
-                if item.shape == shape
-                else item.read(None).reshape(shape)[index or ...]
-            )
-            return (
-                value.view(dtype)
-                if is_bits
-                else narrowed(f"{self.checkpoint.name}: {name}", value, dtype)
-            )
-
-        return dataclasses.replace(item, shape=shape, dtype=dtype, read=read)
+        data = item.data.reshaped(shape)
+        if is_bits:
+            return item.holding(data.view(dtype))
+        return cast_to(f"{self.checkpoint.name}: {name}", item.holding(data), dtype)
 
     def like(self, name: str, item: Stored, old: Any) -> Stored:
         if not is_key(old):
@@ -133,98 +129,82 @@ class _Loader:
         entries = [
             Entry(parse_leniently(name)[0], slot.collection) for name, slot in plan._sources.items()
         ]
-        every = [*plan._steps.values(), *(steps for steps, _ in plan._requirements)]
-        found = self.find(
-            entries, names, {name for steps in every for name in recipes.sources_of(steps)}
-        )
-        sources = {
-            names[i]: item
-            if item.key_impl
-            else self.fitted(names[i], item, plan._sources[names[i]].shape, dtype_of(item))
-            for i, item in found.items()
-        }
-
-        def make(name: str, index: Index) -> np.ndarray:
-            return np.asarray(plan._make(name, lambda source: sources[source].read(None)))[
-                index or ...
-            ]
-
-        items = []
-        for name in plan._producible(sources, lambda source: sources[source].read(None)):
-            slot, keys = plan._targets[name], parse(name)[0]
-            dtype = plan._dtype(name, {source: item.dtype for source, item in sources.items()})
-            items.append(
-                Stored(
-                    keys,
-                    slot.shape,
-                    dtype,
-                    functools.partial(make, name),
-                    slot.collection,
-                    spelling=keys,
-                )
+        found = self.find(entries, names, needed_sources(plan))
+        sources = {}
+        for i, item in found.items():
+            slot = plan._sources[names[i]]
+            is_typed_key = item.key_impl is not None and slot.dtype.startswith("key<")
+            sources[names[i]] = (
+                item if is_typed_key else self.fitted(names[i], item, slot.shape, dtype_of(item))
             )
-        return Checkpoint(self.checkpoint.name, "ported", items)
+        return Checkpoint(self.checkpoint.name, "ported", list(planned(plan, sources).values()))
 
-    def into(self, model: Model) -> Model:
-        names, arrays = model._layout.names, list(model._arrays)
+    def paired(self, model: Model) -> tuple[Model, dict[str, Stored]]:
+        """`model` with any settings that the file has, and the file's arrays by its paths."""
+        if self.checkpoint.format == "eqx":
+            return self._by_position(model)
+        names, arrays = model._layout.names, model._arrays
         found = self.find(model._layout.entries, names)
-        fitted = {i: self.like(names[i], item, arrays[i]) for i, item in found.items()}
-        with Progress(f"Loading {self.checkpoint.name}") as progress:
-            # The largest go first, while there is most room for whatever reading them takes.
-            for done, i in enumerate(sorted(fitted, key=lambda i: -fitted[i].nbytes)):
-                arrays[i] = _placed(fitted[i], arrays[i])
-                progress(done, len(fitted))
-        for i, entry in enumerate(model._layout.entries):
-            if entry.collection == "rngs" and is_abstract(arrays[i]):  # It has no value to keep.
-                arrays[i] = jnp.zeros(
-                    arrays[i].shape, arrays[i].dtype, device=placement_of(arrays[i])
-                )
-        return Model(model._structure, arrays)
+        return model, {names[i]: self.like(names[i], item, arrays[i]) for i, item in found.items()}
 
-    def by_position(self, model: Model) -> Model:
+    def _by_position(self, model: Model) -> tuple[Model, dict[str, Stored]]:
         records, items = Records(model), list(self.checkpoint.stored.values())
         if len(items) != len(records.values):
             raise self.refuse(
                 f"it has {len(items)} records, but the model has {len(records.values)} leaves. An "
                 ".eqx file fits only the model that wrote it, with its state if that was saved too."
             )
-        values: list[Any] = []
-        for name, item, position, old in zip(
-            records.names, items, records.positions, records.values, strict=True
+        values, found = list(records.values), {}
+        for i, (name, item, position, old) in enumerate(
+            zip(records.names, items, records.positions, records.values, strict=True)
         ):
             if position is not None or not isinstance(old, NUMBERS):
-                values.append(_placed(self.like(name, item, old), old))
+                fitted = self.like(name, item, old)
+                if position is not None:
+                    found[model._layout.names[position]] = fitted
             elif item.shape:
                 raise self.refuse(
                     f"{name} is an array in the file, but the number {old} in the model."
                 )
-            else:
-                value = item.read(None)
-                values.append(
-                    old if value == np.asarray(old).astype(value.dtype) else type(old)(value.item())
-                )
-        return records.filled(values)
+            elif (value := item.read()) != np.asarray(old).astype(value.dtype):
+                values[i] = type(old)(value.item())
+        return records.filled(values), found
+
+    def filled(self, model: Model, items: dict[str, Stored]) -> Model:
+        """`model` with `items` read into it, from what `paired` returns."""
+        arrays = dict(zip(model.paths(), model._arrays, strict=True))
+        olds, label = [arrays[name] for name in items], f"Loading {self.checkpoint.name}"
+        arrays.update(zip(items, placed(list(items.values()), olds, label), strict=True))
+        for (name, array), entry in zip(arrays.items(), model._layout.entries, strict=True):
+            if entry.collection == "rngs" and is_abstract(array):  # It has no value to keep.
+                arrays[name] = jnp.zeros(array.shape, array.dtype, device=placement_of(array))
+        return Model(model._structure, arrays.values())
+
+    def warn(self) -> None:
+        for remark in self.remarks:
+            warnings.warn(f"{self.checkpoint.name}: {remark}.", stacklevel=3)
 
 
-def _placed(item: Stored, old: Any) -> jax.Array:
-    """`item` where `old` is. Each device's slice is read on its own."""
-    sharding = placement_of(old)
-    if sharding is None:
-        array = jax.device_put(item.read(None))
-    else:
-        pieces: dict[Any, np.ndarray] = {}
-        shards = []
-        for device, index in sharding.addressable_devices_indices_map(item.shape).items():
-            identity = tuple((part.start, part.stop) for part in index or ())
-            if identity not in pieces:
-                pieces[identity] = np.require(item.read(index or None), requirements="C")
-            single = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
-            shards.append(jax.device_put(pieces[identity], single))
-        array = jax.make_array_from_single_device_arrays(
-            item.shape, sharding, shards, dtype=item.dtype
-        )
-    array.block_until_ready()
-    return jax.random.wrap_key_data(array, impl=item.key_impl) if is_key(old) else array
+def cast_to(name: str, item: Stored, dtype: np.dtype[Any]) -> Stored:
+    """`item` in `dtype`. Reading it is an error where that loses more than precision."""
+    if item.dtype == dtype:
+        return item
+    return item.holding(item.data.mapped(lambda value: narrowed(name, value, dtype), dtype))
+
+
+def _same_bits(a: Stored, b: Stored) -> bool:
+    if (a.nbytes, a.dtype.itemsize) != (b.nbytes, b.dtype.itemsize):
+        return False
+    shape = (math.prod(a.shape),)
+    both = [item.data.reshaped(shape) for item in (a, b)]
+
+    def differs(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(not np.array_equal(bytes_of(x), bytes_of(y)), x.shape)
+
+    def region(box: Box) -> Region:
+        return combined([array.region(box) for array in both], differs)
+
+    return not is_anywhere(Lazy(shape, np.dtype(bool), region))
 
 
 def load(
@@ -244,7 +224,7 @@ def load(
         into: A `Model`, or what `view` takes alone; it may be abstract. The result is a filled
             copy of that kind, placed as it is. Without it, the result is a lazy mapping from
             paths to NumPy arrays.
-        plan: A `Plan`, or its file, to port the arrays as they are read.
+        plan: A `Plan`, or its file, to port the arrays as they are read, part by part.
         missing: `"keep"` keeps the model's own value for an array that the file lacks.
         unexpected: `"ignore"` skips arrays that the model has no place for. Optimizer state and
             random streams are skipped anyway, with a warning that lists them.
@@ -254,7 +234,7 @@ def load(
         raise BridgeValueError(
             'missing is "error" or "keep", and unexpected is "error" or "ignore".'
         )
-    loader = _Loader(open_checkpoint(path), missing, unexpected, cast)
+    loader = Loader(open_checkpoint(path), missing, unexpected, cast)
     if plan is not None:
         if loader.checkpoint.format == "eqx":
             raise loader.refuse(
@@ -265,9 +245,6 @@ def load(
     result: Any = loader.checkpoint
     if into is not None:
         model, restore = as_model(into)
-        result = restore(
-            (loader.by_position if loader.checkpoint.format == "eqx" else loader.into)(model)
-        )
-    for remark in loader.remarks:
-        warnings.warn(f"{loader.checkpoint.name}: {remark}.", stacklevel=2)
+        result = restore(loader.filled(*loader.paired(model)))
+    loader.warn()
     return result

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
 
-from bridge._checkpoints.stored import Index, Stored, checked_shape, dtype_named
+from bridge._checkpoints.stored import Stored, checked_shape, dtype_named
+from bridge._core.boxes import Box
+from bridge._core.buffers import contiguous
+from bridge._core.lazy import Lazy, Region
 from bridge._core.path import parse, write
 
 VERSION = 1
@@ -37,19 +41,10 @@ def records_in(data: Any) -> dict[str, Any]:
     return dict(data["arrays"])
 
 
-def disguised(item: Stored, dtype: Any = None) -> Stored:
-    """`item` as plain bits, for a format that lacks its dtype."""
+def disguise(item: Stored) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and dtype of `item` as plain bits, for a format that lacks its dtype."""
     size = item.dtype.itemsize
-    plain = np.dtype(dtype or f"u{min(size, 8)}")
-    shape = (*item.shape, *[size // plain.itemsize] * (size > plain.itemsize))
-    return dataclasses.replace(
-        item,
-        shape=shape,
-        dtype=plain,
-        read=lambda index: (
-            np.ascontiguousarray(item.read(None)).reshape(-1).view(plain).reshape(shape)
-        ),
-    )
+    return (item.shape if size <= 8 else (*item.shape, size // 8)), np.dtype(f"u{min(size, 8)}")
 
 
 def restored(item: Stored, record: Any) -> Stored:
@@ -78,12 +73,21 @@ def restored(item: Stored, record: Any) -> Stored:
         key_impl=record.get("key_impl"),
     )
     is_disguise = item.dtype != dtype and (item.dtype.kind in "uV" or item.dtype.name == "bfloat16")
-    if not is_disguise or dataclasses.replace(item, shape=shape, dtype=dtype).nbytes != item.nbytes:
+    if not is_disguise or math.prod(shape) * dtype.itemsize != item.nbytes:
         return result  # Another tool may have cast or resized it since; the array itself is right.
+    return result.holding(_as_dtype(item.data, dtype).reshaped(shape))
 
-    def read(index: Index) -> np.ndarray:
-        if shape == item.shape:
-            return item.read(index).view(dtype)
-        return item.read(None).reshape(-1).view(dtype).reshape(shape)[index or ...]
 
-    return dataclasses.replace(result, shape=shape, dtype=dtype, read=read)
+def _as_dtype(bits: Lazy, dtype: np.dtype[Any]) -> Lazy:
+    if bits.dtype.itemsize == dtype.itemsize:
+        return bits.view(dtype)
+    words, rest = divmod(dtype.itemsize, bits.dtype.itemsize)
+    if rest:
+        raise ValueError("its bridge metadata is malformed")
+    count = math.prod(bits.shape) // words
+    rows = bits.reshaped((count, words))
+
+    def region(box: Box) -> Region:
+        return rows.region((*box, range(words))).then(lambda x: contiguous(x).view(dtype)[:, 0])
+
+    return Lazy((count,), dtype, region)

@@ -7,25 +7,24 @@ import itertools
 import json
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import msgpack
 import numpy as np
 
-from bridge._checkpoints import metadata
+from bridge._checkpoints import linear, metadata
 from bridge._checkpoints.stored import (
-    Index,
     Source,
     Stored,
-    aligned_empty,
-    bytes_of,
     check_count,
     check_depth,
     checked_shape,
     dtype_named,
 )
+from bridge._checkpoints.streaming import Advance, fill
 from bridge._checkpoints.trees import nested
+from bridge._core.lazy import Lazy
 from bridge._core.path import Keys
 
 _OWN = "__bridge__"
@@ -44,6 +43,7 @@ _SIZED = {
 class _Scanner:
     def __init__(self, source: Source) -> None:
         self.source, self.count = source, itertools.count()
+        self.offsets: dict[Stored, int] = {}
 
     def head(self) -> tuple[str, Any]:
         """The next value's type, with its size, or with the value itself if it is small."""
@@ -78,7 +78,7 @@ class _Scanner:
             found = {self.value(depth + 1): self.value(depth + 1) for _ in range(size)}
             if len(found) < size:
                 raise ValueError("a map in it has one key twice")
-            return _joined(found) if _CHUNKED in found else found
+            return self._joined(found) if _CHUNKED in found else found
         if kind == "bin":
             self.source.skip(size)
             return None
@@ -96,31 +96,22 @@ class _Scanner:
         offset = self.source.skip(count)
         if kind != "bin" or offset + count != end:
             raise ValueError("an array's size disagrees with its contents")
-        return (
-            None
-            if name.startswith(("str", "bytes"))
-            else self.source.array((), offset, count, shape, dtype_named(name))
+        if name.startswith(("str", "bytes")):
+            return None
+        item = self.source.array((), offset, count, shape, dtype_named(name))
+        self.offsets[item] = offset
+        return item
+
+    def _joined(self, record: dict[str, Any]) -> Stored:
+        sizes, chunks = (
+            [record[part][str(i)] for i in range(len(record[part]))] for part in ("shape", "chunks")
         )
-
-
-def _joined(record: dict[str, Any]) -> Stored:
-    shape, chunks = (
-        [record[part][str(i)] for i in range(len(record[part]))] for part in ("shape", "chunks")
-    )
-    shape, dtype = list(checked_shape(shape)), chunks[0].dtype
-    is_flat = all(chunk.dtype == dtype and len(chunk.shape) == 1 for chunk in chunks)
-    if not is_flat or sum(chunk.shape[0] for chunk in chunks) != math.prod(shape):
-        raise ValueError("the chunks of an array do not add up to its shape")
-
-    def read(index: Index) -> np.ndarray:
-        flat, at = aligned_empty([math.prod(shape)], dtype), 0
-        for chunk in chunks:
-            for start in range(0, chunk.shape[0], 2**22):
-                piece = chunk.read((slice(start, start + 2**22),))
-                flat[at : (at := at + len(piece))] = piece
-        return flat.reshape(shape)[index or ...]
-
-    return Stored((), tuple(shape), dtype, read)
+        shape, dtype = checked_shape(sizes), chunks[0].dtype
+        is_flat = all(c in self.offsets and c.dtype == dtype and len(c.shape) == 1 for c in chunks)
+        if not is_flat or sum(chunk.shape[0] for chunk in chunks) != math.prod(shape):
+            raise ValueError("the chunks of an array do not add up to its shape")
+        parts = [(linear.shifted(self.source.read_at, self.offsets[c]), c.nbytes) for c in chunks]
+        return Stored((), self.source.lazy(linear.chained(parts), shape, dtype))
 
 
 def _leaves(tree: Any, keys: Keys) -> Iterator[Stored]:
@@ -144,40 +135,44 @@ def read(source: Source) -> list[Stored]:
     ]
 
 
-def _write_array(file: BinaryIO, array: np.ndarray) -> None:
-    head = (
-        b"\x93"
-        + msgpack.packb(array.shape)
-        + msgpack.packb(array.dtype.name)
-        + struct.pack(">BI", 0xC6, array.nbytes)
-    )
-    file.write(struct.pack(">BIb", 0xC9, len(head) + array.nbytes, 1) + head)
-    file.write(bytes_of(array))
+def _reserve_record(file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any]) -> linear.Access:
+    size = math.prod(shape) * dtype.itemsize
+    head = b"\x93" + msgpack.packb(shape) + msgpack.packb(dtype.name)
+    head += struct.pack(">BI", 0xC6, size)
+    file.write(struct.pack(">BIb", 0xC9, len(head) + size, 1) + head)
+    return linear.reserve(file, size)
 
 
-def _write_value(file: BinaryIO, value: Any) -> None:
-    if isinstance(value, Stored):
-        value = value.read(None)
-        if value.nbytes > MAX_CHUNK_BYTES:
-            chunks = np.array_split(value.reshape(-1), -(-value.nbytes // MAX_CHUNK_BYTES))
-            value = {
-                _CHUNKED: True,
-                "shape": dict(enumerate(value.shape)),
-                "chunks": dict(enumerate(chunks)),
-            }
-    if isinstance(value, dict):
-        file.write(msgpack.Packer().pack_map_header(len(value)))
-        for key, child in value.items():
-            file.write(msgpack.packb(str(key)))
-            _write_value(file, child)
-    elif isinstance(value, np.ndarray):
-        _write_array(file, value)
-    else:
-        file.write(msgpack.packb(value))
+def _reserve_array(file: BinaryIO, item: Stored) -> linear.Access:
+    if item.nbytes <= MAX_CHUNK_BYTES:
+        return _reserve_record(file, item.shape, item.dtype)
+    count, step = math.prod(item.shape), MAX_CHUNK_BYTES // item.dtype.itemsize
+    lengths = [min(step, count - start) for start in range(0, count, step)]
+    pack, parts = msgpack.Packer(), []
+    shape = {str(axis): size for axis, size in enumerate(item.shape)}
+    file.write(pack.pack_map_header(3))
+    file.writelines(map(pack.pack, (_CHUNKED, True, "shape", shape, "chunks")))
+    file.write(pack.pack_map_header(len(lengths)))
+    for i, length in enumerate(lengths):
+        file.write(pack.pack(str(i)))
+        parts.append((_reserve_record(file, (length,), item.dtype), length * item.dtype.itemsize))
+    return linear.chained(parts)
 
 
-def write(file: BinaryIO, items: dict[str, Stored]) -> None:
+def _lay_out(file: BinaryIO, tree: dict[str, Any]) -> Iterator[tuple[Lazy, linear.Access]]:
+    """Write all but the arrays' bytes, and yield the gaps that are left for those."""
+    file.write(msgpack.Packer().pack_map_header(len(tree)))
+    for key, child in tree.items():
+        file.write(msgpack.packb(key))
+        if isinstance(child, Stored):
+            yield child.data, _reserve_array(file, child)
+        else:
+            yield from _lay_out(file, child)
+
+
+def write(file: BinaryIO, items: Mapping[str, Stored], advance: Advance) -> None:
     tree, places = nested(items)
     records = {json.dumps(places[name]): metadata.record_of(item) for name, item in items.items()}
     # As a key over an empty dict, it adds no leaf to the tree that Flax restores.
-    _write_value(file, {**tree, _OWN: {json.dumps(metadata.document(records)): {}}})
+    tree[_OWN] = {json.dumps(metadata.document(records)): {}}
+    fill(list(_lay_out(file, tree)), advance)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import re
@@ -9,26 +10,21 @@ import shutil
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from bridge._checkpoints import metadata, pickles
+from bridge._checkpoints import linear, metadata, pickles, zips
 from bridge._checkpoints.stored import (
-    CHUNK_BYTES,
-    Index,
     Source,
     Stored,
-    aligned_empty,
-    bytes_of,
     check_count,
     check_inflation,
     checked_shape,
     dtype_named,
-    native_order,
-    reading,
 )
+from bridge._checkpoints.streaming import Advance, fill
 from bridge._core.path import Keys, parse_leniently, split_name
 
 MAGIC = b"\x93NUMPY"
@@ -54,15 +50,13 @@ def _header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     )
 
 
-def _write_record(file: Any, array: np.ndarray) -> None:
-    is_numpy = array.dtype.type.__module__ == "numpy"
-    descr = array.dtype.str if is_numpy else f"|V{array.dtype.itemsize}"
+def _header_for(item: Stored) -> bytes:
+    is_numpy = item.dtype.type.__module__ == "numpy"
+    descr = item.dtype.str if is_numpy else f"|V{item.dtype.itemsize}"
     np.lib.format.write_array_header_1_0(
-        file, {"descr": descr, "fortran_order": False, "shape": array.shape}
+        buffer := io.BytesIO(), {"descr": descr, "fortran_order": False, "shape": item.shape}
     )
-    data = bytes_of(array)
-    for start in range(0, len(data), CHUNK_BYTES):
-        file.write(data[start : start + CHUNK_BYTES])
+    return buffer.getvalue()
 
 
 def read_eqx(source: Source) -> list[Stored]:
@@ -79,9 +73,12 @@ def read_eqx(source: Source) -> list[Stored]:
     return found
 
 
-def write_eqx(file: BinaryIO, records: Iterable[Stored]) -> None:
-    for item in records:
-        _write_record(file, item.read(None))
+def write_eqx(file: BinaryIO, items: Mapping[str, Stored], advance: Advance) -> None:
+    gaps = []
+    for item in items.values():
+        file.write(_header_for(item))
+        gaps.append((item.data, linear.reserve(file, item.nbytes)))
+    fill(gaps, advance)
 
 
 def _keys(name: str) -> Keys:
@@ -113,17 +110,8 @@ def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, source: Source) -> 
             f"{info.filename} has {info.file_size - start:,} bytes, which is not "
             f"{dtype}{list(shape)}"
         )
-
-    def read(index: Index) -> np.ndarray:
-        with reading(source.path, source.what), archive.open(info) as member:
-            array = aligned_empty(shape[::-1] if fortran else shape, dtype)
-            member.read(start)
-            data = bytes_of(array)
-            for at in range(0, len(data), CHUNK_BYTES):
-                data[at : at + CHUNK_BYTES] = member.read(CHUNK_BYTES)
-        return native_order((array.T if fortran else array)[index or ...])
-
-    return [Stored(keys, shape, dtype if dtype.isnative else dtype.newbyteorder("="), read)]
+    access = zips.member_reader(source, archive, info, start)
+    return [Stored(keys, source.lazy(access, shape, dtype, fortran, is_sequential=True))]
 
 
 def read_npz(source: Source) -> list[Stored]:
@@ -145,13 +133,13 @@ def read_npz(source: Source) -> list[Stored]:
     return found
 
 
-def write_npz(file: BinaryIO, items: dict[str, Stored]) -> None:
-    with zipfile.ZipFile(file, "w") as archive:
+def write_npz(file: BinaryIO, items: Mapping[str, Stored], advance: Advance) -> None:
+    members, gaps = [], []
+    for name, item in items.items():
         # In comments, so that np.load lists the arrays and nothing else.
-        archive.comment = json.dumps(metadata.document({})).encode()
-        for name, item in items.items():
-            info = zipfile.ZipInfo(f"{name}.npy")
-            record = metadata.record_of(item) if item.dtype.kind not in "US" else None
-            info.comment = json.dumps(record).encode()
-            with archive.open(info, "w", force_zip64=True) as member:
-                _write_record(member, item.read(None))
+        record = json.dumps(metadata.record_of(item) if item.dtype.kind not in "US" else None)
+        members.append(zips.NewMember(file, f"{name}.npy", record, _header_for(item), item.nbytes))
+        gaps.append((item.data, members[-1].write))
+    end = file.tell()
+    fill(gaps, advance)
+    zips.finish(file, members, end, json.dumps(metadata.document({})))

@@ -1,4 +1,4 @@
-"""Orbax directories. Orbax writes them; arrays are read one at a time through its TensorStore."""
+"""Orbax directories. Orbax lays them out, and arrays go in and out through its TensorStore."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import pathlib
 import shutil
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,25 +16,31 @@ import numpy as np
 
 from bridge._checkpoints import metadata, processes
 from bridge._checkpoints.stored import (
-    Index,
     Source,
     Stored,
-    aligned_empty,
     check_count,
     check_depth,
     checked_shape,
     dtype_named,
     reading,
 )
+from bridge._checkpoints.streaming import Advance, assembled
+from bridge._checkpoints.tiling import grid_of
 from bridge._checkpoints.trees import nested
-from bridge._core.errors import BridgeOSError, BridgeValueError, printable
+from bridge._core import boxes
+from bridge._core.boxes import Box
+from bridge._core.buffers import aligned_empty
+from bridge._core.errors import BridgeError, BridgeOSError, BridgeValueError, printable
 from bridge._core.files import parse_json
+from bridge._core.lazy import Lazy, Origin
 from bridge._core.path import Keys
 from bridge._core.registry import require
 
 _WHAT = "an Orbax checkpoint"
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
 _MARKS = ("_METADATA", "_CHECKPOINT_METADATA")
+_OTHER_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+_MAX_WHOLE_BYTES = 2**16  # Smaller arrays are not worth streaming.
 
 
 def _json(path: pathlib.Path) -> Any:
@@ -57,31 +64,33 @@ def items_in(folder: pathlib.Path) -> dict[Keys, pathlib.Path]:
     return {(item.name,) if len(items) > 1 else (): item for item in items}
 
 
-def _open(folder: pathlib.Path, name: str, index: dict[str, Any]) -> Any:
-    tensorstore = require("tensorstore", "orbax")
+def _spec(folder: pathlib.Path, name: str, index: dict[str, Any]) -> dict[str, Any]:
     if ".." in pathlib.PurePath(name).parts or name.startswith("/"):
         raise ValueError(f"the array name {name!r} leaves its folder")
     base = {"driver": "file", "path": f"{folder.resolve()}/"}
     is_database = index.get("use_ocdbt", (folder / "manifest.ocdbt").exists())
     store = {"driver": "ocdbt", "base": base} if is_database else base
-    spec = {"driver": "zarr3" if index.get("use_zarr3") else "zarr", "kvstore": store, "path": name}
+    return {"driver": "zarr3" if index.get("use_zarr3") else "zarr", "kvstore": store, "path": name}
+
+
+def _open(folder: pathlib.Path, name: str, index: dict[str, Any]) -> Any:
     # A chunk that is absent must be an error, not zeros.
-    return tensorstore.open({**spec, "fill_missing_data_reads": False}, read=True)
+    spec = {**_spec(folder, name, index), "fill_missing_data_reads": False}
+    return require("tensorstore", "orbax").open(spec, read=True)
 
 
 def _stored(folder: pathlib.Path, keys: Keys, array: Any) -> Stored:
     shape, dtype = checked_shape(array.shape), dtype_named(array.dtype.name)
 
-    def read(index: Index) -> np.ndarray:
+    def read(box: Box) -> np.ndarray:
         with reading(folder, _WHAT):
-            part = array[index] if index else array
-            result = aligned_empty(part.shape, dtype)
-            require("tensorstore", "orbax").array(result, copy=False, write=True).write(
-                part
-            ).result()
+            result = aligned_empty(boxes.extent(box), dtype)
+            target = require("tensorstore", "orbax").array(result, copy=False, write=True)
+            target.write(array[boxes.index(box)]).result()
         return result
 
-    return Stored(keys, shape, dtype, read)
+    chunk = tuple(array.chunk_layout.read_chunk.shape or shape)
+    return Stored(keys, Lazy.reading(Origin(shape, dtype, read, chunk)))
 
 
 def _read_item(folder: pathlib.Path, prefix: Keys) -> list[Stored]:
@@ -147,20 +156,57 @@ def _exchange(new: pathlib.Path, old: pathlib.Path) -> None:
     aside.rename(new)
 
 
+def _storable(item: Stored) -> Lazy:
+    is_known = item.dtype.type.__module__ == "numpy" or item.dtype.name in _OTHER_DTYPES
+    return item.data if is_known else item.data.view(metadata.disguise(item)[1])
+
+
 def _value(item: Stored, live: Any) -> Any:
-    if item.dtype.type.__module__ != "numpy" and item.dtype.name not in (
-        "bfloat16",
-        "float8_e4m3fn",
-        "float8_e5m2",
-    ):
-        return metadata.disguised(item).read(None)
+    """What Orbax is given for an array that is in memory."""
+    dtype = _storable(item).dtype
     # Orbax writes each shard from the process that holds it.
-    if isinstance(live, jax.Array) and (jax.process_count() == 1 or not live.is_fully_addressable):
-        return live
-    return item.read(None)
+    is_shared = isinstance(live, jax.Array) and (
+        jax.process_count() == 1 or not live.is_fully_addressable
+    )
+    return live if is_shared and dtype == item.dtype else item.read().view(dtype)
 
 
-def write(path: pathlib.Path, items: dict[str, Stored], live: dict[str, Any]) -> None:
+def _write_chunks(folder: pathlib.Path, arrays: Mapping[str, Lazy], advance: Advance) -> None:
+    """Put `arrays` in the place of their stand-ins, since Orbax itself takes only whole arrays."""
+    tensorstore, index = require("tensorstore", "orbax"), _json(folder / "_METADATA")
+    context = tensorstore.Context()
+    requests, stores = [], []
+    for name, array in arrays.items():
+        spec, chunks = _spec(folder, name, index), grid_of(array)
+        stand_in = tensorstore.open(spec, context=context).result()
+        store = tensorstore.open(
+            {**spec, "store_data_equal_to_fill_value": True},
+            context=context,
+            create=True,
+            delete_existing=True,
+            dtype=stand_in.dtype,
+            codec=stand_in.codec,
+            shape=array.shape,
+            chunk_layout=tensorstore.ChunkLayout(chunk_shape=boxes.extent(chunks[0])),
+        ).result()
+        requests += [(array, chunk) for chunk in chunks]
+        stores += [store] * len(chunks)
+    pending = None  # One chunk is compressed while the next is computed.
+    try:
+        for i, value in assembled(requests, advance):
+            if pending is not None:
+                pending.result()
+            part = stores[i][boxes.index(requests[i][1])]
+            pending = part.write(value, can_reference_source_data_indefinitely=True)
+    finally:
+        if pending is not None:
+            pending.result()
+
+
+def write(
+    path: pathlib.Path, items: Mapping[str, Stored], live: Mapping[str, Any], advance: Advance
+) -> None:
+    """`live` has the arrays that are in memory. Under `jax.distributed`, all processes call it."""
     ocp = require("orbax.checkpoint", "orbax")
     final = pathlib.Path(os.path.realpath(path))
     is_replaceable = final.is_dir() and (
@@ -173,30 +219,43 @@ def write(path: pathlib.Path, items: dict[str, Stored], live: dict[str, Any]) ->
     _, places = nested(items)
     records = {json.dumps(places[name]): metadata.record_of(item) for name, item in items.items()}
     tree: dict[str, Any] = {}
+    streamed, streamed_bytes = {}, 0
     for name, item in items.items():
+        if not item.nbytes:  # Orbax refuses empty arrays, so their records stand for them.
+            continue
         level = tree
-        for key in places[name][:-1] if item.nbytes else ():
+        for key in places[name][:-1]:
             level = level.setdefault(key, {})
-        if item.nbytes:  # Orbax refuses empty arrays, so their records stand for them.
+        if name in live or item.nbytes <= _MAX_WHOLE_BYTES:
             level[places[name][-1]] = _value(item, live.get(name))
+        else:
+            array = streamed[".".join(places[name])] = _storable(item)
+            streamed_bytes += item.nbytes
+            level[places[name][-1]] = np.zeros([1] * len(array.shape), array.dtype)
     if not tree:
         raise BridgeValueError(
             f"Cannot write {printable(path)}: Orbax needs at least one array that is not empty."
         )
     staging = final.with_name(f".{final.name[:100]}.{processes.shared_token()}.tmp")
+
+    def finish() -> None:
+        advance(sum(item.nbytes for item in items.values()) - streamed_bytes)
+        if streamed:
+            _write_chunks(staging / "new", streamed, advance)
+        if final.exists():
+            _exchange(staging / "new", final)
+        else:
+            (staging / "new").rename(final)
+
     try:
         ocp.Checkpointer(ocp.StandardCheckpointHandler()).save(
             staging / "new",
             args=ocp.args.StandardSave(tree),
             custom_metadata={"bridge": metadata.document(records)},
         )
-        processes.once(
-            lambda: (
-                _exchange(staging / "new", final)
-                if final.exists()
-                else (staging / "new").rename(final)
-            )
-        )
+        processes.once(finish)
+    except BridgeError:
+        raise
     except ValueError as error:  # How TensorStore reports a full disk.
         raise BridgeOSError(
             f"Cannot write {printable(path)}: {printable(str(error)[:300])}"

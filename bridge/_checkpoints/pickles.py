@@ -18,8 +18,8 @@ from bridge._checkpoints.stored import (
     check_depth,
     checked_shape,
     dtype_named,
-    native_order,
 )
+from bridge._core.buffers import native_order
 from bridge._core.path import Keys, as_key
 
 _OPCODES = {ord(op.code): op for op in pickletools.opcodes}
@@ -233,7 +233,7 @@ class _Reader:
         self, keys: Keys, data: Any, dtype: Any, shape: Any, _: Any, axes: Any
     ) -> Iterator[Stored]:
         return (
-            Stored.of(keys, item.read(None).transpose(axes))
+            Stored.of(keys, item.read().transpose(axes))
             for item in self.array(keys, shape, dtype, False, data)
         )
 

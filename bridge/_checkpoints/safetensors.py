@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import pathlib
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-from bridge._checkpoints import metadata
-from bridge._checkpoints.stored import Source, Stored, bytes_of, check_count, dtype_named, reading
+from bridge._checkpoints import linear, metadata
+from bridge._checkpoints.stored import Source, Stored, check_count, dtype_named, reading
+from bridge._checkpoints.streaming import Advance, fill
 from bridge._core.files import parse_json
 from bridge._core.path import parse_leniently
 
@@ -32,10 +34,19 @@ _READ_ONLY = {
 }
 
 
-def _read_named(source: Source) -> dict[str, Stored]:
-    header = parse_json(
+def index_of(path: pathlib.Path) -> pathlib.Path:
+    """Where the index is, if the checkpoint `path` is in shards."""
+    return path.with_name(f"{path.name}.index.json")
+
+
+def read_header(source: Source) -> Any:
+    return parse_json(
         source.read(int.from_bytes(source.read(8), "little")), f"The header of {source.path}"
     )
+
+
+def _read_named(source: Source) -> dict[str, Stored]:
+    header = read_header(source)
     start, own = source.file.tell(), (header.pop("__metadata__", None) or {}).get("bridge")
     check_count(len(header))
     records = metadata.records_in(json.loads(own)) if own else {}
@@ -80,28 +91,35 @@ def read_sharded(source: Source) -> list[Stored]:
     return list(found.values())
 
 
-def write(file: BinaryIO, items: dict[str, Stored]) -> None:
-    plain = {
-        n: item if item.dtype.name in _CODES else metadata.disguised(item)
-        for n, item in items.items()
-    }
-    order = sorted(plain, key=lambda name: -plain[name].dtype.itemsize)  # Keeps each one aligned.
-    header: dict[str, Any] = dict.fromkeys(items)
-    end = 0
-    for name in order:
-        item = plain[name]
-        header[name] = {
-            "dtype": _CODES[item.dtype.name],
-            "shape": item.shape,
+def name_in_file(name: str) -> str:
+    return f'"{name}"' if name == "__metadata__" else name
+
+
+def write_header(
+    file: BinaryIO, items: Mapping[str, Stored], notes: Mapping[str, str]
+) -> dict[str, int]:
+    """Returns where in the file each array's bytes belong."""
+    header: dict[str, Any] = dict.fromkeys(map(name_in_file, items))
+    starts, end = {}, 0
+    for name in sorted(items, key=lambda name: -items[name].dtype.itemsize):  # Each stays aligned.
+        item, starts[name] = items[name], end
+        is_known = item.dtype.name in _CODES
+        shape, dtype = (item.shape, item.dtype) if is_known else metadata.disguise(item)
+        header[name_in_file(name)] = {
+            "dtype": _CODES[dtype.name],
+            "shape": shape,
             "data_offsets": [end, end := end + item.nbytes],
         }
     own = json.dumps(
         metadata.document({name: metadata.record_of(item) for name, item in items.items()})
     )
-    if "__metadata__" in header:
-        header['"__metadata__"'] = header.pop("__metadata__")
-    text = json.dumps({"__metadata__": {"bridge": own}, **header}, separators=(",", ":")).encode()
+    header = {"__metadata__": {"bridge": own, **notes}, **header}
+    text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
-    for name in order:
-        file.write(bytes_of(plain[name].read(None)))
+    return {name: file.tell() + start for name, start in starts.items()}
+
+
+def write(file: BinaryIO, items: Mapping[str, Stored], advance: Advance) -> None:
+    starts, access = write_header(file, items, {}), linear.writing(file)
+    fill([(items[name].data, linear.shifted(access, at)) for name, at in starts.items()], advance)

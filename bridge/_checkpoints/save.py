@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import pathlib
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
 
-from bridge._checkpoints import msgpack, npy, orbax, processes, safetensors
+from bridge._checkpoints import msgpack, npy, orbax, processes, safetensors, shards
 from bridge._checkpoints.checkpoint import Checkpoint
 from bridge._checkpoints.positional import Records
-from bridge._checkpoints.stored import Index, Stored, native_order
+from bridge._checkpoints.stored import Stored
+from bridge._checkpoints.streaming import Advance
+from bridge._core import boxes
+from bridge._core.boxes import Box
+from bridge._core.buffers import native_order
 from bridge._core.errors import BridgeValueError, listing, printable
 from bridge._core.files import FilePath, explaining, replacing
 from bridge._core.layout import Entry
+from bridge._core.lazy import Lazy, Origin
 from bridge._core.leaves import (
     NUMBERS,
     dtype_of,
@@ -34,11 +38,11 @@ from bridge._core.path import Keys
 from bridge._core.progress import Progress
 from bridge._core.view import as_model
 
-_WRITERS: dict[str, Callable[..., None]] = {
+_WRITERS: dict[str, Callable[[BinaryIO, Mapping[str, Stored], Advance], None]] = {
     "safetensors": safetensors.write,
     "msgpack": msgpack.write,
     "npz": npy.write_npz,
-    "eqx": lambda file, items: npy.write_eqx(file, items.values()),
+    "eqx": npy.write_eqx,
 }
 FORMATS = (*_WRITERS, "orbax")
 
@@ -53,7 +57,8 @@ def format_for(path: FilePath, format: str | None) -> str:
     return chosen
 
 
-def _item(name: str, value: Any, **facts: Any) -> Stored:
+def in_memory(name: str, value: Any, before_reading: Callable[[], Any] = lambda: None) -> Stored:
+    """An array of a model, as a checkpoint's. It comes to the host whole, when it is read."""
     if (
         is_abstract(value)
         or is_traced(value)
@@ -65,13 +70,13 @@ def _item(name: str, value: Any, **facts: Any) -> Stored:
     spec = jax.eval_shape(jax.random.key_data, value) if is_key(value) else value
     dtype = np.dtype(getattr(spec, "dtype", dtype_of(spec))).newbyteorder("=")
     impl = str(jax.random.key_impl(value)) if is_key(value) else None
-    return Stored(
-        shape=shape_of(spec),
-        dtype=dtype,
-        read=lambda index: native_order(to_host(value)),
-        key_impl=impl,
-        **facts,
-    )
+
+    def read(box: Box) -> np.ndarray:
+        before_reading()
+        return native_order(to_host(value))[boxes.index(box)]
+
+    shape = shape_of(spec)
+    return Stored((), Lazy.reading(Origin(shape, dtype, read, chunk=shape)), key_impl=impl)
 
 
 def _native_keys(model: Model, entry: Entry, format: str) -> Keys:
@@ -87,47 +92,98 @@ def _native_keys(model: Model, entry: Entry, format: str) -> Keys:
     return (*entry.path, *boxed) if model.backend == "nnx" and format == "orbax" else entry.path
 
 
-def _items(source: Any, format: str) -> tuple[dict[str, Stored], dict[str, Any]]:
-    """What to write, and the arrays behind it that are on devices."""
-    if isinstance(source, Checkpoint):
-        if format == "eqx" and source.format != "eqx":
-            raise BridgeValueError(
-                "An .eqx file has no names, only a model's order. Load into the model, and save "
-                "that."
-            )
-        numeric = {
-            n: item
-            for n, item in source.stored.items()
-            if item.dtype.kind not in "US" or format == "npz"
-        }
-        if skipped := source.stored.keys() - numeric.keys():
-            warnings.warn(
-                f"{format} holds only numbers, so these are left out: {listing(sorted(skipped))}.",
-                stacklevel=3,
-            )
-        return numeric, {}
-    model, _ = as_model(source)
+def _checkpoint_items(source: Checkpoint, format: str) -> dict[str, Stored]:
+    if format == "eqx" and source.format != "eqx":
+        raise BridgeValueError(
+            "An .eqx file has no names, only a model's order. Load into the model, and save that."
+        )
+    numeric = {
+        name: item
+        for name, item in source.stored.items()
+        if item.dtype.kind not in "US" or format == "npz"
+    }
+    if skipped := source.stored.keys() - numeric.keys():
+        warnings.warn(
+            f"{format} holds only numbers, so these are left out: {listing(sorted(skipped))}.",
+            stacklevel=3,
+        )
+    return numeric
+
+
+def save_model(
+    path: FilePath, model: Model, streamed: Mapping[str, Stored], format: str, limit: int | None
+) -> None:
+    """Save `model`, with the arrays in `streamed` in the place of its own at those paths."""
+    live: dict[str, Any] = {}
+
+    def item(name: str, own_path: str, value: Any) -> Stored:
+        if own_path in streamed:
+            return streamed[own_path]
+        task, live[name] = len(live), value
+        if format == "orbax":  # There, every process reads for itself.
+            return in_memory(own_path, value)
+        # Gathering an array takes every process.
+        return in_memory(own_path, value, lambda: processes.from_first(task))
+
+    paths, items = model.paths(), {}
     if format == "eqx":
         records = Records(model)
-        return {
-            str(i): _item(name, value, keys=())
-            for i, (name, value) in enumerate(zip(records.names, records.values, strict=True))
-        }, {}
-    live = dict(zip(model.paths(), model._arrays, strict=True))
-    return {
-        name: _item(
-            name,
-            live[name],
-            keys=e.path,
-            collection=e.collection,
-            aliases=e.aliases,
-            spelling=_native_keys(model, e, format),
+        for i, (name, position, value) in enumerate(
+            zip(records.names, records.positions, records.values, strict=True)
+        ):
+            items[str(i)] = item(str(i), name if position is None else paths[position], value)
+    else:
+        for name, entry, value in zip(paths, model._layout.entries, model._arrays, strict=True):
+            items[name] = dataclasses.replace(
+                item(name, name, value),
+                keys=entry.path,
+                collection=entry.collection,
+                aliases=entry.aliases,
+                spelling=_native_keys(model, entry, format),
+            )
+    _write(path, items, live, format, limit)
+
+
+def _write(
+    path: FilePath, items: dict[str, Stored], live: dict[str, Any], format: str, limit: int | None
+) -> None:
+    with explaining("write", path), Progress(f"Writing {path}") as progress:
+        count = progress.counting_bytes(sum(item.nbytes for item in items.values()))
+
+        def advance(done: int) -> None:
+            count(done)
+            if len(live) < len(items):  # Or each gathering keeps the other processes waiting.
+                processes.keep_waiting()
+
+        if format == "orbax":
+            return orbax.write(pathlib.Path(path), items, live, advance)
+        arrays = list(live.values())
+        processes.once(
+            lambda: _write_files(path, items, format, limit, advance),
+            lambda task: to_host(arrays[task]),
         )
-        for name, e in zip(live, model._layout.entries, strict=True)
-    }, live
 
 
-def save(path: FilePath, model_or_arrays: Any, *, format: str | None = None) -> None:
+def _write_files(
+    path: FilePath, items: dict[str, Stored], format: str, limit: int | None, advance: Advance
+) -> None:
+    if limit is not None:
+        path = shards.named_file(path)
+        if len(groups := shards.grouped(items, limit)) > 1:
+            return shards.write(path, groups, advance)
+    with replacing(path) as temporary, open(temporary, "w+b") as file:
+        _WRITERS[format](file, items, advance)
+    if format == "safetensors":
+        shards.remove_stale(pathlib.Path(path))
+
+
+def save(
+    path: FilePath,
+    model_or_arrays: Any,
+    *,
+    format: str | None = None,
+    max_shard_size: int | str | None = None,
+) -> None:
     """Write a checkpoint that the format's own library opens too.
 
     An existing checkpoint is replaced only once the new one is complete. Under
@@ -138,32 +194,13 @@ def save(path: FilePath, model_or_arrays: Any, *, format: str | None = None) -> 
             `.orbax` or none for an Orbax directory.
         model_or_arrays: A `Model`, what `view` takes alone, or what `load` returned.
         format: The format's name, whatever the suffix.
+        max_shard_size: Bytes, or a size such as `"5GB"` or `"2GiB"`. A larger safetensors
+            checkpoint is written as shards and an index, named after `path` as Hugging Face
+            names them. `load(path)` reads them.
     """
     format = format_for(path, format)
-    items, live = _items(model_or_arrays, format)
-    if format == "orbax":
-        with explaining("write", path):
-            return orbax.write(pathlib.Path(path), items, live)
-    names, done = list(items), itertools.count()
-    with Progress(f"Writing {path}") as progress:
-
-        def counted(position: int, name: str) -> Stored:
-            def read(index: Index) -> np.ndarray:
-                progress(next(done), len(items))
-                processes.from_first(position)  # Gathering an array takes every process.
-                return items[name].read(index)
-
-            return dataclasses.replace(items[name], read=read)
-
-        def follow() -> None:
-            while (position := processes.from_first(-1)) >= 0:
-                items[names[position]].read(None)
-
-        def write() -> None:
-            try:
-                with replacing(path) as temporary, open(temporary, "wb") as file:
-                    _WRITERS[format](file, {name: counted(i, name) for i, name in enumerate(names)})
-            finally:
-                processes.from_first(-1)
-
-        processes.once(write, follow)
+    limit = shards.shard_limit(path, format, max_shard_size)
+    if isinstance(model_or_arrays, Checkpoint):
+        _write(path, _checkpoint_items(model_or_arrays, format), {}, format, limit)
+    else:
+        save_model(path, as_model(model_or_arrays)[0], {}, format, limit)

@@ -8,23 +8,25 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from bridge._checkpoints import linear
+from bridge._checkpoints.streaming import read_whole
+from bridge._core.boxes import Box, Shape
+from bridge._core.buffers import native_order
 from bridge._core.errors import BridgeError, BridgeValueError, printable
 from bridge._core.files import FilePath, explaining
+from bridge._core.lazy import Lazy, Origin
 from bridge._core.path import Keys
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_DEPTH = 64
 MAX_ENTRIES = 1_000_000
 MAX_RANK = 32
-CHUNK_BYTES = 8 * 2**20
-
-Index = tuple[slice, ...] | None
 
 
 def check_inflation(inflated: int, stored: int) -> None:
@@ -47,9 +49,7 @@ class Stored:
     """One array of a checkpoint. Typed keys are stored as their data, with `key_impl`."""
 
     keys: Keys
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    read: Callable[[Index], np.ndarray]
+    data: Lazy
     collection: str | None = None
     aliases: tuple[Keys, ...] = ()
     key_impl: str | None = None
@@ -57,17 +57,29 @@ class Stored:
     spelling: Keys = ()  # Its keys as the file has them, with the framework's wrappers.
 
     @property
+    def shape(self) -> Shape:
+        return self.data.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> np.ndarray:
+        return read_whole(self.data)
+
+    def holding(self, data: Lazy) -> Stored:
+        return dataclasses.replace(self, data=data)
 
     @classmethod
     def of(cls, keys: Keys, value: Any, **facts: Any) -> Stored:
         array = np.asarray(value)
         if array.dtype.hasobject:
             raise ValueError(f"the number at {keys} is too large")
-        return cls(
-            keys, array.shape, array.dtype, lambda index: np.array(array[index or ...]), **facts
-        )
+        return cls(keys, Lazy.of(array), **facts)
 
 
 @contextlib.contextmanager
@@ -109,22 +121,6 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
-    """Aligned so that JAX can use the memory as it is on CPU, without a second copy."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def bytes_of(array: np.ndarray) -> Any:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
-def native_order(array: np.ndarray) -> np.ndarray:
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
 class Source:
     """An open file. It stays open, so its arrays can be read even after it is replaced."""
 
@@ -159,12 +155,37 @@ class Source:
         self.file.seek(start + count)
         return start
 
-    def fill(self, offset: int, array: np.ndarray) -> np.ndarray:
-        with reading(self.path, self.what), self._lock:
-            self.file.seek(offset)
-            if self.file.readinto(bytes_of(array)) != array.nbytes:
+    def read_at(self, offset: int, data: memoryview) -> None:
+        """Fill `data`, past the file's buffer, which would read more than is asked for."""
+        while len(data):
+            if hasattr(os, "preadv"):
+                count = os.preadv(self.file.fileno(), [data[: 2**30]], offset)
+            else:
+                with self._lock:
+                    self.file.seek(offset)
+                    count = self.file.readinto(data)
+            if not count:
                 raise ValueError("it is truncated")
-        return array
+            offset, data = offset + count, data[count:]
+
+    def lazy(
+        self,
+        access: linear.Access,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        fortran: bool = False,
+        is_sequential: bool = False,
+    ) -> Lazy:
+        """The array whose bytes in this file `access` reads."""
+        stored = shape[::-1] if fortran else shape
+
+        def read(box: Box) -> np.ndarray:
+            with reading(self.path, self.what):
+                return native_order(linear.read_box(access, stored, dtype, box))
+
+        native = dtype if dtype.isnative else dtype.newbyteorder("=")
+        array = Lazy.reading(Origin(stored, native, read, is_sequential=is_sequential))
+        return array.transposed(range(len(shape))[::-1]) if fortran else array
 
     def array(
         self,
@@ -182,34 +203,4 @@ class Source:
             raise ValueError(
                 f"{'.'.join(map(str, keys))} has {count:,} bytes, which is not {dtype}{list(shape)}"
             )
-
-        def read(index: Index) -> np.ndarray:
-            if fortran:
-                return native_order(
-                    self.fill(offset, aligned_empty(shape[::-1], dtype)).T[index or ...]
-                )
-            return native_order(self._part(offset, shape, dtype, index or ()))
-
-        return Stored(keys, shape, dtype.newbyteorder("=") if not dtype.isnative else dtype, read)
-
-    def _part(
-        self, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], index: tuple[slice, ...]
-    ) -> np.ndarray:
-        spans = [range(size)[part] for size, part in zip(shape, index, strict=False)]
-        if all(len(span) == size for span, size in zip(spans, shape, strict=False)):
-            return self.fill(offset, aligned_empty(shape, dtype))
-        result = aligned_empty([*map(len, spans), *shape[len(spans) :]], dtype)
-        row = math.prod(shape[1:]) * dtype.itemsize
-        if result.shape[1:] == shape[1:]:
-            return self.fill(offset + spans[0].start * row, result)
-        if row > 4096:  # Long rows are read one by one, so that other slices are never touched.
-            for i, position in enumerate(spans[0]):
-                result[i] = self._part(offset + position * row, shape[1:], dtype, index[1:])
-            return result
-        step = CHUNK_BYTES // row
-        for i in range(0, len(result), step):
-            rows = np.empty((len(result[i : i + step]), *shape[1:]), dtype)
-            result[i : i + step] = self.fill(offset + spans[0][i] * row, rows)[
-                (slice(None), *index[1:])
-            ]
-        return result
+        return Stored(keys, self.lazy(linear.shifted(self.read_at, offset), shape, dtype, fortran))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from bridge._checkpoints.stored import Stored
@@ -13,7 +14,7 @@ from bridge._core.path import Keys, split_name
 OPTIMIZER_KEYS = frozenset({"opt_state", "optimizer", "optimizer_state", "opt", "step"})
 
 
-def nested(items: dict[str, Stored]) -> tuple[dict[str, Any], dict[str, tuple[str, ...]]]:
+def nested(items: Mapping[str, Stored]) -> tuple[dict[str, Any], dict[str, tuple[str, ...]]]:
     """The arrays as nested dicts, laid out as their framework would, and the keys of each."""
     places = {name: tuple(map(str, item.spelling)) for name, item in items.items()}
     joined = sorted(".".join(keys) + "." for keys in places.values())

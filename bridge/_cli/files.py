@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from argparse import Namespace
 from collections.abc import Iterator
@@ -12,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from bridge._checkpoints.checkpoint import Checkpoint
-from bridge._checkpoints.load import load
+from bridge._checkpoints.load import cast_to, load
 from bridge._checkpoints.save import format_for, save
+from bridge._checkpoints.shards import shard_limit
 from bridge._checkpoints.stored import Stored, dtype_named
-from bridge._cli.main import Result, check_free
-from bridge._core.arrays import narrowed
+from bridge._cli.main import Result, check_free, written_as
 from bridge._core.errors import BridgeValueError, printable
 from bridge._core.progress import Progress
 from bridge._core.select import select
@@ -52,9 +51,7 @@ def show(options: Namespace) -> Result:
             }
             if options.check:
                 chunks = (
-                    list(_chunks(item.read(None)))
-                    if jnp.issubdtype(item.dtype, jnp.inexact)
-                    else []
+                    list(_chunks(item.read())) if jnp.issubdtype(item.dtype, jnp.inexact) else []
                 )
                 row |= {
                     name: sum(int(test(c).sum()) for c in chunks)
@@ -81,14 +78,13 @@ def show(options: Namespace) -> Result:
 def _cast(path: str, item: Stored, dtype: Any) -> Stored:
     if dtype is None or not jnp.issubdtype(item.dtype, jnp.floating):
         return item
-    return dataclasses.replace(
-        item, dtype=dtype, read=lambda index: narrowed(path, item.read(index), dtype)
-    )
+    return cast_to(path, item, dtype)
 
 
 def convert(options: Namespace) -> Result:
     check_free([options.output], options.force)
     format = format_for(options.output, options.format)
+    limit = shard_limit(options.output, format, options.max_shard_size)
     try:
         dtype = options.dtype and dtype_named(options.dtype)
         if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
@@ -99,12 +95,12 @@ def convert(options: Namespace) -> Result:
         ) from None
     checkpoint = load(options.input, plan=options.plan)
     items = [_cast(path, item, dtype) for path, item in _chosen(checkpoint, options.filter).items()]
-    save(options.output, Checkpoint(checkpoint.name, checkpoint.format, items), format=format)
+    chosen = Checkpoint(checkpoint.name, checkpoint.format, items)
+    save(options.output, chosen, format=format, max_shard_size=limit)
     size = sum(item.nbytes for item in items)
-    text = f"Wrote {len(items)} arrays, {format_bytes(size)}, to {printable(options.output)}."
-    return Result(
-        text, {"output": options.output, "format": format, "arrays": len(items), "bytes": size}
-    )
+    output = written_as(options.output)
+    text = f"Wrote {len(items)} arrays, {format_bytes(size)}, to {printable(output)}."
+    return Result(text, {"output": output, "format": format, "arrays": len(items), "bytes": size})
 
 
 def _change(a: Stored, b: Stored, atol: float, rtol: float) -> str | None:
@@ -114,9 +110,9 @@ def _change(a: Stored, b: Stored, atol: float, rtol: float) -> str | None:
     if a.dtype != b.dtype and not (atol or rtol):
         return dtypes
     if not (_is_number(a) and _is_number(b)):
-        return None if a.read(None).tobytes() == b.read(None).tobytes() else "other contents"
+        return None if a.read().tobytes() == b.read().tobytes() else "other contents"
     count, worst = 0, 0.0
-    for x, y in zip(_chunks(a.read(None)), _chunks(b.read(None)), strict=True):
+    for x, y in zip(_chunks(a.read()), _chunks(b.read()), strict=True):
         if x.dtype == y.dtype and x.tobytes() == y.tobytes():
             continue
         exact = x.dtype.kind in "iub" and y.dtype.kind in "iub"

@@ -24,11 +24,17 @@ class Result(NamedTuple):
     status: int = 0
 
 
+def written_as(path: str) -> str:
+    """`path`, or its index if the checkpoint there is in shards."""
+    index = f"{path}.index.json"
+    return index if os.path.lexists(index) and not os.path.lexists(path) else path
+
+
 def check_free(paths: Sequence[str | None], force: bool) -> None:
     given = [path for path in paths if path is not None]
     if len(set(map(os.path.realpath, given))) < len(given):
         raise BridgeValueError("Two outputs have the same path. Give each its own.")
-    for path in given:
+    for path in map(written_as, given):
         if os.path.lexists(path) and not force:
             raise BridgeValueError(f"{printable(path)} exists. Pass --force to replace it.")
 
@@ -59,6 +65,12 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         if name in ("convert", "port", "matrix"):
             sub.add_argument("--force", action="store_true", help="replace existing files")
+        if name in ("convert", "port"):
+            sub.add_argument(
+                "--max-shard-size",
+                metavar="SIZE",
+                help="write safetensors as shards of at most this size, such as 5GB, with an index",
+            )
         if module == "files":
             sub.add_argument(
                 "--filter",
@@ -85,6 +97,7 @@ def _parser() -> argparse.ArgumentParser:
         "Write a checkpoint in another format.",
         "old.pkl new.safetensors --dtype bfloat16",
         "old.npz new.orbax --plan plan.json",
+        "old.msgpack new/model.safetensors --max-shard-size 5GB",
     )
     add("input")
     add("output")
@@ -137,6 +150,9 @@ def _parser() -> argparse.ArgumentParser:
         help="the target takes the first input with its axes in this order",
     )
     add("--hint", action="append", default=[], metavar="TARGET=SOURCE", help="pair two paths")
+    add(
+        "--given-plan", metavar="FILE", help="verify and use this plan instead of searching for one"
+    )
     add("--strict", action="store_true", help="refuse the port if there is any warning")
     add("--output", "-o", help="where to write the ported weights")
     add("--plan", help="where to write the plan")

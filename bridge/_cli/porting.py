@@ -15,11 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 
 import bridge
-from bridge._checkpoints.save import format_for
-from bridge._checkpoints.stored import dtype_named
-from bridge._cli.main import Result, check_free
+from bridge._checkpoints.checkpoint import open_checkpoint
+from bridge._checkpoints.load import Loader
+from bridge._checkpoints.porting import needed_sources, planned
+from bridge._checkpoints.save import format_for, in_memory, save_model
+from bridge._checkpoints.shards import shard_limit
+from bridge._checkpoints.stored import Stored, dtype_named
+from bridge._cli.main import Result, check_free, written_as
 from bridge._core.errors import BridgeValueError, printable
 from bridge._core.files import write_text
+from bridge._core.leaves import byte_size, dtype_of, is_abstract, is_key, spec_of
+from bridge._core.table import format_bytes
+from bridge._graph.function import concrete
+from bridge._port import memory
 
 
 def _build(reference: str, role: str) -> bridge.Model:
@@ -64,10 +72,51 @@ def _arguments(text: str, rng: np.random.Generator) -> list[Any]:
     ]
 
 
+def _with_weights(source: bridge.Model, path: str) -> tuple[bridge.Model, dict[str, Stored], bool]:
+    """The source to port, the checkpoint's arrays by its paths, and whether it holds them."""
+    loader = Loader(open_checkpoint(path))
+    source, stored = loader.paired(source)
+    loader.warn()
+    if memory.fits(sum(map(byte_size, source._arrays))):
+        return loader.filled(source, stored), stored, True
+    return bridge.map_arrays(lambda _, array: spec_of(array), source), stored, False
+
+
+def _save_through(
+    plan: bridge.Plan,
+    source: bridge.Model,
+    stored: dict[str, Stored],
+    target: bridge.Model,
+    path: str,
+    limit: int | None,
+) -> None:
+    """Save `target` with what `plan` makes of the checkpoint. Its other arrays stay its own."""
+    theirs, ours = bridge.get_arrays(source), bridge.get_arrays(target)
+    sources = {name: item for name, item in stored.items() if name in plan._sources}
+    for name in needed_sources(plan) - sources.keys():  # A checkpoint may lack random streams.
+        sources[name] = in_memory(name, concrete(theirs[name]))
+    made = {
+        name: item if is_key(ours[name]) else item.holding(item.data.astype(dtype_of(ours[name])))
+        for name, item in planned(plan, sources).items()
+    }
+    rest = bridge.map_arrays(lambda name, own: own if name in made else concrete(own), target)
+    save_model(path, rest, made, format_for(path, None), limit)
+
+
+def _shard_limit(options: Namespace) -> int | None:
+    if options.output:
+        return shard_limit(options.output, format_for(options.output, None), options.max_shard_size)
+    if options.max_shard_size is not None:
+        raise BridgeValueError("--max-shard-size has no file to split. Add --output.")
+    return None
+
+
 def port(options: Namespace) -> Result:
     check_free([options.output, options.plan, options.report], options.force)
-    if options.output:
-        format_for(options.output, None)
+    limit = _shard_limit(options)
+    given: dict[str, Any] = (
+        {"plan": bridge.Plan.load(options.given_plan)} if options.given_plan else {}
+    )
     if not all("=" in hint for hint in options.hint):
         raise BridgeValueError("A hint is TARGET_PATH=SOURCE_PATH.")
     rng = np.random.default_rng(0)
@@ -80,8 +129,16 @@ def port(options: Namespace) -> Result:
             [int(axis) for axis in options.target_axes.split(",")]
         )
     source, target = _build(options.source, "source"), _build(options.target, "target")
+    stored: dict[str, Stored] = {}
     if options.weights:
-        source = bridge.load(options.weights, into=source)
+        source, stored, is_real = _with_weights(source, options.weights)
+    else:
+        is_real = not any(map(is_abstract, source._arrays))
+        if options.output and not is_real:
+            raise BridgeValueError(
+                f"Cannot write {printable(options.output)}: the source has only shapes. Give its "
+                "checkpoint with --weights."
+            )
     try:
         hints = dict(hint.split("=", 1) for hint in options.hint)
         # The report that is printed holds each warning.
@@ -93,18 +150,29 @@ def port(options: Namespace) -> Result:
                 target_args=tuple(target_args),
                 hints=hints,
                 strict=options.strict,
+                **given,
             )
     except bridge.PortError as error:
         if options.report:
             write_text(options.report, error.report.to_html())
         print("bridge: " + "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return Result("", error.report._as_data(), 1)
-    if options.output:
-        bridge.save(options.output, ported.model)
+    if options.output and options.weights:
+        _save_through(ported.plan, source, stored, target, options.output, limit)
+    elif options.output:
+        bridge.save(options.output, ported.model, max_shard_size=limit)
     if options.plan:
         ported.plan.save(options.plan)
     if options.report:
         write_text(options.report, ported.report.to_html())
-    written = [path for path in (options.output, options.plan, options.report) if path]
-    text = str(ported.report) + "".join(f"\nWrote {printable(path)}." for path in written)
-    return Result(text, {**ported.report._as_data(), "written": written})
+    written = [written_as(path) for path in (options.output, options.plan, options.report) if path]
+    lines = [str(ported.report)]
+    if options.weights and not is_real:
+        size = format_bytes(sum(item.nbytes for item in stored.values()))
+        lines.append(
+            f"The real weights were not run: {size} is too much to port in the memory that is "
+            "free, so the plan was verified on probe weights only."
+        )
+    lines += [f"Wrote {printable(path)}." for path in written]
+    data = {**ported.report._as_data(), "real_weights_run": is_real, "written": written}
+    return Result("\n".join(lines), data)

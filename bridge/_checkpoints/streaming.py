@@ -1,0 +1,130 @@
+"""Computing lazy arrays tile by tile. What is read is kept for as long as a later tile needs it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge._checkpoints import linear
+from bridge._checkpoints.tiling import TILE_VALUES, Request, Tile, tiles_of
+from bridge._core import boxes
+from bridge._core.boxes import Box
+from bridge._core.buffers import aligned_empty, copy_into
+from bridge._core.lazy import Lazy, Origin
+
+MAX_KEPT_BYTES = 48 * 2**20
+
+Advance = Callable[[int], None]  # Told how many more bytes are done.
+
+
+class _Piece(NamedTuple):
+    box: Box
+    value: np.ndarray
+    last_use: int
+
+
+class _Reader:
+    """Reads for tiles that are known in advance, and that come in their order."""
+
+    def __init__(self, tiles: Sequence[Tile]) -> None:
+        uses = defaultdict(list)
+        for position, tile in enumerate(tiles):
+            for origin, box in tile.needs:
+                uses[origin].append([position, *(s.start for s in box), *(s.stop for s in box)])
+        self._uses = {origin: np.array(rows) for origin, rows in uses.items()}
+        self._kept: dict[Origin, list[_Piece]] = {}
+
+    def _last_use(self, origin: Origin, box: Box) -> int:
+        uses = self._uses[origin]
+        starts, stops = uses[:, 1 : 1 + len(box)], uses[:, 1 + len(box) :]
+        overlaps = (starts < [span.stop for span in box]) & (stops > [span.start for span in box])
+        return int(uses[overlaps.all(1), 0].max(initial=-1))
+
+    def prepare(self, position: int, tile: Tile) -> None:
+        for origin, box in tile.reads:
+            pieces = self._kept.setdefault(origin, [])
+            for part in boxes.without(box, [piece.box for piece in pieces]):
+                if (last_use := self._last_use(origin, part)) >= position:
+                    pieces.append(_Piece(part, origin.read(part), last_use))
+
+    def fetch(self, origin: Origin, box: Box) -> np.ndarray:
+        shares = [(piece, boxes.overlap(piece.box, box)) for piece in self._kept[origin]]
+        for piece, share in shares:
+            if share == box:
+                return piece.value[boxes.index(box, piece.box)]
+        out = np.empty(boxes.extent(box), origin.dtype)
+        for piece, share in shares:
+            if all(share):
+                out[boxes.index(share, box)] = piece.value[boxes.index(share, piece.box)]
+        return out
+
+    def release(self, position: int) -> None:
+        room = MAX_KEPT_BYTES
+        kept: dict[Origin, list[_Piece]] = {}
+        pieces = [(o, p) for o, each in self._kept.items() for p in each if p.last_use > position]
+        for origin, piece in sorted(pieces, key=lambda pair: pair[1].last_use):
+            if origin.chunk is None:  # A chunk always stays, or each tile would decode all of it.
+                if piece.value.nbytes > room:
+                    continue
+                room -= piece.value.nbytes
+            kept.setdefault(origin, []).append(piece)
+        self._kept = kept
+
+
+def stream(
+    requests: Sequence[Request], limit: int = TILE_VALUES
+) -> Iterator[tuple[int, Box, np.ndarray]]:
+    """Each tile's request, box and values. The values must not be changed."""
+    tiles = tiles_of(requests, limit)
+    reader = _Reader(tiles)
+    for position, tile in enumerate(tiles):
+        reader.prepare(position, tile)
+        array = requests[tile.request][0]
+        yield tile.request, tile.box, array.region(tile.box).compute(reader.fetch)
+        reader.release(position)
+
+
+def assembled(
+    requests: Sequence[Request], advance: Advance = lambda count: None
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Each request's number and its values, as soon as they are complete."""
+    uses = Counter(array.origin for array, _ in requests)
+    tiled = []
+    for i, (array, box) in enumerate(requests):
+        if array.origin is not None and uses[array.origin] == 1 and all(box):
+            yield i, array.origin.read(box)  # Straight into its final memory.
+            advance(boxes.volume(box) * array.dtype.itemsize)
+        else:
+            tiled.append(i)
+    unfinished: dict[int, np.ndarray] = {}
+    missing = {i: boxes.volume(requests[i][1]) for i in tiled}
+    for number, tile, value in stream([requests[i] for i in tiled]):
+        array, box = requests[i := tiled[number]]
+        if i not in unfinished:
+            unfinished[i] = aligned_empty(boxes.extent(box), array.dtype)
+        copy_into(unfinished[i][boxes.index(tile, box)], value)
+        missing[i] -= value.size
+        advance(value.nbytes)
+        del value  # It may be a view that holds a whole chunk.
+        if not missing[i]:
+            yield i, unfinished.pop(i)
+
+
+def fill(gaps: Sequence[tuple[Lazy, linear.Access]], advance: Advance) -> None:
+    """Write each array's bytes, in whatever order reads least."""
+    for i, tile, value in stream([(array, boxes.whole(array.shape)) for array, _ in gaps]):
+        array, access = gaps[i]
+        linear.transfer(access, array.shape, tile, value)
+        advance(value.nbytes)
+        del value  # It may be a view that holds a whole chunk.
+
+
+def read_whole(array: Lazy) -> np.ndarray:
+    return next(assembled([(array, boxes.whole(array.shape))]))[1]
+
+
+def is_anywhere(mask: Lazy) -> bool:
+    return any(value.any() for _, _, value in stream([(mask, boxes.whole(mask.shape))]))

@@ -1,0 +1,139 @@
+"""Cutting arrays into tiles that each need little memory, in an order that reads a file once."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from bridge._core import boxes
+from bridge._core.boxes import Box
+from bridge._core.lazy import Lazy, Origin, Read
+
+TILE_VALUES = 2**21
+# Stretches of a file under this many bytes are read with their neighbours, if those are wanted.
+_SHORT_RUN = 1024
+# What one call of the operating system costs, as the bytes that could be copied in that time.
+_READ_CALL, _WRITE_CALL = 4096, 32768
+
+Request = tuple[Lazy, Box]
+
+
+class Tile(NamedTuple):
+    """A box of one request.
+
+    Attributes:
+        needs: The boxes that it is computed from.
+        reads: The same, each widened to what is worth reading at once.
+        work: How many values computing it takes, in its needs or in itself.
+        held: How many values its reads hold.
+        cost: The time to read and to write it, in bytes.
+    """
+
+    request: int
+    box: Box
+    needs: Sequence[Read]
+    reads: Sequence[Read]
+    work: int
+    held: int
+    cost: int
+
+
+def tiles_of(requests: Sequence[Request], limit: int = TILE_VALUES) -> list[Tile]:
+    """Tiles of about `limit` values, with those that read the same part of a file side by side."""
+    tiler = _Tiler(requests, limit)
+    tiles = [
+        tile for i, (_, box) in enumerate(requests) for tile in tiler.split(tiler.tile(i, box))
+    ]
+    # Origins go by their first use, so that few requests are unfinished at any time.
+    ranks: dict[Origin | None, int] = {}
+
+    def place(tile: Tile) -> tuple[int, list[int]]:
+        origin, box = max(tile.reads, key=lambda read: boxes.volume(read[1]), default=(None, ()))
+        return ranks.setdefault(origin, len(ranks)), [span.start for span in box]
+
+    return sorted(tiles, key=place)
+
+
+def grid_of(array: Lazy) -> list[Box]:
+    """Boxes of one shape, but for the edges, that cover `array` and are cheap to compute."""
+    box = boxes.whole(array.shape)
+    tiler = _Tiler([(array, box)], TILE_VALUES)
+    largest = max((tile.box for tile in tiler.split(tiler.tile(0, box))), key=boxes.volume)
+    spans = [
+        [span[start : start + step] for start in range(0, len(span), step)]
+        for span, step in zip(box, boxes.extent(largest), strict=True)
+    ]
+    return list(itertools.product(*spans))
+
+
+def _is_scattered(origin: Origin, box: Box) -> bool:
+    count = boxes.run_count(origin.shape, box)
+    return count > 1 and boxes.volume(box) * origin.dtype.itemsize < count * _SHORT_RUN
+
+
+class _Tiler:
+    def __init__(self, requests: Sequence[Request], limit: int) -> None:
+        self.requests, self.limit = requests, limit
+        # How far a read may be widened: never past what some request wants.
+        self.bounds: dict[Origin, Box] = {}
+        for array, request in requests:
+            for origin, box in array.region(request).reads:
+                if origin.chunk is not None or origin.is_sequential or _is_scattered(origin, box):
+                    self.bounds[origin] = boxes.hull(box, self.bounds.get(origin, box))
+
+    def widened(self, origin: Origin, box: Box) -> Box:
+        if origin not in self.bounds or not all(boxes.overlap(box, self.bounds[origin])):
+            return box
+        bounds = boxes.hull(box, self.bounds[origin])
+        if origin.chunk is not None:
+            chunks = tuple(
+                range(span.start // size * size, -(-span.stop // size) * size)
+                for span, size in zip(box, origin.chunk, strict=True)
+            )
+            return boxes.overlap(chunks, bounds)
+        enough = math.inf if origin.is_sequential else _SHORT_RUN / origin.dtype.itemsize
+        for axis in reversed(range(len(box))):
+            if boxes.volume(box[:axis]) == 1 or boxes.volume(box[axis:]) >= enough:
+                break
+            box = boxes.with_span(box, axis, bounds[axis])
+        return box
+
+    def tile(self, request: int, box: Box) -> Tile:
+        array = self.requests[request][0]
+        needs = list(dict.fromkeys(array.region(box).reads))
+        reads = list(dict.fromkeys((origin, self.widened(origin, part)) for origin, part in needs))
+        work = max(boxes.volume(box), sum(boxes.volume(part) for _, part in needs))
+        held = sum(boxes.volume(part) for _, part in reads)
+        cost = _WRITE_CALL * boxes.run_count(array.shape, box)
+        for origin, part in reads:
+            cost += boxes.volume(part) * origin.dtype.itemsize
+            cost += _READ_CALL * boxes.run_count(origin.shape, part)
+        return Tile(request, box, needs, reads, work, held, cost)
+
+    def split(self, tile: Tile) -> Iterator[Tile]:
+        """Halve it along the cheapest axis, for as long as that makes it need less memory."""
+        is_large = max(tile.work, tile.held) > self.limit
+        axes = [axis for axis, span in enumerate(tile.box) if len(span) > 1] if is_large else []
+        options = [self._halves(tile, axis) for axis in axes]
+        options = [halves for halves in options if self._is_progress(tile, halves)]
+        if not options:
+            yield tile
+            return
+        for half in min(options, key=lambda halves: sum(half.cost for half in halves)):
+            yield from self.split(half)
+
+    def _halves(self, tile: Tile, axis: int) -> list[Tile]:
+        span = tile.box[axis]
+        middle = (len(span) + 1) // 2
+        return [
+            self.tile(tile.request, boxes.with_span(tile.box, axis, half))
+            for half in (span[:middle], span[middle:])
+        ]
+
+    def _is_progress(self, tile: Tile, halves: list[Tile]) -> bool:
+        work, held = max(half.work for half in halves), max(half.held for half in halves)
+        return (tile.work > self.limit and work < 0.9 * tile.work) or (
+            tile.held > self.limit and held < 0.9 * tile.held
+        )
