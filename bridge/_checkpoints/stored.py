@@ -27,6 +27,8 @@ MAX_HEADER_BYTES = 100_000_000
 MAX_DEPTH = 64
 MAX_ENTRIES = 1_000_000
 MAX_RANK = 32
+_MAX_READ = 2**30  # Systems refuse or shorten larger reads.
+_HAS_PREADV = hasattr(os, "preadv")
 
 
 def check_inflation(inflated: int, stored: int) -> None:
@@ -157,13 +159,15 @@ class Source:
 
     def read_at(self, offset: int, data: memoryview) -> None:
         """Fill `data`, past the file's buffer, which would read more than is asked for."""
-        while len(data):
-            if hasattr(os, "preadv"):
-                count = os.preadv(self.file.fileno(), [data[: 2**30]], offset)
+        while data:
+            if _HAS_PREADV:
+                count = os.preadv(self.file.fileno(), (data[:_MAX_READ],), offset)
             else:
                 with self._lock:
                     self.file.seek(offset)
                     count = self.file.readinto(data)
+            if count == len(data):
+                return
             if not count:
                 raise ValueError("it is truncated")
             offset, data = offset + count, data[count:]

@@ -11,11 +11,11 @@ from bridge._core import boxes
 from bridge._core.boxes import Box
 from bridge._core.lazy import Lazy, Origin, Read
 
-TILE_VALUES = 2**21
+TILE_VALUES = 2**22
 # Stretches of a file under this many bytes are read with their neighbours, if those are wanted.
 _SHORT_RUN = 1024
 # What one call of the operating system costs, as the bytes that could be copied in that time.
-_READ_CALL, _WRITE_CALL = 4096, 32768
+_READ_CALL, _WRITE_CALL = 2**14, 2**16
 
 Request = tuple[Lazy, Box]
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_STRIP = 64
+_STRIP = 128
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
@@ -19,7 +19,7 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
 
 
 def copy_into(out: np.ndarray, value: np.ndarray) -> np.ndarray:
-    """`out[...] = value`, but several times as fast where `value` is transposed."""
+    """`out[...] = value`, but faster where `value` is transposed."""
     target, value = out.squeeze(), value.squeeze()
     if value.dtype == target.dtype and value.itemsize in (1, 2):
         # NumPy copies its own types faster than those of ml_dtypes.
