@@ -28,4 +28,5 @@ plugins:
             show_root_heading: true
             show_source: false
             heading_level: 3
+            inherited_members: true
             filters: ["!^_"]

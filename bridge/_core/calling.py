@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from bridge._core.backend import Call
 from bridge._core.errors import (
     BridgeError,
     BridgeTypeError,
@@ -29,6 +28,7 @@ from bridge._core.leaves import (
     is_traced,
     shape_of,
 )
+from bridge._core.protocol import Call
 from bridge._core.structure import Structure, make_structure
 
 # The value of each flag in training.

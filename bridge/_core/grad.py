@@ -9,16 +9,16 @@ from typing import Any
 
 import jax
 
-from bridge._core.backend import Backend
 from bridge._core.errors import BridgeTypeError, listing
 from bridge._core.leaves import is_inexact, is_traced
 from bridge._core.model import Model
+from bridge._core.protocol import BaseBackend
 from bridge._core.select import Collections, Selector, select
 from bridge._core.tree import Walker
 from bridge._core.view import as_model
 
 
-def _mutable_models(obj: Any, backend: Backend) -> list[tuple[Backend, Any]]:
+def _mutable_models(obj: Any, backend: BaseBackend) -> list[tuple[BaseBackend, Any]]:
     """The models in `obj` that keep their state in place, each with its backend."""
     if isinstance(obj, Model):
         return []

@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from bridge._core.backend import PROTOCOL_VERSION, Backend
 from bridge._core.errors import BridgeImportError, BridgeTypeError, BridgeValueError, listing
+from bridge._core.protocol import PROTOCOL_VERSION, BaseBackend
 
 # name: (where it is defined, the module whose objects it serves, the extra that installs that)
 _BUILT_IN = {
@@ -25,8 +25,8 @@ _BUILT_IN = {
     "paths": ("bridge._backends.plain", "bridge", None),
     "pytree": ("bridge._backends.plain", "bridge", None),
 }
-_loaded: dict[str, Backend] = {}
-_registered: dict[str, Backend] = {}
+_loaded: dict[str, BaseBackend] = {}
+_registered: dict[str, BaseBackend] = {}
 _plugins_lock = threading.RLock()
 _plugins_read = False
 
@@ -42,10 +42,15 @@ def require(module: str, extra: str | None) -> Any:
         ) from error
 
 
-def register_backend(backend: Backend | type[Backend]) -> None:
-    """Add a framework. It is asked before the built-in ones, and replaces one added by its name."""
+def register_backend(backend: BaseBackend | type[BaseBackend]) -> None:
+    """Add a framework, as a `Backend` or its class.
+
+    It is asked before the built-in ones, and replaces one added by its name.
+    """
     instance = backend() if isinstance(backend, type) else backend
-    if not isinstance(instance, Backend) or not isinstance(getattr(instance, "name", None), str):
+    if not isinstance(instance, BaseBackend) or not isinstance(
+        getattr(instance, "name", None), str
+    ):
         raise BridgeTypeError(f"Expected a bridge.Backend that has a `name`, got {backend!r}.")
     if instance.version != PROTOCOL_VERSION:
         raise BridgeValueError(
@@ -71,7 +76,7 @@ def _read_plugins() -> None:
                 warnings.warn(message, stacklevel=2)
 
 
-def backend_named(name: str) -> Backend:
+def backend_named(name: str) -> BaseBackend:
     if name in _BUILT_IN:
         if name not in _loaded:
             module = importlib.import_module(_BUILT_IN[name][0])
@@ -84,7 +89,7 @@ def backend_named(name: str) -> Backend:
     return _registered[name]
 
 
-def active_backends() -> Iterator[Backend]:
+def active_backends() -> Iterator[BaseBackend]:
     """The added backends, newest first, then the built-in ones whose framework is imported."""
     _read_plugins()
     yield from reversed(list(_registered.values()))
@@ -93,7 +98,7 @@ def active_backends() -> Iterator[Backend]:
             yield backend_named(name)
 
 
-def host_named(name: str) -> Backend:
+def host_named(name: str) -> BaseBackend:
     if name in _BUILT_IN:
         require(*_BUILT_IN[name][1:])
     return backend_named(name)

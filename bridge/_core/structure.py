@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from bridge._core.backend import Backend, Native
 from bridge._core.layout import Entry, Layout
 from bridge._core.path import Keys
+from bridge._core.protocol import BaseBackend, Native
 from bridge._core.static import Static
 
 _NOTHING = Static(())
@@ -35,7 +35,7 @@ class Structure:
 
     __slots__ = ("__weakref__", "backend", "derived", "layout", "options", "static")
 
-    def __init__(self, backend: Backend, static: Hashable, layout: Layout, options: Options):
+    def __init__(self, backend: BaseBackend, static: Hashable, layout: Layout, options: Options):
         self.backend = backend
         self.static = static
         self.layout = layout
@@ -62,14 +62,14 @@ _structures: weakref.WeakValueDictionary[Hashable, Structure] = weakref.WeakValu
 _lock = threading.RLock()
 
 
-def _intern(backend: Backend, static: Hashable, layout: Layout, options: Options) -> Structure:
+def _intern(backend: BaseBackend, static: Hashable, layout: Layout, options: Options) -> Structure:
     with _lock:
         key = (id(backend), static, layout, options)
         return _structures.setdefault(key, Structure(backend, static, layout, options))
 
 
 def make_structure(
-    backend: Backend, static: Hashable, entries: Sequence[Entry], options: Options
+    backend: BaseBackend, static: Hashable, entries: Sequence[Entry], options: Options
 ) -> Structure:
     if options.moved:
         moved = dict(options.moved)

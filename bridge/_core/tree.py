@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax
 
 from bridge._core import param as params
-from bridge._core.backend import Backend, Parts
 from bridge._core.errors import BridgeValueError
 from bridge._core.layout import Entry
 from bridge._core.leaves import NUMBERS, default_collection, is_array
 from bridge._core.path import Key, Keys, as_key, write
+from bridge._core.protocol import BaseBackend, Parts
 from bridge._core.registry import active_backends
 from bridge._core.static import ATOMS, NO_METADATA, Keyed, Metadata, Static, snapshot
 
@@ -92,7 +92,7 @@ class Walker:
         self.entries: list[Entry] = []
         self.arrays: list[Any] = []
         self.key: list[Any] = []
-        self.embedded: list[tuple[Backend, Any]] = []
+        self.embedded: list[tuple[BaseBackend, Any]] = []
         self.notes: dict[str, Any] = {}  # For one backend's rules to share what they find.
         self._open: dict[int, Keys] = {}
         self._holders: dict[int, tuple[int, Keys, range, Any]] = {}

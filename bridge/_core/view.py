@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from bridge._core.backend import Backend
 from bridge._core.errors import BridgeTypeError, BridgeValueError
 from bridge._core.model import Model
 from bridge._core.path import collection_name
+from bridge._core.protocol import BaseBackend
 from bridge._core.registry import active_backends, backend_named
 from bridge._core.select import Collections, collection_names, matching
 from bridge._core.static import Static
@@ -30,7 +30,7 @@ def _is_haiku_params(mapping: Mapping[Any, Any]) -> bool:
     )
 
 
-def _backend_for(obj: Any, held: tuple[Any, ...]) -> Backend:
+def _backend_for(obj: Any, held: tuple[Any, ...]) -> BaseBackend:
     found = next((b for b in active_backends() if b.accepts(obj, *held)), None)
     if found is None:
         raise BridgeTypeError(
@@ -46,7 +46,7 @@ def _backend_for(obj: Any, held: tuple[Any, ...]) -> Backend:
     return found
 
 
-def _split(backend: Backend, obj: Any, held: tuple[Any, ...]) -> Model:
+def _split(backend: BaseBackend, obj: Any, held: tuple[Any, ...]) -> Model:
     entries, arrays, static = backend.split(obj, *held)
     if len(entries) != len(arrays):
         raise BridgeValueError(

@@ -1,0 +1,168 @@
+"""The protocol between the core and a framework."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from bridge._core.errors import BridgeTypeError, MissingKeyError, listing
+from bridge._core.layout import Entry
+
+PROTOCOL_VERSION = 1
+
+M = TypeVar("M")
+Native = tuple[Any, ...]
+_BASES = ("Module", "Pytree", "PyTreeNode", "Stateful", "dict", "list", "tuple", "object")
+
+
+class Parts(NamedTuple):
+    """A native model taken apart.
+
+    Attributes:
+        entries: One `Entry` for each array.
+        arrays: The arrays, in the same order.
+        static: All the rest; hashable, and equal for models that differ only in their arrays.
+    """
+
+    entries: Sequence[Entry]
+    arrays: Sequence[Any]
+    static: Hashable
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One call of a model, as its backend receives it.
+
+    Attributes:
+        method: The entry point's name, or `None` for the default one.
+        args: The positional arguments.
+        kwargs: The keyword arguments, with the mode's flags added.
+        key: A key, a dict of keys by stream, or `None`.
+        mutable: The collections that the call may write, or `None` for all but `params`.
+    """
+
+    method: str | None
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    key: Any = None
+    mutable: frozenset[str] | None = None
+
+    def stream(self, name: str = "dropout") -> Any:
+        """The key that serves the stream `name`, or `None`."""
+        if isinstance(self.key, Mapping):
+            return self.key.get(name, self.key.get("default"))
+        return self.key
+
+    def single_key(self) -> Any:
+        """The key for a framework that has only one stream, or `None`."""
+        if not isinstance(self.key, Mapping) or not self.key:
+            return None if isinstance(self.key, Mapping) else self.key
+        if "default" in self.key or len(self.key) == 1:
+            return self.key.get("default", next(iter(self.key.values())))
+        raise MissingKeyError(
+            f"This model has one random stream, but key= names {listing(self.key)}. "
+            'Pass one key, or add "default".'
+        )
+
+    def gives(self, signature: inspect.Signature, name: str) -> bool:
+        """Whether the caller gives the parameter `name`, by keyword or by position."""
+        positional = [
+            p.name
+            for p in signature.parameters.values()
+            if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+        return name in self.kwargs or name in positional[: len(self.args)]
+
+
+class RunningStatistic(NamedTuple):
+    """A moving average whose bookkeeping only training reads, for `Backend.statistics`.
+
+    Attributes:
+        value: The path of the array that evaluation reads.
+        hidden: The path of the running sum, if it is stored with its start-up bias.
+        counter: The path of the count of updates.
+        first_time: The path of a flag that makes the next update discard the average.
+        momentum: The weight of the old value, if evaluation needs it to correct `value`.
+    """
+
+    value: str
+    hidden: str | None = None
+    counter: str | None = None
+    first_time: str | None = None
+    momentum: float | None = None
+
+
+class BaseBackend(Generic[M]):
+    """What the core asks of a backend. `M` is `Model`, which is built on this.
+
+    Every backend derives from `Backend`, which adds what needs the rest of the core.
+    """
+
+    name: str
+    version: int = PROTOCOL_VERSION
+
+    def accepts(self, obj: Any, *held: Any) -> bool:
+        """Whether `bridge.view(obj, *held)` is for this backend."""
+        raise NotImplementedError
+
+    def split(self, obj: Any, *held: Any) -> Parts:
+        raise NotImplementedError
+
+    def merge(self, static: Any, arrays: Sequence[Any]) -> Native:
+        """Rebuild `native` from `Parts.static` and arrays, as fresh objects."""
+        return tuple(static.build(arrays))
+
+    def unwrap(self, native: Native) -> Any:
+        """What `model.unwrap()` returns: by default what was held, else the object."""
+        return native[-1] if len(native) <= 2 else native[1:]
+
+    def signature(self, native: Native, method: str | None) -> inspect.Signature | None:
+        """The signature of an entry point as the caller sees it, for finding a mode flag."""
+        return None
+
+    def call(self, native: Native, call: Call) -> tuple[Any, Native]:
+        """Run the model, which may be changed in place. Return its output and the new `native`."""
+        raise NotImplementedError
+
+    def set_mode(self, native: Native, mode: str) -> Native:
+        """Set the switches that the model stores, for `"train"` or `"eval"`."""
+        return native
+
+    def statistics(self, model: M) -> Sequence[RunningStatistic]:
+        """The model's moving averages that have more to them than their value."""
+        return ()
+
+    # The rest serves the built-in backends, and may change between releases.
+
+    def _rule(self, kind: type) -> Callable[..., Any] | None:
+        """The `tree.Rule` that walks this framework's objects where they are inside any tree."""
+        return None
+
+    def _arrays_if_unchanged(self, native: Native) -> Sequence[Any] | None:
+        """After a call: the arrays, if it is quick to see that nothing else has changed."""
+        return None
+
+    def _write_back(self, old: Any, new: Any) -> None:
+        """Copy the state of `new` into the mutable model `old`."""
+
+    def _host(self, model: M, name: str | None, rngs: Any) -> Any:
+        raise BridgeTypeError(
+            f"The {self.name} backend cannot host a model. Use nnx, linen, haiku or equinox."
+        )
+
+    def _methods(self, native: Native) -> list[str]:
+        """The entry points that a wrapper offers beside the default one."""
+        own = itertools.takewhile(lambda c: c.__name__ not in _BASES, type(native[0]).__mro__)
+        members = {name: member for cls in own for name, member in vars(cls).items()}
+        return sorted(n for n, m in members.items() if callable(m) and n[0] != "_" and n != "setup")
+
+    def _axis_rules(self) -> Sequence[tuple[str, Any]]:
+        """The framework's active mapping from logical axis names to mesh axes."""
+        return ()
+
+    def _guest(self, obj: Any, *held: Any) -> M | None:
+        """The model inside `obj`, if `obj` is a wrapper."""
+        return None
