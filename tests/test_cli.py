@@ -1,8 +1,10 @@
 import json
 import pickle
+import runpy
 import subprocess
 import sys
 
+import equinox as eqx
 import haiku as hk
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from helpers import KEY, close, normal, randomised
 from safetensors.flax import load_file, save_file
 
+import bridge
 from bridge._cli.main import main
 
 W = normal(0, 2, 2)
@@ -29,6 +32,19 @@ def wrong():
     return build(nnx.tanh)
 def rounding():
     return build(lambda x: nnx.relu(x.astype("bfloat16")))
+"""
+EQUINOX = """
+import equinox as eqx, jax
+class New(eqx.Module):
+    w: jax.Array
+    b: jax.Array
+    stream: jax.Array
+    def __call__(self, x):
+        return x @ self.w + self.b
+def old():
+    return eqx.nn.Linear(4, 4, key=jax.random.key(0))
+def new():
+    return New(jax.numpy.ones((4, 4)), jax.numpy.ones(4), jax.random.key(7))
 """
 RESTORE = """
 import sys, numpy, orbax.checkpoint as ocp, os, new
@@ -109,6 +125,28 @@ def test_port_from_a_haiku_pickle_to_plain_orbax(run, tmp_path):
     assert "bfloat16" in run(rounding)["warnings"][0]
     refused = run(f"{rounding} --strict -o no", 1)
     assert refused["first_divergence"]["kind"] == "precision" and not (tmp_path / "no").exists()
+
+
+@pytest.mark.parametrize("output", ["new.safetensors --max-shard-size 64", "new.orbax", "new.eqx"])
+def test_port_writes_what_saving_the_ported_model_does(output, run, tmp_path):
+    (tmp_path / "models.py").write_text(EQUINOX)
+    models = runpy.run_path("models.py")
+    source = randomised(models["old"]())
+    eqx.tree_serialise_leaves("old.eqx", source)
+    found = run(f"port models.py:old models.py:new --weights old.eqx --input 4 -o {output} --json")
+    assert found["real_weights_run"]
+    assert found["written"][0].endswith(".index.json") == ("shard" in output)
+    name = output.split()[0]
+    bridge.save(f"whole.{name}", bridge.port(source, models["new"](), normal(0, 4)).model)
+    run(f"diff {name} whole.{name}")
+    close(bridge.load(name, into=models["new"]())(x := normal(1, 4)), source(x))
+
+
+def test_port_checks_its_options_first(run):
+    port = "port absent.py:old absent.py:new --input 4"
+    assert "only safetensors" in run(f"{port} -o a.npz --max-shard-size 5GB", 2)
+    assert "--output" in run(f"{port} --max-shard-size 5GB", 2)
+    assert "absent.json" in run(f"{port} --given-plan absent.json", 2)
 
 
 def test_help_does_not_import_jax():

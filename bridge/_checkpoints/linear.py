@@ -14,7 +14,7 @@ from bridge._core import boxes
 from bridge._core.boxes import Box, Shape
 from bridge._core.buffers import aligned_empty, bytes_of
 
-BLOCK_BYTES = 8 * 2**20
+BLOCK_BYTES = 2**20
 _SHORT_ROW = 512  # In bytes. Reading such a row whole is far cheaper than picking from it.
 
 # Reads or writes all of a buffer, at an offset in bytes.

@@ -25,7 +25,7 @@ from bridge._checkpoints.stored import (
     reading,
 )
 from bridge._checkpoints.streaming import Advance, assembled
-from bridge._checkpoints.tiling import grid_of
+from bridge._checkpoints.tiling import grids_of
 from bridge._checkpoints.trees import nested
 from bridge._core import boxes
 from bridge._core.boxes import Box
@@ -176,8 +176,8 @@ def _write_chunks(folder: pathlib.Path, arrays: Mapping[str, Lazy], advance: Adv
     tensorstore, index = require("tensorstore", "orbax"), _json(folder / "_METADATA")
     context = tensorstore.Context()
     requests, stores = [], []
-    for name, array in arrays.items():
-        spec, chunks = _spec(folder, name, index), grid_of(array)
+    for (name, array), chunks in zip(arrays.items(), grids_of(list(arrays.values())), strict=True):
+        spec = _spec(folder, name, index)
         stand_in = tensorstore.open(spec, context=context).result()
         store = tensorstore.open(
             {**spec, "store_data_equal_to_fill_value": True},

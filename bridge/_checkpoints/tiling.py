@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,8 +11,8 @@ from bridge._core.boxes import Box
 from bridge._core.lazy import Lazy, Origin, Read
 
 TILE_VALUES = 2**22
-# Stretches of a file under this many bytes are read with their neighbours, if those are wanted.
-_SHORT_RUN = 1024
+# In bytes. A short stretch of a file is read as part of a wide one, if its neighbours are wanted.
+_SHORT_RUN, _WIDE_RUN = 1024, 8192
 # What one call of the operating system costs, as the bytes that could be copied in that time.
 _READ_CALL, _WRITE_CALL = 2**14, 2**16
 
@@ -42,7 +41,7 @@ class Tile(NamedTuple):
 
 def tiles_of(requests: Sequence[Request], limit: int = TILE_VALUES) -> list[Tile]:
     """Tiles of about `limit` values, with those that read the same part of a file side by side."""
-    tiler = _Tiler(requests, limit)
+    tiler = _Tiler(requests, limit, _WRITE_CALL)
     tiles = [
         tile for i, (_, box) in enumerate(requests) for tile in tiler.split(tiler.tile(i, box))
     ]
@@ -56,16 +55,22 @@ def tiles_of(requests: Sequence[Request], limit: int = TILE_VALUES) -> list[Tile
     return sorted(tiles, key=place)
 
 
-def grid_of(array: Lazy) -> list[Box]:
-    """Boxes of one shape, but for the edges, that cover `array` and are cheap to compute."""
-    box = boxes.whole(array.shape)
-    tiler = _Tiler([(array, box)], TILE_VALUES)
-    largest = max((tile.box for tile in tiler.split(tiler.tile(0, box))), key=boxes.volume)
-    spans = [
-        [span[start : start + step] for start in range(0, len(span), step)]
-        for span, step in zip(box, boxes.extent(largest), strict=True)
-    ]
-    return list(itertools.product(*spans))
+def grids_of(arrays: Sequence[Lazy]) -> Iterator[list[Box]]:
+    """For each array, boxes of one shape, but for the edges, that can each be made as one tile."""
+    requests = [(array, boxes.whole(array.shape)) for array in arrays]
+    # Each box is written in one call. They are small, as a writer holds several at once.
+    tiler = _Tiler(requests, TILE_VALUES // 2, write_call=0)
+    for i, (_, box) in enumerate(requests):
+        largest = max((tile.box for tile in tiler.split(tiler.tile(i, box))), key=boxes.volume)
+        spans = [
+            [span[start : start + step] for start in range(0, len(span), step)]
+            for span, step in zip(box, boxes.extent(largest), strict=True)
+        ]
+        yield list(itertools.product(*spans))
+
+
+def _aligned(span: range, size: int) -> range:
+    return range(span.start // size * size, -(-span.stop // size) * size)
 
 
 def _is_scattered(origin: Origin, box: Box) -> bool:
@@ -74,8 +79,8 @@ def _is_scattered(origin: Origin, box: Box) -> bool:
 
 
 class _Tiler:
-    def __init__(self, requests: Sequence[Request], limit: int) -> None:
-        self.requests, self.limit = requests, limit
+    def __init__(self, requests: Sequence[Request], limit: int, write_call: int) -> None:
+        self.requests, self.limit, self.write_call = requests, limit, write_call
         # How far a read may be widened: never past what some request wants.
         self.bounds: dict[Origin, Box] = {}
         for array, request in requests:
@@ -88,16 +93,17 @@ class _Tiler:
             return box
         bounds = boxes.hull(box, self.bounds[origin])
         if origin.chunk is not None:
-            chunks = tuple(
-                range(span.start // size * size, -(-span.stop // size) * size)
-                for span, size in zip(box, origin.chunk, strict=True)
-            )
-            return boxes.overlap(chunks, bounds)
-        enough = math.inf if origin.is_sequential else _SHORT_RUN / origin.dtype.itemsize
+            return boxes.overlap(tuple(map(_aligned, box, origin.chunk)), bounds)
         for axis in reversed(range(len(box))):
-            if boxes.volume(box[:axis]) == 1 or boxes.volume(box[axis:]) >= enough:
+            inner = boxes.volume(box[axis + 1 :]) * origin.dtype.itemsize
+            is_long = not origin.is_sequential and len(box[axis]) * inner >= _SHORT_RUN
+            if is_long or boxes.volume(box[:axis]) == 1:
                 break
-            box = boxes.with_span(box, axis, bounds[axis])
+            # Aligned, so that neighbours come to the same read.
+            size = origin.shape[axis] if origin.is_sequential else -(-_WIDE_RUN // inner)
+            box = boxes.overlap(boxes.with_span(box, axis, _aligned(box[axis], size)), bounds)
+            if box[axis] != bounds[axis]:
+                break
         return box
 
     def tile(self, request: int, box: Box) -> Tile:
@@ -106,7 +112,7 @@ class _Tiler:
         reads = list(dict.fromkeys((origin, self.widened(origin, part)) for origin, part in needs))
         work = max(boxes.volume(box), sum(boxes.volume(part) for _, part in needs))
         held = sum(boxes.volume(part) for _, part in reads)
-        cost = _WRITE_CALL * boxes.run_count(array.shape, box)
+        cost = self.write_call * boxes.run_count(array.shape, box)
         for origin, part in reads:
             cost += boxes.volume(part) * origin.dtype.itemsize
             cost += _READ_CALL * boxes.run_count(origin.shape, part)
