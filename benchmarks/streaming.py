@@ -1,11 +1,13 @@
 """Converting through a plan beside a hand-written script: streaming.py [LAYERS [DTYPE]]
 
-The checkpoint is Llama-shaped, with an embedding that is a quarter of it. The plan goes from a list
-of layers to scanned ones with fused qkv and gate/up, and transposes every matrix. Each measurement
-runs in a process of its own, with the file in the page cache. Linux only.
+The checkpoint is Llama-shaped; with the default five layers, its embedding is 23% of it. One plan
+goes from a list of layers to scanned ones with fused qkv and gate/up, and transposes every matrix.
+The other goes back. Each measurement runs in a process of its own, with the file in the page cache.
+Linux only.
 """
 
 import contextlib
+import io
 import json
 import os
 import shutil
@@ -168,27 +170,32 @@ def remove(path):
     shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
 
 
-def compare(folder, layers, size, old, new):
+def command(*arguments):
     from bridge._cli.main import main
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        assert main(arguments) == 0
+
+
+def compare(folder, layers, size, old, new):
+    import bridge
 
     source, plan = f"{folder}/{old}.safetensors", f"{folder}/to_{new}.json"
     output, label = f"{folder}/out.safetensors", f"{old} to {new}"
 
-    def run(*arguments):
-        result = result_of(start("--run", *arguments))
-        remove(arguments[2])
-        return result
-
-    def checked(source, output):
-        result = result_of(start("--run", "convert", source, output, plan))
-        with open(os.devnull, "w") as sink, contextlib.redirect_stdout(sink):
-            assert main(["diff", output, f"{folder}/{new}.safetensors"]) == 0
+    def run(task, source, output, *arguments, check=False):
+        result = result_of(start("--run", task, source, output, *arguments))
+        if check:  # Against what the script gives.
+            command("diff", output, f"{folder}/{new}.safetensors")
         remove(output)
         return result
 
     pairs = [
-        (checked(source, output), run("by_hand", source, output, new, layers))
-        for _ in range(REPEATS)
+        (
+            run("convert", source, output, plan, check=not i),
+            run("by_hand", source, output, new, layers),
+        )
+        for i in range(REPEATS)
     ]
     ours, theirs = (np.median(side, 0) for side in zip(*pairs, strict=True))
     ratio = statistics.median(a[0] / b[0] for a, b in pairs)
@@ -205,13 +212,16 @@ def compare(folder, layers, size, old, new):
     show(f"{label}, two processes: peak memory of each / weights", peak / size, "at most 0.65")
     show(f"{label}, two processes: bytes read by each / weights", read / size)
 
-    for suffix in ("msgpack", "npz", "orbax"):
-        with open(os.devnull, "w") as sink, contextlib.redirect_stdout(sink):
-            main(["convert", source, copy := f"{folder}/copy.{suffix}"])
-        seconds, peak, read = checked(copy, f"{folder}/out.{suffix}")
+    for name in ("msgpack", "npz", "orbax", "whole.orbax"):
+        copy, suffix = f"{folder}/copy.{name}", name.rpartition(".")[2]
+        if name == suffix:
+            command("convert", source, copy)
+        else:  # Given arrays in memory, Orbax stores each as one chunk.
+            bridge.save(copy, load_file(source))
+        seconds, peak, read = run("convert", copy, f"{folder}/out.{suffix}", plan, check=True)
         remove(copy)
         show(
-            f"{label}, {suffix} to {suffix}: peak memory / weights",
+            f"{label}, {name} to {suffix}: peak memory / weights",
             peak / size,
             f"{seconds:.1f} s; bytes read {read / size:.2f}",
         )

@@ -68,6 +68,14 @@ def test_a_save_removes_what_it_replaces_and_nothing_else(tmp_path):
         close(dict(bridge.load(tmp_path / NAME)), weights(seed), 0)
 
 
+def test_private_shards_stay_private(tmp_path):
+    bridge.save(tmp_path / NAME, weights(0))
+    (tmp_path / NAME).chmod(0o600)
+    for count in (4, 2):
+        bridge.save(tmp_path / NAME, weights(0), max_shard_size=4096 // count)
+        assert (tmp_path / listed(count)[0]).stat().st_mode & 0o777 == 0o600
+
+
 def test_files_of_other_tools_stay(tmp_path):
     for name in (NAME, listed(2)[0]):
         save_file(weights(0), tmp_path / name)

@@ -144,6 +144,13 @@ def test_a_lora_fold_in_half_precision_and_a_requirement(tmp_path):
         bridge.load(path, plan=plan)
 
 
+def test_a_plan_copies_a_random_key(tmp_path):
+    old, new = {"a": jax.random.key(3)}, {"b": jax.random.key(0)}
+    bridge.save(path := tmp_path / "a.npz", old)
+    plan = write_plan(tmp_path / "p", old, new, {"b": source("a")})
+    assert bridge.load(path, into=new, plan=plan)["b"] == old["a"]
+
+
 def test_a_bar_is_drawn_on_a_terminal_only(monkeypatch, capsys):
     def work():
         with Progress("Writing " + "long/" * 40 + "a.npz", delay=0) as progress:

@@ -10,6 +10,7 @@ import os
 import pathlib
 import re
 import secrets
+import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import BinaryIO
@@ -190,6 +191,9 @@ def write(path: pathlib.Path, groups: list[dict[str, Stored]], advance: Advance)
     _check_free(path, finals)
     try:
         _write_shards(hidden, groups, advance)
+        if olds := [file for file in (path, *sorted(_indexed(path))) if file.is_file()]:
+            for temporary in hidden:
+                shutil.copymode(olds[0], temporary)
         # The old shards may have the new ones' names, so the index leaves them before they change.
         point_index_at(hidden)
         path.unlink(missing_ok=True)
