@@ -13,13 +13,15 @@ from bridge._core.table import text_table
 from bridge.testing import _matrix
 
 
-def _recorded(path: str) -> _matrix.Cells:
+def _read(path: str) -> str:
     with explaining("read", path):
         data = pathlib.Path(path).read_bytes()
     is_wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-    if not (
-        cells := _matrix.cells_in(data.decode("utf-16" if is_wide else "utf-8-sig", "replace"))
-    ):
+    return data.decode("utf-16" if is_wide else "utf-8-sig", "replace").replace("\r\n", "\n")
+
+
+def _recorded(path: str) -> _matrix.Cells:
+    if not (cells := _matrix.cells_in(_read(path))):
         raise BridgeValueError(
             f"{printable(path)} holds no matrix. Write one with `bridge matrix`."
         )
@@ -33,6 +35,8 @@ def matrix(options: Namespace) -> Result:
         )
     recorded = _recorded(options.check) if options.check else {}
     check_free([None if options.check else options.output], options.force)
+    is_replaced = not options.check and pathlib.Path(options.output).is_file()
+    corpus = _matrix.parts_of(_read(options.output))[1] if is_replaced else ""
     with warnings.catch_warnings():
         _matrix.prepare_process()
         text = _matrix.run(options.only)
@@ -44,7 +48,7 @@ def matrix(options: Namespace) -> Result:
         ]
     }
     if not options.check:
-        write_text(options.output, text)
+        write_text(options.output, f"{text}\n{corpus}" if corpus else text)
         failures = sum(
             v.startswith(_matrix.FAILS)
             for (table, _, _), v in found.items()

@@ -27,6 +27,7 @@ FRAMEWORKS = ("haiku", "linen", "nnx", "equinox")
 _DIRECTIONS = list(itertools.permutations(FRAMEWORKS, 2))
 _PACKAGES = ("jax-bridge", "jax", "flax", "dm-haiku", "equinox", "orbax-checkpoint")
 FAILS = "FAILS"
+CORPUS = "## Models from other packages"  # The last section, which benchmarks/corpus writes.
 Cells = dict[tuple[str, str, str], str]  # By table, row and column.
 
 
@@ -120,7 +121,7 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _line(cells: Collection[str]) -> str:
+def line_of(cells: Collection[str]) -> str:
     return "| " + " | ".join(re.sub(r"[|<>]", " ", printable(cell)) for cell in cells) + " |"
 
 
@@ -138,7 +139,7 @@ def _row(place: tuple[int, int]) -> str:
     results = [_outcome(each) for each in runs]
     # A run that fills several columns and crashes has that result in all of them.
     results[0] += results[0][-1:] * (len(table.header) - 1 - sum(map(len, results)))
-    return _line([name, *itertools.chain(*results)])
+    return line_of([name, *itertools.chain(*results)])
 
 
 def _rows(places: list[tuple[int, int]]) -> Iterator[str]:
@@ -169,7 +170,7 @@ def run(only: Collection[str] | None = None) -> str:
             if (table := tables[number]).title not in titled:
                 titled.add(table.title)
                 lines += ["", f"## {table.title}", "", *[table.about, ""] * bool(table.about)]
-                lines += [_line(table.header), _line(["---"] * len(table.header))]
+                lines += [line_of(table.header), line_of(["---"] * len(table.header))]
             lines.append(row)
             progress(done + 1, len(places))
     devices = f"{jax.device_count()} {jax.default_backend()} device(s)"
@@ -186,11 +187,18 @@ def run(only: Collection[str] | None = None) -> str:
     )
 
 
+def parts_of(text: str) -> tuple[str, str]:
+    """A matrix without the corpus's section, and that section, which may be empty."""
+    heading = re.search(rf"^{CORPUS}\s*$", text, re.MULTILINE)
+    start = heading.start() if heading else len(text)
+    return text[:start], text[start:]
+
+
 def cells_in(text: str) -> Cells:
     """The results in a matrix. Versions are not among them, and no cell holds a measured number."""
     cells: Cells = {}
     title, header = "", None
-    for line in map(str.strip, text.splitlines()):
+    for line in map(str.strip, parts_of(text)[0].splitlines()):
         if line.startswith("## "):
             title, header = line[3:].strip(), None
         elif line.startswith("|") and not set(line) <= set("|-: "):
