@@ -24,7 +24,18 @@ convnext = partial(
     include_preprocessing=False,
 )
 densenet = partial(_classifier, DenseNet, blocks=[1, 2, 1, 1])
-mobilenet_v2 = partial(_classifier, applications.MobileNetV2, alpha=0.25)
+
+
+def mobilenet_v2(example):
+    def make(**settings):
+        model = applications.MobileNetV2(alpha=0.25, **settings)
+        # Over 52 norms, its own epsilon of 1e-3 moves the output as far as a wrong port might.
+        for layer in model.layers:
+            if isinstance(layer, layers.BatchNormalization):
+                layer.epsilon = 1e-5
+        return model
+
+    return _classifier(make, example)
 
 
 def vgg16(example):

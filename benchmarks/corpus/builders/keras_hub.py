@@ -3,6 +3,7 @@
 from functools import partial
 
 import keras
+import numpy as np
 from frameworks import from_keras_layers
 from inputs import (
     CLASSES,
@@ -125,10 +126,14 @@ def clip_text(example):
 
 
 def clip_vision(example):
-    settings = {**_patched(example[0]), "intermediate_dim": INNER}
-    return from_keras_layers(
-        lambda x: models.CLIPVisionEncoder(**settings)({"images": x})[:, 0], example, fixed=True
-    )
+    def connect(x):
+        encoder = models.CLIPVisionEncoder(**_patched(x), intermediate_dim=INNER)
+        # They are all 0 until a checkpoint is loaded.
+        positions = encoder.embedding.position_ids
+        positions.assign(np.arange(positions.shape[1])[None])
+        return encoder({"images": x})[:, 0]
+
+    return from_keras_layers(connect, example, fixed=True)
 
 
 def vit(example):
