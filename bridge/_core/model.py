@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from bridge._core import calling, display
 from bridge._core.errors import BridgeAttributeError, BridgeError, BridgeValueError, listing
@@ -18,7 +18,8 @@ from bridge._core.registry import backend_named
 from bridge._core.static import Static
 from bridge._core.structure import Options, Structure, make_structure
 
-_PLACEHOLDER = jax.ShapeDtypeStruct((), jnp.float32)
+# A real array, since NNX takes anything else in a plain container for a static value.
+_PLACEHOLDER = np.zeros((), np.float32)
 
 
 class Model:
