@@ -126,7 +126,7 @@ def _shift(a: Part, b: Part) -> int:
 
 
 def are_joined_alike(cuts: Cuts, short: Shortened) -> bool:
-    """Whether the models share what goes into each kept block, and what comes out in the same way."""
+    """Whether the models share what enters each kept block and what leaves it, in the same way."""
 
     def behind(node: Node, is_cut: set[Node]) -> tuple[Node, int]:
         node, steps = short.nodes.get(node, node), 0

@@ -87,8 +87,8 @@ class Witness:
 
     Attributes:
         args: The source's arguments; likewise `kwargs`.
-        arrays: Its weights by path, for `set_arrays`; `None` if they are its own. A large model's are
-            made as they are read.
+        arrays: Its weights by path, for `set_arrays`; `None` if they are its own. A large model's
+            are made as they are read.
         target_args: The same input as the target takes it; likewise `target_kwargs`.
         target_arrays: The target's weights that go with `arrays`.
     """

@@ -172,8 +172,8 @@ def gather(p: Params, x: Any, indices: Any) -> Any:
             return _look_up(p, x, indices, axis)
         if axis is not None and p["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
             outside = (indices < 0) | (indices >= x.shape[axis])
-            where = np.expand_dims(outside[..., 0], p["dimension_numbers"].offset_dims)
-            return np.where(where, p["fill_value"], _look_up(p, x, indices, axis).dense())
+            is_filled = np.expand_dims(outside[..., 0], p["dimension_numbers"].offset_dims)
+            return np.where(is_filled, p["fill_value"], _look_up(p, x, indices, axis).dense())
         return gather(p, x.dense(), indices) if axis is None else _look_up(p, x, indices, axis)
     numbers, sizes, positions = p["dimension_numbers"], p["slice_sizes"], indices.shape[:-1]
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)

@@ -52,7 +52,8 @@ class Sequenced:
 
     def _periods(self) -> list[int]:
         """The distances at which layers come again, the commonest first."""
-        seen, distances = defaultdict(list), Counter[int]()
+        seen: dict[int, list[int]] = defaultdict(list)
+        distances = Counter[int]()
         for i, node in enumerate(self.nodes):
             if node.is_layer:
                 distances.update(i - earlier for earlier in seen[self._forms[i]][-8:])
@@ -85,7 +86,7 @@ class Sequenced:
         return [self.nodes[first + i] for i in np.flatnonzero(is_used)]
 
     def is_closed(self, block: Block) -> bool:
-        """Whether it reads only the block before it or what all share, and only the next reads it."""
+        """Whether it reads only the last block or what all share, and only the next reads it."""
         start, length = block
         if self._last_use[start : start + length].max() >= start + 2 * length:
             return False

@@ -5,8 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+from typing import TypeVar
 
 import numpy as np
+
+from bridge._plan.addresses import Addresses
+
+Moved = TypeVar("Moved", np.ndarray, Addresses)
 
 # Beyond this rank there are too many orders of the axes to try.
 _MAX_RANK = 6
@@ -33,7 +38,7 @@ class IndexMap:
         long_axes = [axis for axis in self.axes if self.grid[axis] != 1]
         return self.order is None and long_axes == sorted(long_axes)
 
-    def apply(self, array: np.ndarray) -> np.ndarray:
+    def apply(self, array: Moved) -> Moved:
         moved = array.reshape(self.grid).transpose(self.axes)
         return (moved if self.order is None else moved.reshape(-1)[self.order]).reshape(self.shape)
 

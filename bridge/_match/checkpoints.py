@@ -79,7 +79,8 @@ class Checker:
             ready = [p for p in self._theirs if not source.upstream[p.node] & waiting]
             self._rivals = state.used & source.units, ready
         ready = self._rivals[1]
-        twins = state.located[point.site].rows if point.site in state.located else ()
+        location = state.located.get(point.site) if point.site else None
+        twins = location.rows if location else ()
 
         def is_open(other: Checkpoint) -> bool:
             assert other.layer is not None
@@ -136,7 +137,7 @@ class Checker:
     def _pairs(
         self, point: Checkpoint, other: Checkpoint
     ) -> Iterator[tuple[bool, bool, Profile, Profile]]:
-        """Our profile and theirs, each with whether it is of patches, in each way that can match."""
+        """Whether each side's profile is of patches, and the two, in each way that can match."""
         assert point.layer is not None and other.layer is not None
         uses = [([point.layer], [other.layer])]
         if point.site and other.site and len(point.site.layers) != len(other.site.layers):

@@ -109,14 +109,12 @@ def overlaps(ours: Profile, theirs: Profile, tolerance: float) -> list[Overlap]:
     live = np.flatnonzero(ours.live)
     gaps, nearest = theirs.tree.query(ours.numbers[live], 1, 0, np.inf, tolerance * scale)
     live, nearest, gaps = (each[np.isfinite(gaps)] for each in (live, nearest, gaps))
-    found, is_open = [], np.ones(len(ours), bool)
+    found, is_open = [], np.full(len(ours), True)
     for shift, _ in Counter((nearest - live).tolist()).most_common(_MOST_RUNS):
         line = np.arange(max(0, -shift), min(len(ours), len(theirs) - shift))
         errors = np.abs(ours.numbers[line] - theirs.numbers[line + shift]).max(1) / scale
-        fits = (errors <= tolerance) & is_open[line]
-        for run in np.split(
-            np.flatnonzero(fits), np.flatnonzero(np.diff(np.flatnonzero(fits)) > 1) + 1
-        ):
+        fits = np.flatnonzero((errors <= tolerance) & is_open[line])
+        for run in np.split(fits, np.flatnonzero(np.diff(fits) > 1) + 1):
             if ours.live[line[run]].sum() >= min(2, len(narrow)):
                 found.append(Overlap(line[run], line[run] + shift, float(errors[run].max())))
                 is_open[line[run]] = False

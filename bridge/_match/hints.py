@@ -94,7 +94,7 @@ def _traced(
 def unreached_recipe(
     name: str, origin: str, verified: Mapping[str, Steps], source: Model, target: Model
 ) -> Steps | None:
-    """For an array that no output reads. A square one goes as the verified arrays of its kind do."""
+    """For an array that no output reads. A square one goes as verified ones of its kind do."""
     ours, theirs = shape_of(target[name].value), shape_of(source[origin].value)
     whole = Addresses.of_array(origin, theirs)
     options = [steps_for(layout.apply(whole)) for layout in transpositions(theirs, ours)]

@@ -44,7 +44,8 @@ def probes(
 
     With `gentle`, all stay close to the model's own `arrays`.
     """
-    rng, spreads = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    spreads: dict[Hashable, tuple[float, float]] = {}
     for slot, (mean, deviation) in _spreads(side).items():
         scale, offset = slot.used
         for path in slot.paths:
@@ -61,7 +62,8 @@ def probes(
             return value + rng.random(leaf.shape) * (0.2 if gentle else 0.5) * size
         usual = (0, max(leaf.shape) ** -0.5) if len(leaf.shape) > 1 else (0.6, 0.15)
         is_factored = stays_factored(leaf, side.views.consumers)
-        value = random_array(rng, leaf.shape, *spreads.get(path, usual), is_factored)
+        mean, deviation = spreads.get(path, usual)
+        value = random_array(rng, leaf.shape, mean, deviation, is_factored)
         return value + 1j * np.flip(value) if leaf.dtype.kind == "c" else value
 
     leaves = dict.fromkeys([*(node for node in side.nodes if node.op == "weight"), *more])

@@ -221,7 +221,7 @@ class Search:
                 heapq.heappush(queue, (cost, -next(count), state.then(choices[0]), None))
 
     def guess(self) -> tuple[State, list[Piece]]:
-        """The best state with all else filled as seems likeliest, and what failed for want of any."""
+        """The best state with the rest filled as seems likeliest, and what nothing fits."""
         state, homeless = self.best[-1].state, []
         for i, point in enumerate(self.checkpoints[len(self.best) - 1 :]):
             for piece in self.pending(point, state):

@@ -90,7 +90,8 @@ class Side:
 
     def _future(self, piece: Piece) -> Hashable:
         """Its shape, and the operations on it until it is merged with what stands beside it."""
-        bit, names = 1 << self.number[piece], []
+        bit = 1 << self.number[piece]
+        names: list[tuple[str, int]] = []
         node = piece.nodes[0]
         use = piece.ends[0].use if isinstance(piece, Unit) else None
         while len(names) < _FUTURE and (use := use or next(iter(self.views.consumers[node]), None)):

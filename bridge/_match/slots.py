@@ -84,10 +84,14 @@ class Site(Slot):
         return self.shape[1] // self.members
 
     def from_node(self, value: Any) -> Any:
-        return recipes.run(self.forth, lambda _: value, np, False)
+        return _moved(value, self.forth)
 
     def to_node(self, value: Any) -> Any:
-        return recipes.run(self.back, lambda _: value, np, False)
+        return _moved(value, self.back)
+
+
+def _moved(value: Any, steps: Steps) -> Any:
+    return recipes.run(steps, lambda _: value, np, False)
 
 
 def _is_one_hot(node: Node) -> bool:
@@ -204,9 +208,7 @@ class Slots:
             if identity not in found:
                 forth, back = self._layout(layer, node, members)
                 grid = (*sizes[0], *([] if layer.is_ragged else [members]), *sizes[1])
-                addresses = recipes.run(
-                    forth, lambda _, x=node: self._views.addresses(x), np, False
-                )  # type: ignore[misc]
+                addresses = _moved(self._views.addresses(node), forth)
                 used = next(
                     self._views.affine[x]
                     for x in self._views.chain(layer.matrix)

@@ -123,9 +123,11 @@ class Views:
         if node not in self._addresses:
             if node.op == "weight":
                 found = Addresses.of_array(node.params["path"], node.shape)
+            elif node in self:
+                found = self._through(node, self.addresses, 0)
             else:
-                found = self._through(node, self.addresses, 0) if node in self else None
-            self._addresses[node] = found or Addresses(node.shape, [])
+                found = Addresses(node.shape, [])
+            self._addresses[node] = found
         return self._addresses[node]
 
     def positions(self, node: Node, base: Node, member: int = 0) -> Addresses:

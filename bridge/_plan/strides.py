@@ -50,7 +50,7 @@ def _cut_at_axes(loops: list[Loop], shape: Shape) -> list[int]:
 
 
 def strided(first: int, lines: Sequence[np.ndarray], shape: Shape) -> Steps | None:
-    """From an array of `shape`, to one whose axes go along `lines` from the flat position `first`."""
+    """From an array of `shape` to one whose axes go along `lines`, from the flat place `first`."""
     factored = [loops_of(line) for line in lines]
     if None in factored:
         return None
