@@ -26,7 +26,7 @@ def test_factored_arrays_compute_what_numpy_does(seed):
     line = rng.standard_normal(theirs.shape[-1])
     for function in (
         lambda x: x,
-        lambda x: (x * line - x / 3) ** 2,
+        lambda x: np.subtract(x * line, x / 3) ** 2,
         lambda x: np.sum(x * x, (0,)),
         lambda x: x.reshape(1, -1, len(line)) @ np.outer(line, line)[None],
         np.tanh,

@@ -111,4 +111,5 @@ def test_an_abstract_source_gives_a_plan_and_an_abstract_model():
 
 def test_a_plan_of_version_2_still_opens():
     plan = bridge.Plan.load(pathlib.Path(__file__).parent / "fixtures" / "plan_v2.json")
-    close(plan.apply({"a": np.eye(2, k=1)}), {"b": np.eye(2, k=-1), "rates": [1.0, 0.25]}, 0)
+    made = plan.apply({"a": np.eye(2, k=1)})
+    assert made["b"].tolist() == [[0.5, 0.5], [1, 0.5]] and made["rates"].tolist() == [1, 0.25]

@@ -10,7 +10,9 @@ import numpy as np
 from bridge._graph import kernels
 from bridge._graph.domains import is_wrap
 from bridge._graph.evaluate import Array, Run
-from bridge._graph.nodes import Kind, Node, literals_of
+from bridge._graph.nodes import Kind, Node, literals_of, unmoved
+
+_NEAR_ZERO = 1e-5
 
 
 def _is_branch(node: Node) -> bool:
@@ -19,7 +21,16 @@ def _is_branch(node: Node) -> bool:
     # Guards against NaN, infinity and negative indices are for values outside the domain.
     is_guard = len(set(node.inputs)) == 1 or not all(map(math.isfinite, literals_of(node)))
     is_epsilon = any(each.params.get("role") == "epsilon" for each in node.inputs)
-    return not (is_guard or is_epsilon or is_wrap(node) or node.inputs[0].dtype.kind == "c")
+    if is_guard or is_epsilon or _guards_a_softmax(node):
+        return False
+    return not (is_wrap(node) or node.inputs[0].dtype.kind == "c")
+
+
+def _guards_a_softmax(node: Node) -> bool:
+    """A sum of exponentials reaches zero only by underflow, or by a mask, which draws do vary."""
+    sums = [x for x in map(unmoved, node.inputs) if x.op == "reduce_sum"]
+    is_near_zero = any(abs(number) < _NEAR_ZERO for number in literals_of(node))
+    return is_near_zero and any(unmoved(each.inputs[0]).op == "exp" for each in sums)
 
 
 class Coverage:

@@ -9,7 +9,7 @@ from bridge._graph.blocks import Block, Sequenced
 from bridge._graph.nodes import Graph, Kind, Node, work_of
 
 # In nanoseconds of evaluation. Less is not worth leaving out.
-_WORTH_DROPPING = 4e7
+_WORTH_DROPPING = 1.5e7
 
 
 class Repeat(NamedTuple):

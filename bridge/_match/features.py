@@ -109,7 +109,7 @@ def overlaps(ours: Profile, theirs: Profile, tolerance: float) -> list[Overlap]:
     live = np.flatnonzero(ours.live)
     gaps, nearest = theirs.tree.query(ours.numbers[live], 1, 0, np.inf, tolerance * scale)
     live, nearest, gaps = (each[np.isfinite(gaps)] for each in (live, nearest, gaps))
-    found, is_open = [], np.full(len(ours), True)
+    found, is_open = [], np.ones(len(ours), bool)
     for shift, _ in Counter((nearest - live).tolist()).most_common(_MOST_RUNS):
         line = np.arange(max(0, -shift), min(len(ours), len(theirs) - shift))
         errors = np.abs(ours.numbers[line] - theirs.numbers[line + shift]).max(1) / scale

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge._graph.indexmap import transpositions
-from bridge._graph.nodes import Kind, Node
+from bridge._graph.nodes import Kind, Node, ancestors, only_moves, unmoved
 from bridge._match import arrays, products
 from bridge._match.side import Side, bits
 from bridge._match.state import Choice, Models, State
@@ -203,17 +203,17 @@ class Options:
 
     def _constants(self, ours: Vector, state: State) -> Iterator[Node]:
         """The source's constants of this size up to the current depth, the latest first."""
-        source, seen = self._source, set()
+        source, seen, size = self._source, set(), _size(ours)
         for use in reversed(source.nodes):
             if use.kind is Kind.CONSTANT or self._models.unused(
                 source.upstream[use] & source.units, state
             ):
                 continue
-            for node in (x for x in use.inputs if x.kind is Kind.CONSTANT):
-                while node.size != _size(ours) and len(node.moved) == 1:
-                    node = node.inputs[0]
+            constants = ancestors(x for x in use.inputs if x.kind is Kind.CONSTANT)
+            for node in reversed(constants):
                 is_number = node.is_float and node.dtype.kind != "c" and "role" not in node.params
-                if is_number and node.size == _size(ours) and node not in seen:
+                is_new = node not in seen and not (only_moves(node) and node.inputs[0].size == size)
+                if is_number and is_new and node.size == size and unmoved(node).size >= size:
                     seen.add(node)
                     yield node
 

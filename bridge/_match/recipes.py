@@ -12,7 +12,7 @@ from bridge._core.errors import BridgeValueError
 from bridge._graph.addresses import moved_addresses
 from bridge._graph.axes import dot_axes
 from bridge._graph.evaluate import Run
-from bridge._graph.nodes import Kind, Node, scalar_of
+from bridge._graph.nodes import Kind, Node, literals_of, scalar_of, unmoved
 from bridge._plan.addresses import Addresses
 from bridge._plan.infer import steps_for
 from bridge._plan.inverse import literal
@@ -99,6 +99,8 @@ def _arithmetic(node: Node, recipe: Callable[[Node], Steps]) -> Steps:
     }
     if op in unary:
         return [*recipe(node.inputs[0]), unary[op]]
+    if op == "select_n" and (guard := _zero_guard(node)) is not None:
+        return [*recipe(guard[0]), {"op": "if_zero", "value": guard[1]}]
     if op == "dot_general":
         inputs = list(map(recipe, node.inputs))
         return [{"op": "einsum", "subscripts": _subscripts(node), "inputs": inputs}]
@@ -108,6 +110,17 @@ def _arithmetic(node: Node, recipe: Callable[[Node], Steps]) -> Steps:
     if op in ("sub", "div"):
         second.append({"op": "scale" if op == "sub" else "power", "value": -1.0})
     return [{"op": "add" if op in ("add", "sub") else "multiply", "inputs": [first, second]}]
+
+
+def _zero_guard(node: Node) -> tuple[Node, float] | None:
+    """The array and the number, if the node is `where(array == 0, number, array)`."""
+    test = unmoved(node.inputs[0])
+    if test.op not in ("eq", "ne"):
+        return None
+    array, other = node.inputs[1:] if test.op == "eq" else node.inputs[:0:-1]
+    is_guard = array in test.inputs and literals_of(test) == [0]
+    number = _number(other)
+    return (array, number) if is_guard and number is not None and np.isfinite(number) else None
 
 
 def _with_number(op: str, number: float, is_first: bool) -> Steps | None:

@@ -89,6 +89,10 @@ def at_least(np: Any, x: Any, value: Any) -> Any:
     return np.maximum(x, value)
 
 
+def if_zero(np: Any, x: Any, value: Any) -> Any:
+    return np.where(x == 0, value, x)
+
+
 def exp(np: Any, x: Any) -> Any:
     return np.exp(x)
 

@@ -25,6 +25,7 @@ from bridge._plan.steps import Steps
 
 # Version 2 adds the step `constant`. A plan without one is written as version 1.
 VERSION = 2
+_SINCE_VERSION_2 = {"constant", "if_zero"}
 _FORMAT = "bridge-plan"
 _MAX_BYTES = 256 * 2**20
 
@@ -176,10 +177,10 @@ class Plan:
             for steps, value in self._requirements
         ]
         every = [*self._steps.values(), *(steps for steps, _ in self._requirements)]
-        has_constant = any(s["op"] == "constant" for steps in every for s in recipes.walk(steps))
+        ops = {step["op"] for steps in every for step in recipes.walk(steps)}
         sections = [
             f'"format": "{_FORMAT}"',
-            f'"version": {2 if has_constant else 1}',
+            f'"version": {2 if ops & _SINCE_VERSION_2 else 1}',
             f'"targets": {block(targets, "{}", 1)}',
         ]
         sections += [

@@ -21,7 +21,7 @@ from bridge._plan import steps as recipes
 from bridge._plan.steps import Step, Steps
 
 _ELEMENTWISE = frozenset(
-    {"add", "multiply", "debias", "rebias", "scale", "shift", "power", "at_least", "exp"}
+    {"add", "multiply", "debias", "rebias", "scale", "shift", "power", "at_least", "if_zero", "exp"}
 )
 
 
