@@ -50,6 +50,41 @@ def ports(source, target, x=X, warns=None, **options):
     return ported
 
 
+def normed(fold):
+    """Two convolutions side by side with a norm each, which `fold` works out in advance."""
+
+    def norm(w, name, x):
+        mean, variance, scale, bias = (w(f"{name}{i}", D) for i in range(4))
+        factor = jax.lax.rsqrt(jnp.abs(variance) + 1e-3) * scale
+        return x * factor + (bias - mean * factor) if fold else (x - mean) * factor + bias
+
+    def function(w, x):
+        for i in range(3):
+            names = [f"main{i}", f"skip{i}"][:: -1 if fold else 1]
+            inputs = {f"main{i}": jnp.tanh(x), f"skip{i}": x}
+            x = jax.nn.relu(sum(norm(w, n, inputs[n] @ w(n, D, D)) for n in names))
+        return x @ w("out", D, D)
+
+    return function
+
+
+@pytest.mark.parametrize("fold", [False, True])
+def test_norms_that_are_folded_into_a_scale_and_a_shift(fold):
+    ports(normed(fold), normed(not fold))
+
+
+def test_a_gate_that_is_one_minus_the_other():
+    def gated(keeps):
+        def function(w, x):
+            gate = jax.nn.sigmoid(x @ w("gate", D, D) + w("bias", D))
+            gate = gate if keeps else 1 - gate
+            return (gate * x + (1 - gate) * jnp.tanh(x @ w("new", D, D))) @ w("out", D, D)
+
+        return function
+
+    ports(gated(True), gated(False))
+
+
 def route(w, x):
     x = jnp.tanh(x.reshape(-1, D) @ w("in", D, D))
     top, chosen = jax.lax.top_k(x @ w("router", D, EXPERTS), 2)

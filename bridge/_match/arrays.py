@@ -54,6 +54,8 @@ def _affines(ours: Piece, theirs: Piece, is_relaxed: bool) -> list[Affine]:
     roles = {piece.role if isinstance(piece, Vector) else "" for piece in (ours, theirs)}
     if "under a root" in roles:
         return [Affine()]  # Folding a number into a variance would be right in eval only.
+    if roles == {"subtracted"}:  # One side may negate and add, where the other subtracts.
+        found.sort(key=lambda affine: affine.scale < 0)
     if is_relaxed and roles == {"multiplied"}:
         found += [Affine(1.0, 1.0), Affine(1.0, -1.0)]  # As in `x + x * w`.
     return found

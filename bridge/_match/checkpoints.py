@@ -163,6 +163,11 @@ class Checker:
         assert layer is not None
         plain = self._profile(1, [layer], False)
         assert plain is not None
+        if self._models.target.upstream[point.node] and not plain.live.any():
+            # Wrong weights before a ReLU can silence it, and that confirms nothing.
+            profiles = (self._profile(0, [other.layer], False) for other in rivals if other.layer)
+            if all(profile is None or profile.live.any() for profile in profiles):
+                return Reading(np.inf, {})
         # Features that are zero here, as a first recurrent state is, need no counterpart.
         errors = {False: np.where(plain.live, np.inf, 0.0)}
         rows: dict[Site, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)

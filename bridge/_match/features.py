@@ -39,7 +39,7 @@ class Profile:
         self.is_finite = bool(np.isfinite(self.numbers).all())
         self.scale = float(np.abs(self.numbers).max(initial=0))
         self.is_usable = self.is_finite and self.scale > 0
-        self.live = self.numbers.any(1)
+        self.live: np.ndarray = np.asarray(self.numbers.any(1))
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -126,7 +126,7 @@ class Options:
             ways = (
                 (groups, way)
                 for groups in self._groups(ours, theirs, state)
-                for way in products.ways(*groups, state.located)  # type: ignore[arg-type]
+                for way in products.ways(*groups, state.located, rule.is_relaxed)  # type: ignore[arg-type]
             )
             for number, (groups, way) in enumerate(ways):
                 placed = self._target.mask(way.ours) & state.assigned
@@ -149,7 +149,10 @@ class Options:
         ranked = [
             (rank, p) for p in others if (rank := self._unlikeness(ours, p, rule)) is not None
         ]
-        for _, theirs in sorted(ranked, key=lambda each: each[0]):
+        # Of two norms side by side, take the one after the layer that ours comes after.
+        before = state.origin_of(self._target.units_before(ours))
+        ranked.sort(key=lambda each: (each[0], not source.units_before(each[1]) & before))
+        for _, theirs in ranked:
             ways = [
                 (groups, fills)
                 for groups in self._groups(ours, theirs, state)
@@ -178,6 +181,9 @@ class Options:
             )
             if is_alike and ours.role == theirs.role:
                 return 0
+            # A plain function, for one, has its running statistics among its parameters.
+            if ours.role == theirs.role and ours.role in ("subtracted", "under a root"):
+                return 1
         vectors = [piece for piece in (ours, theirs) if isinstance(piece, Vector)]
         if vectors and all(len(vector.shape) > 1 for vector in vectors):
             return 1

@@ -175,7 +175,7 @@ def _flat(bias: Vector, positions: np.ndarray) -> Place:
 
 
 def ways(
-    ours: Sequence[Unit], theirs: Sequence[Unit], located: Mapping[Site, Location]
+    ours: Sequence[Unit], theirs: Sequence[Unit], located: Mapping[Site, Location], is_relaxed: bool
 ) -> Iterator[Way]:
     """Both hold as many weights. The columns go as they lie, or as their consumers read them."""
     rows = ours[0].rows, theirs[0].rows
@@ -202,4 +202,13 @@ def ways(
                 for (a, b), fold in zip(blocks, options, strict=True)
             ]
             rest = (list(itertools.chain(*each)) for each in zip(*biases, strict=True))
-            yield Way([*fills, *next(rest)], next(rest), next(rest))
+            way = Way([*fills, *next(rest)], next(rest), next(rest))
+            yield way
+            if is_relaxed and all(_is_a_plain_gate(unit) for unit in (*ours, *theirs)):
+                yield way._replace(fills=[f._replace(scale=-f.scale) for f in way.fills])
+
+
+def _is_a_plain_gate(unit: Unit) -> bool:
+    """One model's gate may be 1 minus the other's, which is the same gate with negated weights."""
+    is_shifted = unit.constant or any(bias.slot.used.offset for _, bias in unit.biases)
+    return unit.fate[:1] == ("logistic",) and not is_shifted

@@ -71,6 +71,7 @@ class Side:
                 self.upstream[node] |= self.upstream[each]
             self.depth[node] = max((self.depth[x] for x in node.inputs), default=0) + node.is_layer
         sites = {layer.use: (layer, site) for site in found.sites for layer in site.layers}
+        self._sites = {use: site for use, (_, site) in sites.items()}
         self.layers: list[tuple[Layer, Site | None]] = [
             each for use in self.nodes for each in ([sites[use]] if use in sites else _other(use))
         ]
@@ -87,6 +88,13 @@ class Side:
 
     def mask(self, pieces: Collection[Piece]) -> int:
         return sum(1 << self.number[piece] for piece in set(pieces))
+
+    def units_before(self, piece: Piece) -> int:
+        """The set of the units of the latest layer that leads to a piece."""
+        node = piece.anchor
+        while node.inputs and not node.is_layer:
+            node = max(node.inputs, key=lambda each: (self.depth.get(each, 0), each.kind))
+        return self.in_slot[self._sites[node]] if node in self._sites else 0
 
     def _future(self, piece: Piece) -> Hashable:
         """Its shape, and the operations on it until it is merged with what stands beside it."""

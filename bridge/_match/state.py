@@ -58,6 +58,11 @@ class State:
         """In the order in which they were made."""
         return [state.choice for state in self._back_to(since)][::-1]
 
+    def origin_of(self, ours: int) -> int:
+        """The set of the source's pieces that went into one of the target's, if it is filled."""
+        choices = (state.choice for state in self._back_to(None)) if ours & self.assigned else ()
+        return next((choice.theirs for choice in choices if choice.ours & ours), 0)
+
     def _back_to(self, end: State | None) -> Iterator[State]:
         state: State | None = self
         while state is not None and state is not end:

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.sparse import coo_array, csgraph
 
 from bridge._graph.indexmap import squeezed
-from bridge._graph.nodes import Kind, Node
+from bridge._graph.nodes import Kind, Node, only_moves, unmoved
 from bridge._match.flows import End, Flow, by_column
 from bridge._match.layers import is_product
 from bridge._match.slots import Site, Slot, Slots
@@ -137,15 +137,32 @@ def find_pieces(
 
 
 def _vector(views: Views, slot: Slot, uses: list[tuple[Node, Node]]) -> Vector:
-    anchor = uses[0][0]
+    anchor, view = uses[0]
     role = _ROLES.get(anchor.op, anchor.op)
+    if anchor.op == "sub" and anchor.inputs[0] is view and anchor.kind is Kind.WEIGHTS:
+        role = "added"
     if role == "added" and slot.used.scale < 0:
+        role = "subtracted"
+    if len(uses) == 1 and _is_a_folded_mean(views, *uses[0]):
         role = "subtracted"
     if anchor.op == "dot_general":  # A table that a one-hot product reads, or an outer product.
         role = "added" if anchor.params["dimension_numbers"][0][0] else "multiplied"
     while anchor.kind is not Kind.ACTIVATION and not is_product(anchor) and views.consumers[anchor]:
         anchor = views.consumers[anchor][0]
     return Vector(slot, None, role, [use for use, _ in uses], anchor)
+
+
+def _is_a_folded_mean(views: Views, use: Node, view: Node) -> bool:
+    """Whether it is the `m` in `x * s - m * s`, which is `(x - m) * s` worked out in advance."""
+
+    def scales_data(node: Node) -> bool:
+        later = views.consumers[node]
+        is_direct = any(each.op == "mul" and each.kind is Kind.ACTIVATION for each in later)
+        return is_direct or any(map(scales_data, filter(only_moves, later)))
+
+    others = [unmoved(each) for each in use.inputs if each is not view]
+    is_product_of_weights = use.op == "mul" and use.kind is Kind.WEIGHTS
+    return is_product_of_weights and not scales_data(use) and any(map(scales_data, others))
 
 
 def _families(flows: list[Flow], summed: bool) -> Iterator[list[tuple[Flow, np.ndarray]]]:
