@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -44,9 +45,12 @@ class Sequenced:
         self._reads = [
             [self._position[x] for x in n.inputs if x in self._position] for n in self.nodes
         ]
+        counts = np.array(list(map(len, self._reads)), int)
+        self._first_edge = np.cumsum(counts) - counts
+        self._readers = np.repeat(np.arange(len(self.nodes)), counts)
+        self._read = np.fromiter(itertools.chain.from_iterable(self._reads), int)
         self._last_use = np.arange(len(self.nodes))
-        for i, reads in enumerate(self._reads):
-            self._last_use[reads] = i
+        np.maximum.at(self._last_use, self._read, self._readers)
         ends = [self._position[x] for x in graph.outputs.values() if x in self._position]
         self._last_use[ends] = len(self.nodes)
 
@@ -63,9 +67,11 @@ class Sequenced:
     def _runs(self, period: int) -> Iterator[tuple[int, int]]:
         """The stretches in which each activation is like the one a period later."""
         alike = self._forms[:-period] == self._forms[period:]
-        for i in np.flatnonzero(alike):
-            pairs = zip(self._reads[i], self._reads[i + period], strict=True)
-            alike[i] = all(b - a in (0, period) for a, b in pairs)
+        ours = np.flatnonzero(np.isin(self._readers, np.flatnonzero(alike)))
+        readers = self._readers[ours]
+        later = ours - self._first_edge[readers] + self._first_edge[readers + period]
+        gaps = self._read[later] - self._read[ours]
+        alike[readers[(gaps != 0) & (gaps != period)]] = False
         edges = np.flatnonzero(np.diff(alike, prepend=False, append=False))
         yield from ((a, b) for a, b in edges.reshape(-1, 2).tolist() if b - a >= 2 * period)
 

@@ -23,6 +23,7 @@ LARGE = 2**18
 _RANK = 12
 # A product of two arrays has the product of their ranks. Beyond this one, it is written out.
 _MAX_RANK = 1024
+_POOL = 2**20
 
 
 class LowRank(Factored):
@@ -38,7 +39,7 @@ class LowRank(Factored):
         """Elements with a mean of 0 and this standard deviation."""
         factors = [np.full((1,) * (len(shape) + 1), deviation / _RANK**0.5)]
         for axis in (axis for axis, size in enumerate(shape) if size > 1):
-            line = rng.uniform(-(3**0.5), 3**0.5, (shape[axis], _RANK))
+            line = _noise(rng, shape[axis] * _RANK).reshape(-1, _RANK)
             factors.append(np.expand_dims(line, [i for i in range(len(shape)) if i != axis]))
         return cls(shape, [Part(None, tuple(factors))])
 
@@ -162,6 +163,21 @@ class LowRank(Factored):
         return _matmul(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
+
+
+@functools.cache
+def _pool() -> np.ndarray:
+    numbers = np.random.default_rng(0).uniform(-(3**0.5), 3**0.5, _POOL)
+    numbers.flags.writeable = False
+    return numbers
+
+
+def _noise(rng: np.random.Generator, count: int) -> np.ndarray:
+    """Numbers with a deviation of 1. A stretch of one shared pool costs no time and no memory."""
+    if count > _POOL // 2:
+        return rng.uniform(-(3**0.5), 3**0.5, count)
+    start = rng.integers(_POOL - count)
+    return _pool()[start : start + count]
 
 
 def _compact(array: Any) -> np.ndarray:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import functools
 import itertools
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -83,8 +81,11 @@ class Node:
     def renumber(self) -> None:
         """Put this node after all others, and take its kind from its inputs."""
         self.number = next(_numbers)
-        if self.inputs:
-            self.kind = functools.reduce(operator.or_, {each.kind for each in self.inputs})
+        kinds = {each.kind for each in self.inputs}
+        if len(kinds) > 1:
+            kinds.discard(Kind.CONSTANT)
+        if kinds:
+            self.kind = kinds.pop() if len(kinds) == 1 else Kind.ACTIVATION
 
     @property
     def size(self) -> int:

@@ -77,6 +77,10 @@ class Derivation:
         self._landed[name].setdefault(term, []).append(addresses)
 
     def _take(self, addresses: Addresses) -> None:
+        if (whole := addresses.whole_array()) is not None:
+            self._read[whole.name].append(Addresses.of_number(0, whole.shape))
+            self.taken.update(_paths(whole.name))
+            return
         for origin, read in Addresses.of_number(0, addresses.shape).sent_to(addresses):
             self._read[origin.name].append(read)
             self.taken.update(_paths(origin.name))

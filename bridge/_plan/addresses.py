@@ -114,6 +114,18 @@ class Addresses(Factored):
             counts = counts[..., None] & np.expand_dims(kinds, tuple(range(1, counts.ndim)))
         return bool(counts.any(0).all())
 
+    def whole_array(self) -> Origin | None:
+        """The origin, if these are plainly all its elements, each once."""
+        if len(self.parts) != 1 or not is_everywhere(self.parts[0]):
+            return None
+        origin, factors = origin_of(self.parts[0]), self.parts[0].factors
+        span, lines = 1, [f.ravel() for f in factors if f.size > 1]
+        for line in sorted(lines, key=lambda line: line[1] - line[0]):
+            if not np.array_equal(line, np.arange(len(line)) * span):
+                return None
+            span *= len(line)
+        return origin if origin.name is not None and span == math.prod(origin.shape) else None
+
     def sent_to(self, places: Addresses) -> Iterator[tuple[Origin, Addresses]]:
         """The inverse of `places`, composed with these: what lands where in each of its arrays."""
         for place in places.parts:
