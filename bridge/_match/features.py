@@ -14,6 +14,7 @@ from scipy.spatial import KDTree
 # A concatenation has at most this many parts that come from one input of the other model.
 _MOST_RUNS = 8
 _SAMPLED = 32
+_LONGEST_CHECK = 16
 
 
 class Overlap(NamedTuple):
@@ -95,15 +96,16 @@ def overlaps(ours: Profile, theirs: Profile, tolerance: float) -> list[Overlap]:
         return whole
     scale = min(ours.scale, theirs.scale)
     narrow, wide = sorted((ours, theirs), key=len)
-    # Among many features, one alone is often near another by chance. Two in a row are not.
+    # Among many features, one alone is often near another by chance. A few in a row are not.
+    ahead = np.arange(1, 2 + min(len(narrow) // _SAMPLED, _LONGEST_CHECK))
     starts = np.flatnonzero(narrow.live)[:: max(1, narrow.live.sum() // _SAMPLED)]
     gaps, nearest = wide.tree.query(narrow.numbers[starts], 1, 0, np.inf, tolerance * scale)
     is_near = np.isfinite(gaps)
     after = (
-        each.numbers[np.minimum(i[is_near] + 1, len(each) - 1)]
+        each.numbers[np.minimum(i[is_near, None] + ahead, len(each) - 1)]
         for each, i in ((narrow, starts), (wide, nearest))
     )
-    goes_on = np.abs(next(after) - next(after)).max(1, initial=0) <= tolerance * scale
+    goes_on = np.abs(next(after) - next(after)).max((1, 2), initial=0) <= tolerance * scale
     if not (goes_on.any() or (gaps <= tolerance * scale / len(wide)).any()):
         return []
     live = np.flatnonzero(ours.live)
