@@ -19,9 +19,11 @@ from bridge._core.table import text_table
 from bridge._plan import steps as recipes
 from bridge._plan.entries import Entries, Requirement, Slot
 from bridge._plan.inverse import invert
-from bridge._plan.optimizer import port_state
 from bridge._plan.script import as_script
 from bridge._plan.steps import Steps
+from bridge._plan.training.labels import carry_labels
+from bridge._plan.training.probe import Transformation
+from bridge._plan.training.state import carry_state
 
 # Version 2 adds the step `constant`. A plan without one is written as version 1.
 VERSION = 2
@@ -131,15 +133,54 @@ class Plan:
         if is_key(value):
             return value
         dtypes = {path: getattr(each, "dtype", dtype_of(each)) for path, each in values.items()}
+        if isinstance(value, np.ndarray):  # safetensors would write a transposed view scrambled.
+            return value.astype(self._dtype(name, dtypes), order="C", copy=False)
         return value.astype(self._dtype(name, dtypes), copy=False)
 
-    def apply_optimizer(self, opt_state: Any) -> Any:
-        """An Optax state for the target, keyed as `get_arrays(target, "params")` is.
+    def apply_optimizer(
+        self,
+        opt_state: Any,
+        *,
+        into: Any = None,
+        optimizer: Transformation | None = None,
+        step: int | None = None,
+        missing: str = "error",
+    ) -> Any:
+        """The source's optimizer state, for the target.
 
-        Moments follow their weights. A constant offset does not apply to them, and a scale
-        applies as it does to gradients.
+        A `BridgeWarning` says where the same optimizer will still train the target differently.
+
+        Args:
+            opt_state: An Optax state as the source's framework shaped it, an `nnx.Optimizer`, a
+                `TrainState`, or what `bridge.load` returns for a file of one of these.
+            into: A fresh `nnx.Optimizer`, `TrainState` or Optax state of the target.
+            optimizer: The Optax transformation, if neither state holds it as `.tx`. It is run on
+                made-up gradients, to find how each field follows a scale, a shift or a transpose.
+            step: For `into.step`, if the source's state does not count its steps.
+            missing: `"keep"` leaves as it is in `into` what cannot be carried, with a warning.
+
+        Returns:
+            A filled copy of `into`, step counts included. Without `into`, a state that is keyed
+            as `get_arrays(target, "params")` is.
+
+        Raises:
+            ValueError: A field cannot be carried, or the two states are of different optimizers.
         """
-        return port_state(self._entries, self._run, opt_state)
+        return carry_state(self._entries, self._run, opt_state, into, optimizer, step, missing)
+
+    def apply_labels(self, tree: Any, *, into: Any = None, default: Any = None) -> Any:
+        """A mask or labels of the source's parameters, for the target's.
+
+        Args:
+            tree: Shaped as the source's parameters are. A leaf may stand for a whole subtree.
+            into: The target's parameters, whose shape the result takes. Without it, the result
+                is keyed as `get_arrays(target, "params")` is.
+            default: The label of a parameter that has none, or that only the target has.
+
+        Raises:
+            ValueError: One of the target's arrays would need two labels, or has none.
+        """
+        return carry_labels(self._entries, tree, into, default)
 
     def inverse(self) -> Plan:
         """The plan from the target back to the source. An error where information was lost."""

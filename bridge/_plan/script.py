@@ -63,7 +63,7 @@ def as_script(plan: Entries) -> str:
     ]
     for steps, value in plan.requirements:
         lines.append(f"    require({_expression(steps)}, {value!r}, {recipes.sources_of(steps)!r})")
-    lines.append("    return {")
+    lines.append("    result = {")
     for name, steps in plan.steps.items():
         dtype = plan.targets[name].dtype
         is_copy = recipes.only_moves(steps) and {
@@ -72,5 +72,9 @@ def as_script(plan: Entries) -> str:
         # NumPy alone has no bfloat16, so such arrays keep the dtype that they come in.
         cast = f".astype({dtype!r})" if not is_copy and dtype in _NUMPY_DTYPES else ""
         lines.append(f"        {name!r}: {_expression(steps)}{cast},")
-    lines.append("    }\n")
+    lines += [
+        "    }",
+        "    # safetensors would write a transposed view scrambled.",
+        '    return {path: np.asarray(array, order="C") for path, array in result.items()}\n',
+    ]
     return "\n\n".join([_HEAD, *functions, f"SHAPES = {{\n{shapes}}}\n", "\n".join(lines)]) + _TAIL

@@ -1,0 +1,1 @@
+"""Carrying what a training run holds beside its weights: optimizer state, masks and labels."""

@@ -1,0 +1,212 @@
+"""Where the same optimizer, with its state carried, will still train the target differently."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from bridge._core.errors import listing
+from bridge._plan.training.pairing import Part
+from bridge._plan.training.probe import Probe, Run, is_near
+from bridge._plan.training.routes import Route, copies
+from bridge._plan.training.trees import Words
+
+# Above float32's rounding, also after Muon's iterations. A decay of 1e-4 is found apart.
+_SAME = 2e-3
+_MASK_REMEDY = "For the source's choice, make the mask with plan.apply_labels"
+
+
+def of_the_plan(routes: dict[str, Route]) -> Iterator[str]:
+    if scaled := [n for n, r in routes.items() if any(abs(scale) != 1 for scale in r.scales)]:
+        yield f"The plan scales {listing(scaled)}, so one learning rate now means another step"
+    if summed := [n for n, r in routes.items() if "add" in r.ops and len(r.sources) > 1]:
+        yield f"{listing(summed)} is a sum of weights, and trains at another rate than they did"
+    if untied := copies(routes):
+        yield f"{listing(untied)} were one array in the source, and will now train apart"
+
+
+def of_the_state(root: Part, routes: dict[str, Route]) -> Iterator[str]:
+    """What is likely, going by the state's classes, when the optimizer cannot be run."""
+    parts = list(root.walk())
+    is_hidden = any(
+        part.node.optax_class == "MaskedState" and not any(each.theirs for each in part.walk())
+        for part in parts
+    )
+    reranked = [
+        name
+        for name, route in routes.items()
+        if any(len(shape) != len(route.shape) for shape in route.sources.values())
+    ]
+    if is_hidden and reranked:
+        yield (
+            f"The optimizer has a mask, and {listing(reranked)} has another rank in the target. A "
+            "mask that depends on shape, such as ndim > 1 for weight decay, picks other weights. "
+            f"{_MASK_REMEDY}; optimizer= has it checked"
+        )
+    for part in parts:
+        if part.owner == "MuonState":
+            ours = (routes[name] for name in part.ours or () if name in routes)
+            if names := [r.name for r in ours if any(s != r.shape for s in r.sources.values())]:
+                yield f"Muon's step depends on a matrix's shape, and {listing(names)} has another"
+
+
+class Comparison:
+    """Runs the optimizer with parameters laid out as the source had them, and as the target has.
+
+    `sized` has the true shapes if the model is small enough, and `small` never.
+    """
+
+    def __init__(self, sized: Probe, small: Probe, routes: dict[str, Route]) -> None:
+        self._sized, self._small = sized, small
+        self._routes = {n: r for n, r in routes.items() if r.sources and n in small.shapes}
+        self._rearranged = {
+            name: route
+            for name, route in self._routes.items()
+            if route.is_whole and not route.is_in_place
+        }
+
+    def _as_source(self, name: str, value: np.ndarray) -> np.ndarray:
+        route = self._rearranged[name]
+        shape = route.sources[route.source]
+        if route.axes is not None:
+            long = [axis for axis in route.axes if axis is not None and shape[axis] != 1]
+            value = np.flip(value, route.flipped).squeeze().transpose(np.argsort(long))
+            sizes = iter(value.shape)
+            return value.reshape([1 if n == 1 else next(sizes) for n in shape])
+        if self._sized.is_shrunk:  # Only the rank can be kept.
+            kept = [*value.shape, *[1] * len(shape)][: len(shape) - 1]
+            return value.reshape([*kept, -1])
+        return value.reshape(shape)
+
+    @functools.cached_property
+    def _in_source_layout(self) -> Run:
+        def edit(name: str, *values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return self._as_source(name, values[0]), self._as_source(name, values[1])
+
+        return self._sized.edited({n: functools.partial(edit, n) for n in self._rearranged})
+
+    def is_elementwise(self, keys: Words, name: str) -> bool:
+        """False if a field has its parameter's shape, but does not follow its elements."""
+        if name not in self._rearranged:
+            return True
+        runs = self._sized.plain, self._in_source_layout
+        ours, theirs = (run.fields.get(keys, {}).get(name, {}).get(()) for run in runs)
+        if ours is None or theirs is None or ours.shape != self._sized.shapes[name]:
+            return True
+        moved = self._as_source(name, ours)
+        if moved.shape != theirs.shape or is_near(moved, theirs, _SAME):
+            return True
+        # It may follow them and still differ, since what goes into it does, as under a mask.
+        marked = self._marked
+        changed = ~np.isclose(marked.fields[keys][name][()], ours, rtol=0.2, atol=0)
+        return bool(changed.flat[1 % changed.size] or not changed.any()) and changed.sum() <= 1
+
+    @functools.cached_property
+    def _marked(self) -> Run:
+        """With one element of each gradient turned round, which changes no norm."""
+
+        def edit(weight: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            gradient = gradient.copy()
+            gradient.flat[1 % gradient.size] *= -1
+            return weight, gradient
+
+        return self._sized.edited(dict.fromkeys(self._rearranged, edit))
+
+    def remarks(self) -> Iterator[str]:
+        if decayed := self._decayed_otherwise():
+            yield (
+                f"A mask that depends on shape picks other weights after the port: weight decay "
+                f"reaches {listing(decayed)} on one side only. {_MASK_REMEDY}"
+            )
+        if names := [name for name in self._moved_otherwise() if name not in decayed]:
+            yield (
+                f"The optimizer's step depends on how an array is laid out, so {listing(names)} "
+                "will not train as in the source"
+            )
+        if names := self._coupled():
+            yield (
+                f"The optimizer treats each array as a whole, and the plan joins or splits "
+                f"{listing(names)}, which will not train as in the source"
+            )
+        if names := self._offset():
+            yield (
+                f"The plan shifts {listing(names)}, and the optimizer's step depends on a weight's "
+                "value, as weight decay does. They will not train as in the source"
+            )
+
+    def _moved_otherwise(self) -> list[str]:
+        if not self._rearranged:
+            return []
+        ours, theirs = self._sized.plain.moved, self._in_source_layout.moved
+        return [
+            name
+            for name in self._rearranged
+            if not is_near(self._as_source(name, ours[name]), theirs[name], _SAME)
+        ]
+
+    def _idle(self, probe: Probe, shapes: dict[str, tuple[int, ...]], at: float = 1.0) -> Run:
+        """With no gradient, only decay moves a weight."""
+
+        def edit(name: str, *_: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return np.full(shapes[name], at), np.zeros(shapes[name])
+
+        return probe.edited({name: functools.partial(edit, name) for name in shapes})
+
+    def _decayed_otherwise(self) -> list[str]:
+        probe, found = self._sized, {}
+        theirs = {
+            name: sorted(set(route.sources.values()) - {route.shape})
+            for name, route in self._routes.items()
+        }
+        turns = max(map(len, theirs.values()), default=0)
+        ours = self._idle(probe, probe.shapes).moved if turns else {}
+        for turn in range(turns):
+            shapes = {n: probe.sized(each[turn]) for n, each in theirs.items() if turn < len(each)}
+            moved = self._idle(probe, probe.shapes | shapes).moved
+            found |= {n: None for n in shapes if _moves(moved[n]) != _moves(ours[n])}
+        return list(found)
+
+    def _coupled(self) -> list[str]:
+        """The regrouped parameters whose first element moves otherwise when the rest change."""
+        shapes = self._small.shapes
+        names = [n for n, r in self._routes.items() if r.is_regrouped and math.prod(shapes[n]) > 1]
+
+        def edit(weight: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            others = np.arange(weight.size).reshape(weight.shape) > 0
+            return np.where(others, 3 * weight, weight), np.where(others, gradient / 4, gradient)
+
+        if not names:
+            return []
+        before = self._small.plain.moved
+        found = []
+        # Some optimizers couple all the arrays, which no regrouping changes. The rest show that.
+        for half in (names[::2], names[1::2]):
+            after = self._small.edited(dict.fromkeys(half, edit)).moved
+            change = {n: _change(before[n].flat[0], after[n].flat[0]) for n in shapes}
+            common = max((change[n] for n in shapes if n not in half), default=0.0)
+            found += [name for name in half if change[name] > _SAME + 4 * common]
+        return [name for name in names if name in found]
+
+    def _offset(self) -> list[str]:
+        names = [name for name, route in self._routes.items() if "shift" in route.ops]
+        if not names:
+            return []
+        probe = self._small
+        idle = self._idle(probe, probe.shapes).moved
+        after = probe.edited({name: lambda w, g: (w + 1, g) for name in names}).moved
+        return [
+            name
+            for name in names
+            if _moves(idle[name]) or not is_near(after[name], probe.plain.moved[name], _SAME)
+        ]
+
+
+def _moves(update: np.ndarray) -> bool:
+    return bool(np.nan_to_num(update).any())
+
+
+def _change(before: float, after: float) -> float:
+    return abs(after - before) / max(abs(before), abs(after)) if before != after else 0.0
