@@ -271,8 +271,6 @@ def test_one_name_in_two_collections_and_sown_values():
             return x * self.get_variable("params", "w")
 
     model = bridge.view(Clash(), {"params": {"w": normal(1, 4)}, "tally": {"w": jnp.float32(0)}})
-    with refuses("size.*before wrapping"):
-        bridge.wrap(model, "nnx")(X)
-    module = bridge.wrap(model.apply(X)[1], "nnx")
-    close([module(X), module(X)], [X * normal(1, 4)] * 2)
+    module = bridge.wrap(model, "nnx")
+    close([module(X), module(X), module(X)], [X * normal(1, 4)] * 3)
     close(bridge.view(module).unwrap(), [X.sum(), normal(1, 4), 3 * X.sum()])

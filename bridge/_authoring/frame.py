@@ -14,11 +14,12 @@ import jax
 import jax.numpy as jnp
 
 from bridge._authoring.scoped_dict import full_key
-from bridge._core.calling import batch_traces, holding, rehearsing
+from bridge._core.calling import batch_traces
 from bridge._core.errors import BridgeTypeError, BridgeValueError, MissingKeyError, nearest
 from bridge._core.jaxprs import at_trace, current_trace, is_batched
 from bridge._core.leaves import NUMBERS, is_array, shape_of
 from bridge._core.param import BaseParam
+from bridge._core.rehearsing import holding, rehearsing
 
 _ABSENT: Any = object()
 

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from bridge._core.backend import Backend, Call, Native, Parts, entry_point, signature_of, with_key
+from bridge._core.backend import (
+    Backend,
+    Call,
+    Native,
+    Parts,
+    call_with_key,
+    entry_point,
+    signature_of,
+)
 from bridge._core.errors import BridgeAttributeError, BridgeTypeError
 from bridge._core.leaves import is_array
 from bridge._core.model import Model
@@ -43,7 +52,7 @@ class PytreeBackend(Backend):
 
     def call(self, native: Native, call: Call) -> tuple[Any, Native]:
         function = entry_point(native[0], call.method)
-        return function(*call.args, **with_key(signature_of(function), call)), native
+        return call_with_key(function, signature_of(function), call), native
 
     def set_mode(self, native: Native, mode: str) -> Native:
         return (*native[:-1], in_mode(native[-1], mode))
@@ -92,8 +101,9 @@ class FunctionBackend(PytreeBackend):
         return signature_of(entry_point(native[0], method), skip=1)
 
     def call(self, native: Native, call: Call) -> tuple[Any, Native]:
-        kwargs = with_key(self.signature(native, call.method), call)
-        return entry_point(native[0], call.method)(native[1], *call.args, **kwargs), native
+        signature = self.signature(native, call.method)
+        function = functools.partial(entry_point(native[0], call.method), native[1])
+        return call_with_key(function, signature, call), native
 
 
 BACKENDS = {b.name: b for b in (PytreeBackend(), PathsBackend(), FunctionBackend())}

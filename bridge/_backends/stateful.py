@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any
 
 from bridge._authoring.dataclass import is_struct
 from bridge._authoring.state import State
 from bridge._authoring.stateful import Stateful, locate, split_result, use_state
-from bridge._core.backend import Backend, Call, Native, Parts, entry_point, signature_of, with_key
+from bridge._core.backend import (
+    Backend,
+    Call,
+    Native,
+    Parts,
+    call_with_key,
+    entry_point,
+    signature_of,
+)
 from bridge._core.errors import BridgeTypeError
 from bridge._core.leaves import is_key
 from bridge._core.tree import Scope, Walker
@@ -43,9 +52,10 @@ class StatefulBackend(Backend):
 
     def call(self, native: Native, call: Call) -> tuple[Any, Native]:
         module, state = native
-        kwargs = with_key(self.signature(native, call.method), call)
+        signature = self.signature(native, call.method)
         method = use_state(entry_point(module, call.method or "__call__"))
-        aux, state = split_result(method(state, *call.args, **kwargs), call.method or "__call__")
+        result = call_with_key(functools.partial(method, state), signature, call)
+        aux, state = split_result(result, call.method or "__call__")
         return aux[0] if len(aux) == 1 else aux or None, (module, state)
 
 

@@ -95,3 +95,16 @@ def with_key(signature: inspect.Signature, call: Call) -> dict[str, Any]:
         open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         takes_key = open_ended and call.key is not None
     return {**call.kwargs, "key": call.single_key()} if takes_key else call.kwargs
+
+
+def call_with_key(function: Callable[..., Any], signature: inspect.Signature, call: Call) -> Any:
+    """Call a function that may take its randomness as `key`."""
+    kwargs = with_key(signature, call)
+    try:
+        return function(*call.args, **kwargs)
+    except TypeError as error:
+        # `**kwargs` may hand the key on to a function that takes none.
+        guessed = "key" in kwargs and "key" not in call.kwargs and "key" not in signature.parameters
+        if not guessed or "unexpected keyword argument 'key'" not in str(error):
+            raise
+    return function(*call.args, **call.kwargs)

@@ -1,12 +1,11 @@
-"""Running a model: mode flags, batching, keys, and the rules on what a call may write."""
+"""Running a model: batching, keys, and the rules on what a call may write."""
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from bridge._core.errors import (
     MissingKeyError,
     listing,
 )
+from bridge._core.invoking import Result, invoke, with_any_key
 from bridge._core.jaxprs import current_trace, forwarded_inputs
 from bridge._core.leaves import (
     describe,
@@ -29,72 +29,13 @@ from bridge._core.leaves import (
     shape_of,
 )
 from bridge._core.protocol import Call
-from bridge._core.structure import Structure, make_structure
+from bridge._core.rehearsing import holding, rehearsal, rehearsing
+from bridge._core.structure import Structure
 
-# The value of each flag in training.
-MODE_FLAGS = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "deterministic": False,
-    "inference": False,
-    "use_running_average": False,
-}
-
-# Set while a call is traced again only to learn about it, when it must leave no mark.
-rehearsing: contextvars.ContextVar[bool] = contextvars.ContextVar("rehearsing", default=False)
 # The traces outside and inside the `vmap` of the batched view that is running.
 batch_traces: contextvars.ContextVar[tuple[Any, Any]] = contextvars.ContextVar(
     "batch_traces", default=(None, None)
 )
-
-
-class Result(NamedTuple):
-    output: Any
-    structure: Structure
-    arrays: tuple[Any, ...]
-
-
-@contextlib.contextmanager
-def holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-def rehearsal() -> contextlib.AbstractContextManager[None]:
-    return holding(rehearsing, True)
-
-
-def flags_for(mode: str, names: Any) -> dict[str, bool]:
-    """The mode flags among `names`, with their values."""
-    return {name: value == (mode == "train") for name, value in MODE_FLAGS.items() if name in names}
-
-
-def _with_mode_flags(structure: Structure, native: Any, call: Call) -> Call:
-    options = structure.options
-    if options.mode is None:
-        return call
-    signature = structure.backend.signature(native, call.method)
-    flags = flags_for(options.mode, signature.parameters if signature else ())
-    if options.modes is not None:
-        flags.update(options.modes.get().get(options.mode, {}))
-    if signature is not None:
-        flags = {name: value for name, value in flags.items() if not call.gives(signature, name)}
-    return dataclasses.replace(call, kwargs={**flags, **call.kwargs})
-
-
-def _run_one(structure: Structure, arrays: Sequence[Any], call: Call) -> Result:
-    backend, native = structure.backend, structure.native(arrays)
-    output, native = backend.call(native, _with_mode_flags(structure, native, call))
-    if (same := backend._arrays_if_unchanged(native)) is not None:
-        return Result(output, structure, tuple(same))
-    entries, after, static = backend.split(*native)
-    if static != structure.static:
-        structure = make_structure(backend, static, entries, structure.options)
-    return Result(output, structure, tuple(after))
 
 
 def _run_batched(structure: Structure, arrays: Sequence[Any], call: Call) -> Result:
@@ -127,7 +68,7 @@ def _run_batched(structure: Structure, arrays: Sequence[Any], call: Call) -> Res
         example = dict(enumerate(leaves)) | dict(zip(mapped, values, strict=True))
         args = treedef.unflatten(list(example.values()))
         with holding(batch_traces, (outside, current_trace())):
-            result = _run_one(structure, arrays, dataclasses.replace(call, args=args, key=key))
+            result = invoke(structure, arrays, dataclasses.replace(call, args=args, key=key))
         inner.append(result)
         return result.output, {i: a for i, a in enumerate(result.arrays) if id(a) not in untouched}
 
@@ -165,7 +106,7 @@ def _run_batched(structure: Structure, arrays: Sequence[Any], call: Call) -> Res
 
 
 def _run(structure: Structure, arrays: Sequence[Any], call: Call) -> Result:
-    return (_run_batched if structure.options.batched else _run_one)(structure, arrays, call)
+    return (_run_batched if structure.options.batched else invoke)(structure, arrays, call)
 
 
 def _traces(function: Callable[..., Any]) -> bool:
@@ -186,8 +127,7 @@ def _lacks_key(structure: Structure, arrays: Sequence[Any], call: Call) -> bool:
         return False
 
     def with_key() -> Result:
-        key = {"default": jax.random.key(0), **(call.key or {})}
-        return _run(structure, arrays, dataclasses.replace(call, key=key))
+        return _run(structure, arrays, with_any_key(call))
 
     return _traces(with_key) and not _traces(lambda: _run(structure, arrays, call))
 

@@ -218,6 +218,39 @@ def runs(eqn: Any, primitive: str) -> bool:
     return eqn.primitive.name == primitive or any(runs(each, primitive) for each in inner)
 
 
+class Step(NamedTuple):
+    """Enough of an equation to tell two traces of one function apart."""
+
+    name: str  # Of the jitted function that it calls, else of its primitive.
+    inputs: tuple[int | str, ...]  # The number of each value, or a literal.
+
+
+def steps_of(jaxpr: Any) -> list[Step]:
+    return list(_steps(body_of(jaxpr)))
+
+
+def _steps(body: Body) -> Iterator[Step]:
+    numbers: dict[Any, int] = {}
+
+    def inputs(atoms: Sequence[Any]) -> tuple[int | str, ...]:
+        return tuple(
+            str(atom.val) if is_literal(atom) else numbers.setdefault(atom, len(numbers))
+            for atom in atoms
+        )
+
+    for eqn in body.eqns:
+        yield Step(str(eqn.params.get("name", eqn.primitive.name)), inputs(eqn.invars))
+        inputs(eqn.outvars)
+        for inner in code_in(eqn):
+            yield from _steps(inner)
+    yield Step("return", inputs(body.outvars))
+
+
+def draws_a_mask(steps: Sequence[Step]) -> bool:
+    """Whether they call `jax.random.bernoulli`, as every framework's dropout does."""
+    return any(step.name == "_bernoulli" for step in steps)
+
+
 def with_64_bits() -> Any:
     """A context in which JAX keeps float64."""
     return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)  # type: ignore[attr-defined,unused-ignore]

@@ -13,13 +13,16 @@ import numpy as np
 from bridge._core import calling, display
 from bridge._core.errors import BridgeAttributeError, BridgeError, BridgeValueError, listing
 from bridge._core.layout import Layout
+from bridge._core.lending import Loan, unwrapping
 from bridge._core.param import Param, ReadOnlyParam
 from bridge._core.registry import backend_named
+from bridge._core.rehearsing import holding
 from bridge._core.static import Static
 from bridge._core.structure import Options, Structure, make_structure
 
 # A real array, since NNX takes anything else in a plain container for a static value.
 _PLACEHOLDER = np.zeros((), np.float32)
+_PLACEHOLDER.flags.writeable = False
 
 
 class Model:
@@ -61,7 +64,8 @@ class Model:
 
     def unwrap(self) -> Any:
         """The native object again, with this model's arrays."""
-        return self._structure.backend.unwrap(self._structure.native(self._arrays))
+        with holding(unwrapping, True):
+            return self._structure.backend.unwrap(self._structure.native(self._arrays))
 
     def apply(self, /, *args: Any, key: Any = None, **kwargs: Any) -> tuple[Any, Model]:
         """Run the model. Returns its output, and a model that carries the new state."""
@@ -97,10 +101,15 @@ class Model:
     def _in_mode(self, mode: str) -> Model:
         structure = self._structure
         if mode not in structure.derived:
-            native = structure.native([_PLACEHOLDER] * len(self))
-            static = structure.backend.split(*structure.backend.set_mode(native, mode)).static
-            structure.derived[mode] = structure.replace(static=static, mode=mode)
-        return Model(structure.derived[mode], self._arrays)
+            structure.derived[mode] = _switched(structure, mode)
+        if structure.derived[mode] is not None:
+            return Model(structure.derived[mode], self._arrays)
+        backend, loan = structure.backend, Loan(self._layout, self._arrays)
+        entries, arrays, static = backend.split(
+            *backend.set_mode(structure.native(loan.arrays), mode)
+        )
+        options = structure.options._replace(mode=mode)
+        return Model(make_structure(backend, static, entries, options), loan.settle(arrays))
 
     def method(self, name: str) -> Model:
         """The same weights, with the method `name` as the entry point."""
@@ -156,6 +165,19 @@ class Model:
 
 _set_structure = Model._structure.__set__  # type: ignore[misc,attr-defined]
 _set_arrays = Model._arrays.__set__  # type: ignore[misc,attr-defined]
+
+
+def _switched(structure: Structure, mode: str) -> Structure | None:
+    """`structure` in `mode`, or `None` if switching needs the arrays or changes them."""
+    backend, count = structure.backend, len(structure.layout.entries)
+    try:
+        native = backend.set_mode(structure.native([_PLACEHOLDER] * count), mode)
+        _, arrays, static = backend.split(*native)
+    except Exception:  # The user's own switch. With the real arrays, it works or says why not.
+        return None
+    if len(arrays) != count or any(array is not _PLACEHOLDER for array in arrays):
+        return None
+    return structure.replace(static=static, mode=mode)
 
 
 def _unpickle(name: str, native: tuple[Any, ...], options: Options) -> Model:

@@ -137,6 +137,13 @@ class BaseBackend(Generic[M]):
 
     # The rest serves the built-in backends, and may change between releases.
 
+    # Whether `set_mode` reaches every layer, so that a model needs no flag.
+    _stores_mode = False
+
+    def _predicate(self, selector: Any) -> Callable[[Entry, Any], Any] | None:
+        """If `selector` is one of this framework's filters: its test of an entry and an array."""
+        return None
+
     def _rule(self, kind: type) -> Callable[..., Any] | None:
         """The `tree.Rule` that walks this framework's objects where they are inside any tree."""
         return None

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from types import EllipsisType
 from typing import Any
 
 from bridge._core.errors import BridgeTypeError, BridgeValueError, listing, nearest
-from bridge._core.layout import Layout
+from bridge._core.layout import Entry, Layout
 from bridge._core.param import ReadOnlyParam
 from bridge._core.path import Keys, Path, Wildcard, collection_name, parse, write
+from bridge._core.registry import active_backends
 
-Selector = str | re.Pattern[str] | type | Callable[[str, Any], Any] | Sequence[Any]
+Selector = (
+    str | re.Pattern[str] | type | Callable[[str, Any], Any] | Sequence[Any] | EllipsisType | bool
+)
 Collections = str | Iterable[str] | None
 
 _STANDARD = ("params", "batch_stats", "rngs", "state", "cache")
@@ -52,6 +57,38 @@ def _by_glob(glob: str, layout: Layout, among: Sequence[int]) -> set[int]:
     return set()
 
 
+class _Seen(ReadOnlyParam):
+    """What a predicate gets. `isinstance(param, nnx.LoRAParam)` asks about the array's holder."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return vars(self).get("_kind") or ReadOnlyParam
+
+
+def _seen(entry: Entry, array: Any) -> ReadOnlyParam:
+    param: Any = _Seen.of(entry, array)
+    vars(param)["_kind"] = entry.kind
+    return param
+
+
+def _is_of_class(entry: Entry, array: Any, cls: type) -> bool:
+    return isinstance(array, cls) if entry.kind is None else issubclass(entry.kind, cls)
+
+
+def _is_predicate(selector: Any) -> bool:
+    try:
+        inspect.signature(selector).bind("path", "param")
+    except TypeError:
+        return False
+    except ValueError:  # A built-in function may not show its signature.
+        pass
+    return True
+
+
+def _framework_filter(selector: Any) -> Callable[[Entry, Any], Any] | None:
+    return next(filter(None, (backend._predicate(selector) for backend in active_backends())), None)
+
+
 def matching(
     selector: Selector,
     layout: Layout,
@@ -65,26 +102,35 @@ def matching(
     def names(i: int) -> list[str]:
         return [layout.names[i], *map(write, layout.entries[i].aliases)]
 
+    if selector is ... or isinstance(selector, bool):
+        return set(among) if selector else set()
     if isinstance(selector, Path):
         selector = str(selector)
     if isinstance(selector, str):
         text, found = selector, _by_glob(selector, layout, among)
+        # In NNX, a string picks the Variables that have it as their tag.
+        found = found or {i for i in among if layout.entries[i].metadata.get("tag") == selector}
     elif isinstance(selector, re.Pattern):
         text = selector.pattern
         found = {i for i in among if any(map(selector.search, names(i)))}
     elif isinstance(selector, type):
-        kinds = ((i, layout.entries[i].kind) for i in among)
-        return {i for i, kind in kinds if kind is not None and issubclass(kind, selector)}
+        return {i for i in among if _is_of_class(layout.entries[i], arrays[i], selector)}
     elif isinstance(selector, list | tuple | set | frozenset):
-        picks = (matching(each, layout, arrays, among, required=required) for each in selector)
-        return set().union(*picks)
-    elif callable(selector):
-        seen = ((i, ReadOnlyParam.of(layout.entries[i], arrays[i])) for i in among)
+        if any(isinstance(each, bool) for each in selector):
+            raise BridgeTypeError(
+                f"{selector!r} is a mask, not a selector. List the paths that it stands for."
+            )
+        parts = (each for each in selector if each is not None)
+        return set().union(*(matching(p, layout, arrays, among, required=required) for p in parts))
+    elif (test := _framework_filter(selector)) is not None:
+        return {i for i in among if test(layout.entries[i], arrays[i])}
+    elif _is_predicate(selector):
+        seen = ((i, _seen(layout.entries[i], arrays[i])) for i in among)
         return {i for i, param in seen if any(selector(name, param) for name in names(i))}
     else:
         raise BridgeTypeError(
             f"{selector!r} is not a selector. Use a glob, a compiled regex, a Param or Variable "
-            "class, a predicate of (path, param), or a list of these."
+            "class, an NNX filter, a predicate of (path, param), or a list of these."
         )
     if not found:
         scope = sorted({layout.entries[i].collection for i in among})

@@ -103,7 +103,7 @@ class Guest(Keyed):
             raise BridgeValueError(f'A wrapper\'s mode is "train", "eval" or None, not {mode!r}.')
         return model if mode in (None, model.mode) else model._in_mode(str(mode))
 
-    def run(
+    def call(
         self,
         model: Model,
         method: str | None,
@@ -112,8 +112,8 @@ class Guest(Keyed):
         key: Any,
         key_remedy: str,
         writable: Callable[[str], bool] = lambda collection: True,
-    ) -> tuple[Any, dict[int, Any]]:
-        """Call the model. Returns its output and the arrays that the host must now store."""
+    ) -> tuple[Any, Model]:
+        """Call the model. Returns its output and the model afterwards, which may hold more."""
         for i, (entry, array) in enumerate(zip(self.entries, model._arrays, strict=True)):
             if entry.collection == "params" and shape_of(array) != self._shapes[i]:
                 raise BridgeValueError(
@@ -139,21 +139,29 @@ class Guest(Keyed):
             raise MissingKeyError(
                 f"The wrapped model draws random numbers, but has no key. {key_remedy}"
             ) from error
-        if result.structure is not structure:
-            added = [name for name in result.structure.layout.names if name not in self.names]
-            raise BridgeValueError(
-                "The call changed what the wrapped model holds "
-                f"({listing(added or ['an attribute'])}), which its host cannot store. Call `_, "
-                "model = model.apply(...)` once before wrapping."
-            )
         if dropped:
-            collections = {self.entries[self.names.index(name)].collection for name in dropped}
+            layout = result.structure.layout
+            collections = {layout.entries[layout.index[name]].collection for name in dropped}
             raise BridgeValueError(
                 f"The wrapped model wrote {listing(dropped)}, but that collection is immutable. "
                 f"Pass mutable={sorted(collections)} to apply, or run it in eval mode."
             )
-        changed = (i for i in self.stored if result.arrays[i] is not model._arrays[i])
-        return result.output, {i: result.arrays[i] for i in changed}
+        if result.structure is structure:
+            return result.output, Model(model._structure, result.arrays)
+        after = result.structure.replace(method=model._structure.options.method)
+        return result.output, Model(after, result.arrays)
+
+    def written(self, before: Model, after: Model) -> dict[int, Any]:
+        """The arrays that the host must store after a call."""
+        if after._structure is not before._structure:
+            added = [name for name in after if name not in self.names]
+            raise BridgeValueError(
+                "The call changed what the wrapped model holds "
+                f"({listing(added or ['an attribute'])}), which only an NNX host can store. Call "
+                "`_, model = model.apply(...)` once before wrapping."
+            )
+        changed = (i for i in self.stored if after._arrays[i] is not before._arrays[i])
+        return {i: after._arrays[i] for i in changed}
 
 
 def _placeholder(array: Any) -> Any:

@@ -19,6 +19,7 @@ from bridge._core.backend import (
     Native,
     Parts,
     RunningStatistic,
+    call_with_key,
     entry_point,
     signature_of,
     with_key,
@@ -140,6 +141,7 @@ def _takes_state(function: Any, call: Call) -> bool:
 
 class EquinoxBackend(Backend):
     name = "equinox"
+    _stores_mode = True
 
     def accepts(self, obj: Any, *held: Any) -> bool:
         if held:
@@ -183,7 +185,7 @@ class EquinoxBackend(Backend):
             raise BridgeTypeError("This view carries its State. Call it without one.")
         indices = [] if held or own_state else _indices(module)
         if not (held or indices) or not _takes_state(function, call):
-            return function(*call.args, **with_key(signature_of(function), call)), native
+            return call_with_key(function, signature_of(function), call), native
         if held:
             output, state = _call_with_state(function, call, held[0])
             return output, (module, state)

@@ -110,7 +110,8 @@ class EquinoxWrapper(eqx.nn.StatefulLayer):
         elif states := [arg for arg in args if isinstance(arg, eqx.nn.State)]:
             state, args = states[0], tuple(arg for arg in args if arg is not states[0])
         model = self._bridge_guest(state)
-        output, written = self.guest.run(model, method, args, kwargs, key, _REMEDY)
+        output, after = self.guest.call(model, method, args, kwargs, key, _REMEDY)
+        written = self.guest.written(model, after)
         if state is None:
             return output
         for i, value in written.items():

@@ -10,8 +10,8 @@ from typing import Any
 import haiku as hk
 import jax
 
-from bridge._core.calling import rehearsal
 from bridge._core.errors import BridgeTypeError
+from bridge._core.rehearsing import rehearsal
 
 _NEEDS_TRANSFORM = (hk.get_parameter, hk.get_state, hk.set_state, hk.next_rng_key)
 

@@ -54,8 +54,8 @@ class HaikuWrapper(hk.Module):
     def _run(self, method: str | None, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
         model = self._guest.model(self._arrays(), self.mode)
         key = hk.maybe_next_rng_key() if key is None else key
-        output, written = self._guest.run(model, method, args, kwargs, key, _REMEDY)
-        for i, value in written.items():
+        output, after = self._guest.call(model, method, args, kwargs, key, _REMEDY)
+        for i, value in self._guest.written(model, after).items():
             hk.set_state(self._guest.names[i], value)
         return output
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bridge._core.backend import Backend, Call, Native, Parts, entry_point, signature_of
-from bridge._core.calling import flags_for
 from bridge._core.errors import BridgeTypeError
 from bridge._core.model import Model
+from bridge._core.modes import flags_for
 from bridge._core.path import Keys
 from bridge._core.static import Metadata
 from bridge._core.tree import Builder, Rule, Scope, Walker
@@ -19,6 +19,13 @@ from bridge._core.tree import Builder, Rule, Scope, Walker
 
 def _is_module(obj: Any) -> bool:
     return "flax.linen" in sys.modules and isinstance(obj, sys.modules["flax.linen"].Module)
+
+
+def _is_lifted(function: Any) -> bool:
+    def lifts(layer: Any) -> bool:
+        return getattr(layer, "__globals__", {}).get("__name__") == "flax.linen.transforms"
+
+    return lifts(inspect.unwrap(function, stop=lifts))
 
 
 def _walk_box(walker: Walker, box: Any, path: Keys, scope: Scope) -> Builder:
@@ -61,7 +68,16 @@ class LinenBackend(Backend):
         if len(native) == 1:
             entry_point(native[0], None)
         function = getattr(type(native[0]), method or "__call__", None)
-        return signature_of(function, skip=1) if function else inspect.Signature()
+        signature = signature_of(function, skip=1) if function else inspect.Signature()
+        if not _is_lifted(function):
+            return signature
+        # Linen's transforms count positions, and `nn.vmap` and `nn.scan` drop all keywords.
+        return inspect.Signature(
+            [
+                p.replace(kind=p.POSITIONAL_ONLY) if p.kind is p.POSITIONAL_OR_KEYWORD else p
+                for p in signature.parameters.values()
+            ]
+        )
 
     def set_mode(self, native: Native, mode: str) -> Native:
         if len(native) == 1:

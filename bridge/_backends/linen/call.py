@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import zlib
 from collections.abc import Mapping
+from inspect import Signature
 from typing import Any
 
 import jax
 from flax import errors
 from flax.core import DenyList, FrozenDict, freeze
 
+from bridge._core import modes
 from bridge._core.backend import Call, entry_point, signature_of
-from bridge._core.calling import MODE_FLAGS
 from bridge._core.errors import BridgeValueError, MissingKeyError
+from bridge._core.invoking import with_any_key
+from bridge._core.rehearsing import rehearsal
 
 _ON_REQUEST = ("intermediates", "perturbations")
+_MISSING = (
+    errors.ScopeCollectionNotFound,
+    errors.ScopeParamNotFoundError,
+    errors.ScopeVariableNotFoundError,
+)
 
 
 def _this_call_only(old: Any, new: Any) -> Any:
@@ -38,27 +47,78 @@ def _stream_key(call: Call, name: str) -> Any:
 def call_module(module: Any, variables: Any, call: Call) -> tuple[Any, Any]:
     if call.method is None or not hasattr(type(module), "_bridge_guest"):
         entry_point(module, call.method)
-    # A flag that is also a field is passed through the field, since Linen refuses to have both.
+    function = getattr(type(module), call.method or "__call__", None)
+    signature = signature_of(function, skip=1) if function else Signature()
+    flags = modes.given_flags(signature, call)
+    module, call = _through_fields(module, call, signature, flags)
+    given = {name: tree for name, tree in variables.items() if name != "intermediates"}
+    output, written = _apply(module, given, call, _read_only(module, given, call, flags))
+    after = dict(given)
+    after.update({n: _this_call_only(given.get(n), tree) for n, tree in written.items() if tree})
+    return output, freeze(after) if isinstance(variables, FrozenDict) else after
+
+
+def _through_fields(
+    module: Any, call: Call, signature: Signature, flags: dict[str, Any]
+) -> tuple[Any, Call]:
+    """Pass each flag that is also a set field through the field, since Linen refuses both."""
     doubled = {
         name: value
-        for name, value in call.kwargs.items()
-        if name in MODE_FLAGS and name in module.__dataclass_fields__
-        if getattr(module, name) is not None and getattr(module, name) == value
-        if _is_optional(module, call.method, name)
+        for name, value in flags.items()
+        if name in module.__dataclass_fields__ and getattr(module, name) is not None
+        if name in signature.parameters and signature.parameters[name].default is None
     }
+    if not doubled:
+        return module, call
+    names = dict(enumerate(modes.positional_names(signature)))
+    args = tuple(None if names.get(i) in doubled else arg for i, arg in enumerate(call.args))
     kwargs = {name: value for name, value in call.kwargs.items() if name not in doubled}
-    mutable = DenyList(("params", *_ON_REQUEST)) if call.mutable is None else list(call.mutable)
-    given = {name: tree for name, tree in variables.items() if name != "intermediates"}
+    return module.clone(**doubled), dataclasses.replace(call, args=args, kwargs=kwargs)
+
+
+def _read_only(module: Any, variables: Any, call: Call, flags: dict[str, Any]) -> set[str]:
+    """The collections to offer as immutable, since a module may take mutable ones for training."""
+    in_eval = isinstance(call, modes.EvalCall)
+    if modes.overrules(flags, "eval") or not (in_eval or modes.WHOLE_MODE.intersection(flags)):
+        return set()
+    if not in_eval or call.mutable is not None:
+        return {"batch_stats"}
+    others = variables.keys() - {"params", "batch_stats", "cache", *_ON_REQUEST}
+    return {"batch_stats", *(name for name in others if _is_read(module, variables, call, name))}
+
+
+def _is_read(module: Any, variables: Any, call: Call, collection: str) -> bool:
+    """Whether the call needs the collection. One that is only sown must stay mutable."""
+    rest = {name: tree for name, tree in variables.items() if name != collection}
+
+    def without() -> None:
+        _apply(module, rest, with_any_key(call), set(), forbidden=(collection,))
+
+    try:
+        with rehearsal():
+            jax.eval_shape(without)
+    except Exception:
+        return True
+    return False
+
+
+def _apply(
+    module: Any, variables: Any, call: Call, read_only: set[str], forbidden: tuple[str, ...] = ()
+) -> tuple[Any, Any]:
+    """Run the module. A collection in `read_only` becomes mutable if it is written regardless."""
     names = ["dropout", *(call.key if isinstance(call.key, Mapping) else ())]
 
     def run(bound: Any) -> Any:  # Keeps the caller's keywords apart from those of `apply`.
-        return getattr(bound, call.method or "__call__")(*call.args, **kwargs)
+        return getattr(bound, call.method or "__call__")(*call.args, **call.kwargs)
 
     while True:
         rngs = {name: key for name in names if (key := _stream_key(call, name)) is not None}
+        denied = ("params", *forbidden, *sorted(read_only))
+        mutable: Any = DenyList((*denied, *_ON_REQUEST))
+        if call.mutable is not None:
+            mutable = sorted(call.mutable.difference(denied))
         try:
-            output, written = module.apply(given, rngs=rngs, mutable=mutable, method=run)
-            break
+            return module.apply(variables, rngs=rngs, mutable=mutable, method=run)
         except errors.InvalidRngError as error:
             # Streams are found by asking: Linen's own fallback to `params` is not split by nn.scan.
             asked = re.search(r'needs PRNG for "(.*?)"', str(error))
@@ -71,21 +131,15 @@ def call_module(module: Any, variables: Any, call: Call) -> tuple[Any, Any]:
                 ) from error
             names.append(asked[1])
         except errors.ModifyScopeVariableError as error:
-            raise BridgeValueError(
-                f"The call wrote to a collection that it may not: {error} A call never changes "
-                "params; add any other collection to view(mutable=...)."
-            ) from error
-        except (errors.ScopeCollectionNotFound, errors.ScopeParamNotFoundError) as error:
+            written = {name for name in read_only if f'collection "{name}"' in str(error)}
+            if not written:
+                raise BridgeValueError(
+                    f"The call wrote to a collection that it may not: {error} A call never changes "
+                    "params; add any other collection to view(mutable=...)."
+                ) from error
+            read_only = read_only - written
+        except _MISSING as error:
             raise BridgeValueError(
                 f"The module needs an array that its variables lack: {error} View it with all "
                 "that module.init returned."
             ) from error
-    after = dict(given)
-    after.update({n: _this_call_only(given.get(n), tree) for n, tree in written.items() if tree})
-    return output, freeze(after) if isinstance(variables, FrozenDict) else after
-
-
-def _is_optional(module: Any, method: str | None, name: str) -> bool:
-    function = getattr(type(module), method or "__call__", None)
-    parameter = signature_of(function).parameters.get(name) if function else None
-    return parameter is not None and parameter.default is None

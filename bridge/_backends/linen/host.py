@@ -88,11 +88,13 @@ class LinenWrapper(nn.Module):
         stream = next((name for name in ("dropout", "params") if self.has_rng(name)), None)
         if key is None and stream is not None:
             key = self.make_rng(stream)
-        output, written = guest.run(
-            self._bridge_guest(variables),
+        model = self._bridge_guest(variables)
+        output, after = guest.call(
+            model,
             *(method, args, kwargs, key, _REMEDY),
             lambda collection: self.is_initializing() or self.is_mutable_collection(collection),
         )
+        written = guest.written(model, after)
         for i, value in written.items() if not self.is_initializing() else ():
             collection, name, *rest = places[i]
             variables[collection][name] = _replaced(variables[collection][name], tuple(rest), value)

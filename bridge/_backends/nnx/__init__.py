@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bridge._core.registry import require
@@ -13,18 +13,21 @@ require("flax.nnx", "flax")
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
+from bridge._backends.nnx import filters, hijax, parts
 from bridge._backends.nnx import graphdef as graphs
-from bridge._backends.nnx import parts
 from bridge._core.backend import Backend, Call, Native, Parts, entry_point, signature_of
 from bridge._core.errors import BridgeTypeError, BridgeValueError, MissingKeyError
+from bridge._core.layout import Entry
 from bridge._core.leaves import is_key
 from bridge._core.model import Model
+from bridge._core.modes import flags_for
 from bridge._core.path import Keys, as_key, write
 from bridge._core.tree import Builder, Rule, Scope, Walker
 
-_NODES = (nnx.Pytree, nnx.Variable, nnx.State)
+_NODES = (nnx.Pytree, nnx.Variable, nnx.State, *hijax.TYPES)
 
 
 def _lend_keys(variables: dict[Keys, Any], call: Call) -> list[tuple[Any, Any]]:
@@ -55,6 +58,7 @@ def _sown(variables: dict[Keys, Any]) -> dict[Keys, int]:
 
 class NnxBackend(Backend):
     name = "nnx"
+    _stores_mode = True
 
     def accepts(self, obj: Any, *held: Any) -> bool:
         if type(obj) in (list, tuple, dict) and obj and not held:
@@ -78,9 +82,11 @@ class NnxBackend(Backend):
 
     def set_mode(self, native: Native, mode: str) -> Native:
         root = native[0]
-        for node in (
-            [root] if isinstance(root, nnx.Module) else [n for _, n in nnx.iter_graph(root)]
-        ):
+        nodes = [node for _, node in nnx.iter_graph(root)]
+        for node in nodes:
+            _set_view(node, mode)
+        # Last, since a module's own `train` may keep some of its layers in eval mode.
+        for node in [root] if isinstance(root, nnx.Module) else nodes:
             if isinstance(node, nnx.Module):
                 getattr(node, mode)()
         return native
@@ -130,6 +136,9 @@ class NnxBackend(Backend):
             _drop_intermediates(module, before, fixed)
         return output, native
 
+    def _predicate(self, selector: Any) -> Callable[[Entry, Any], Any] | None:
+        return filters.as_predicate(selector)
+
     def _rule(self, kind: type) -> Rule | None:
         return self._walk_embedded if issubclass(kind, _NODES) else None
 
@@ -171,6 +180,19 @@ class NnxBackend(Backend):
         return obj._bridge_guest() if hasattr(type(obj), "_bridge_guest") else None
 
 
+def _set_view(node: Any, mode: str) -> None:
+    """Switch a module that keeps its mode under a name of its own, as `nnx.view` would."""
+    method = getattr(type(node), "set_view", None)
+    if method is None or method.__module__.startswith(("flax.", "bridge.")):
+        return  # `train` and `eval` reach those.
+    parameters = signature_of(node.set_view).parameters
+    names = set(parameters)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        names |= {"deterministic", "use_running_average"}
+    if flags := flags_for(mode, names):
+        node.set_view(**flags)
+
+
 def _reparametrised(module: Any, variables: dict[Keys, Any]) -> list[tuple[Any, Any]]:
     """The parameters that Flax's normalising wrappers overwrite for one call, with their values."""
     wrapped = [
@@ -186,11 +208,15 @@ def _reparametrised(module: Any, variables: dict[Keys, Any]) -> list[tuple[Any, 
         if wrapped
         else []
     )
-    return [
+    stored = [
         (variable, graphs.raw_value(variable))
         for path, variable in wrapped
         if any(path[: len(owner)] == owner for owner in owners)
     ]
+    for variable, value in stored:
+        if isinstance(value, np.ndarray):  # They would write into it.
+            graphs.set_raw_value(variable, jnp.asarray(value))
+    return stored
 
 
 def _drop_intermediates(module: Any, before: dict[Keys, Any], fixed: dict[Keys, Any]) -> None:

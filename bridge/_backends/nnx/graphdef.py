@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
+import jax
+import numpy as np
 from flax import nnx
 
 from bridge._core.errors import BridgeTypeError
@@ -117,23 +119,51 @@ def copied(graphdef: Any) -> Any:
 
 def references(graphdef: Any) -> list[tuple[Keys, Keys]]:
     """Each later path to a shared node, with the path where the node is stored."""
-    nodes, attributes = iter(graphdef.nodes), iter(graphdef.attributes)
-    stored: dict[int, Keys] = {}
-    found = []
+    nodes = [(path, node) for path, node, _ in _walk(graphdef)]
+    stored = {node.index: path for path, node in nodes if type(node).__name__ != "NodeRef"}
+    return [(path, stored[node.index]) for path, node in nodes if type(node).__name__ == "NodeRef"]
 
-    def visit(path: Keys) -> None:
-        node = next(nodes)
-        if type(node).__name__ == "NodeRef":
-            found.append((path, stored[node.index]))
-            return
-        stored[node.index] = path
+
+def _walk(graphdef: Any) -> Iterator[tuple[Keys, Any, list[int]]]:
+    """Each node after its children: its path, itself, and the positions of its attributes."""
+    nodes, attributes = iter(graphdef.nodes), enumerate(graphdef.attributes)
+
+    def visit(path: Keys) -> Iterator[tuple[Keys, Any, list[int]]]:
+        node, own = next(nodes), []
         for _ in range(getattr(node, "num_attributes", 0)):
-            name, attribute = next(attributes)
+            position, (name, attribute) = next(attributes)
+            own.append(position)
             if type(attribute).__name__ == "NodeAttr":
-                visit((*path, as_key(name)))
+                yield from visit((*path, as_key(name)))
+        yield path, node, own
 
-    visit(())
-    return found
+    return visit(())
+
+
+def with_abstract_leaves(graphdef: Any, state: Any) -> tuple[Any, list[Any], Any]:
+    """The graphdef, leaves and paths, with the abstract arrays in plain containers as leaves.
+
+    NNX takes those for static values, though it takes the real arrays there for data.
+    """
+    attributes = graphdef.attributes
+    abstract = {
+        position
+        for position, (_, attribute) in enumerate(attributes)
+        if type(getattr(attribute, "value", None)) is jax.ShapeDtypeStruct
+    }
+    for _, node, own in _walk(graphdef) if abstract else ():
+        if own and issubclass(node.type, nnx.Pytree):
+            abstract.difference_update(own)
+    if not abstract:
+        return graphdef, state.leaves, state.paths
+    attributes, originals = list(attributes), {}
+    for position in abstract:
+        (name, attribute), stand_in = attributes[position], np.zeros(())
+        originals[id(stand_in)] = attribute.value
+        attributes[position] = name, dataclasses.replace(attribute, value=stand_in)
+    node, _ = unflatten(dataclasses.replace(graphdef, attributes=attributes), list(state.leaves))
+    graphdef, state = flatten(node)
+    return graphdef, [originals.get(id(leaf), leaf) for leaf in state.leaves], state.paths
 
 
 def remove(root: Any, path: Keys) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 from bridge._backends.nnx import graphdef as graphs
-from bridge._backends.nnx.parts import COLLECTION_TYPES, collection_of
+from bridge._backends.nnx.parts import COLLECTION_TYPES, collection_of, new_variable
 from bridge._core.errors import BridgeAttributeError, MissingKeyError
 from bridge._core.layout import Entry
 from bridge._core.leaves import is_key
@@ -56,13 +57,9 @@ def _variable(entry: Entry, value: Any) -> Any:
     for ours, theirs in (("sharding_names", _SHARDING), ("sharding_rules", "sharding_rules")):
         if ours in entry.metadata:
             metadata[theirs] = entry.metadata[ours]
-    # Not through the constructor, which would run creation hooks again and move the array.
-    return kind.from_metadata(value, {**_default_metadata(), **metadata})
-
-
-@functools.cache
-def _default_metadata() -> dict[str, Any]:
-    return dict(nnx.Variable(0).get_metadata())
+    if isinstance(value, np.ndarray) and entry.collection != "params":
+        value = np.array(value)  # NNX's own updates would write into the original model's.
+    return new_variable(kind, value, metadata)
 
 
 def _stream(rngs: Any) -> Any:
@@ -76,21 +73,51 @@ class NnxWrapper(nnx.Module):
     """Runs another framework's model on Variables that are nested by its keys."""
 
     def __init__(self, model: Model, rngs: Any) -> None:
-        self._guest = Guest(model, store_streams=rngs is None)
         self.deterministic = None if model.mode is None else model.mode == "eval"
         if rngs is not None:
             self.rngs = _stream(rngs).fork()
-        variables = [
-            (keys, _variable(self._guest.entries[i], model._arrays[i]))
-            for i, keys in _places(self._guest).items()
-        ]
-        for key, child in nest(variables, _level).items():
-            setattr(self, str(key), child)
+        self._hold(Guest(model, store_streams=rngs is None), model, {})
 
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """Lets `nnx.view` switch the mode."""
+    def _hold(self, guest: Guest, model: Model, existing: Mapping[Entry, Any]) -> None:
+        """Store the model's arrays, in the Variables that exist for them or else in new ones."""
+        self._guest = guest
+        variables = []
+        for i, keys in _places(guest).items():
+            entry, array = guest.entries[i], model._arrays[i]
+            variable = existing.get(entry)
+            if not isinstance(variable, nnx.Variable):
+                variable = _variable(entry, array)
+            elif entry.collection != "params":
+                graphs.set_raw_value(variable, array)
+            variables.append((keys, variable))
+        for key, child in nest(variables, _level).items():
+            setattr(self, str(key), nnx.data(child))
+
+    def _store(self, before: Model, after: Model) -> None:
+        guest = self._guest
+        if after._structure is before._structure:
+            written = guest.written(before, after)
+            variables = self._variables() if written else {}
+            for i, value in written.items():
+                graphs.set_raw_value(variables[i], value)
+            return
+        # The call made new state, such as a cache.
+        existing = {guest.entries[i]: variable for i, variable in self._variables().items()}
+        grown = Guest(after, store_streams=guest.stores_streams)
+        self._hold(grown, after, existing)
+        old, new = ({str(keys[0]) for keys in _places(g).values()} for g in (guest, grown))
+        for name in old - new:
+            graphs.remove(self, (name,))
+
+    def set_view(
+        self, deterministic: bool | None = None, use_running_average: bool | None = None
+    ) -> None:
+        """Lets `nnx.view` switch the mode. A guest has only one, so `deterministic` decides."""
         if deterministic is not None:
             self.deterministic = deterministic
+        elif use_running_average is not None:
+            if "batch_stats" in self._guest.structure.layout.by_collection:
+                self.deterministic = use_running_average
 
     def _variables(self) -> dict[int, Any]:
         own = vars(self)
@@ -109,7 +136,8 @@ class NnxWrapper(nnx.Module):
     ) -> Any:
         own = vars(self).get("rngs") if not self._guest.stores_streams else None
         source = own if rngs is None else rngs
-        run = functools.partial(self._guest.run, self._bridge_guest(), method, args, kwargs)
+        model = self._bridge_guest()
+        run = functools.partial(self._guest.call, model, method, args, kwargs)
         result = None
         if key is None and source is not None:
             if self.deterministic and not (self._guest.stores_streams and rngs is not None):
@@ -117,10 +145,8 @@ class NnxWrapper(nnx.Module):
                 with contextlib.suppress(MissingKeyError):
                     result = run(None, _REMEDY)
             key = _stream(source)() if result is None else None
-        output, written = result or run(key, _REMEDY)
-        variables = self._variables() if written else {}
-        for i, value in written.items():
-            graphs.set_raw_value(variables[i], value)
+        output, after = result or run(key, _REMEDY)
+        self._store(model, after)
         return output
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

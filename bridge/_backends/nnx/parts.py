@@ -5,19 +5,23 @@ from __future__ import annotations
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from functools import cached_property
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache, cached_property
 from typing import Any
 
+import jax
+import numpy as np
 from flax import nnx
 
 from bridge._backends.nnx import graphdef as graphs
+from bridge._backends.nnx import hijax
 from bridge._core.backend import Parts
 from bridge._core.layout import Entry
 from bridge._core.leaves import is_array
+from bridge._core.lending import unwrapping
 from bridge._core.path import Keys, as_key
 from bridge._core.static import Keyed, Metadata, fingerprint
-from bridge._core.tree import Scope, Skeleton, Walker
+from bridge._core.tree import Builder, Scope, Skeleton, Walker
 
 COLLECTION_TYPES: dict[str, type] = {
     "params": nnx.Param,
@@ -27,7 +31,7 @@ COLLECTION_TYPES: dict[str, type] = {
     "intermediates": nnx.Intermediate,
     "perturbations": nnx.Perturbation,
 }
-_FLAX_SWITCHES = ("hijax", "ref", "eager_sharding")
+_FLAX_SWITCHES = ("hijax", "ref", "eager_sharding", hijax.MARK)
 _BARE = Scope("state")
 
 
@@ -50,11 +54,47 @@ def _scope_of(kind: type, metadata: dict[str, Any]) -> Scope:
     return Scope(collection_of(kind), kind, Metadata(shown), numbers=True)
 
 
+class Inside(Metadata):
+    """The metadata of an array that lies `depth` keys deep in its Variable's value."""
+
+    __slots__ = ("depth",)
+
+    def __init__(self, metadata: Metadata, depth: int) -> None:
+        super().__init__(metadata)
+        Keyed.__init__(self, (self._key, depth))
+        self.depth = depth
+
+
+@cache
+def _default_metadata() -> dict[str, Any]:
+    found = nnx.Variable(0).get_metadata()
+    return {name: False if name in ("hijax", "ref") else item for name, item in found.items()}
+
+
+def new_variable(kind: Any, value: Any, metadata: Mapping[str, Any]) -> Any:
+    # Not through the constructor, which would run creation hooks again and move the array.
+    return kind.from_metadata(value, {**_default_metadata(), **metadata})
+
+
+def _to_keep(leaf: Any) -> Any:
+    """A fresh Variable or bare array, as the user gets it. NNX updates NumPy state in place."""
+
+    def own(value: Any) -> Any:
+        return jax.tree.map(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, value)
+
+    if not isinstance(leaf, nnx.Variable):
+        return own(leaf)
+    if not isinstance(leaf, nnx.Param):
+        graphs.set_raw_value(leaf, own(graphs.raw_value(leaf)))
+    return hijax.restored(leaf)
+
+
 class Graph(Keyed):
     """The static part of an NNX model.
 
     Attributes:
         paths: Of its Variables, if each holds one array and there are no other arrays.
+        has_hijax: Whether any of them stands for a hijax Variable.
     """
 
     def __init__(
@@ -63,6 +103,7 @@ class Graph(Keyed):
         super().__init__((key, values))
         self._graphdef = graphs.copied(graphdef) if mutable else graphdef
         self._mutable, self._values, self.paths = mutable, values, paths
+        self.has_hijax = False
 
     @cached_property
     def is_simple(self) -> bool:
@@ -74,6 +115,9 @@ class Graph(Keyed):
         graphdef = graphs.copied(self._graphdef) if self._mutable else self._graphdef
         values = list(arrays) if self._values is None else self._values.build(arrays)
         root, nodes = graphs.unflatten(graphdef, values)
+        if unwrapping.get() and (self.has_hijax or any(isinstance(a, np.ndarray) for a in arrays)):
+            graphdef, state = graphs.flatten(root)
+            root, nodes = graphs.unflatten(graphdef, list(map(_to_keep, state.leaves)))
         built = Built([root])
         built.graph, built.nodes = self, nodes
         return built
@@ -117,12 +161,17 @@ def variables_of(node: Any) -> dict[Keys, Any]:
 
 def split(node: Any) -> Parts:
     graphdef, state = graphs.flatten(node)
+    if any(map(hijax.is_hijax, state.leaves)):
+        node, _ = graphs.unflatten(graphdef, list(map(hijax.lowered, state.leaves)))
+        graphdef, state = graphs.flatten(node)
+    graphdef, leaves, leaf_paths = graphs.with_abstract_leaves(graphdef, state)
     key, mutable, shared = graphs.summarise(graphdef)
+    has_hijax = False
     known: dict[Hashable, Scope] = {}
     values, scopes = [], []
     last_items: tuple[Any, ...] = ()
     last_kind, scope = None, _BARE
-    for value in state.leaves:
+    for value in leaves:
         if not isinstance(value, nnx.Variable):
             last_kind, scope = None, _BARE
         else:
@@ -132,6 +181,7 @@ def split(node: Any) -> Parts:
             same = len(items) == len(last_items) and all(map(operator.is_, items, last_items))
             if not same or type(value) is not last_kind:
                 last_kind, last_items = type(value), items
+                has_hijax = has_hijax or hijax.MARK in metadata
                 identity = (last_kind, fingerprint(items))
                 scope = known.get(identity) or known.setdefault(
                     identity, _scope_of(last_kind, metadata)
@@ -140,7 +190,7 @@ def split(node: Any) -> Parts:
             value = graphs.raw_value(value)
         values.append(value)
         scopes.append(scope)
-    paths, walker, skeleton = state.paths, Walker(), None
+    paths, walker, skeleton = leaf_paths, Walker(), None
     if not {type(key) for keys in paths for key in keys} <= {str, int}:
         paths = [tuple(map(as_key, keys)) for keys in paths]
     if all(map(is_array, values)) and not any(scope is _BARE for scope in scopes):
@@ -150,13 +200,23 @@ def split(node: Any) -> Parts:
         ]
         walker.arrays = values
     else:
-        builders = list(map(walker.walk, values, paths, scopes))
+        builders = [_walk(walker, *leaf) for leaf in zip(values, paths, scopes, strict=True)]
         skeleton = Skeleton(tuple(walker.key), builders)
     if shared:
         _add_aliases(walker, graphs.references(graphdef))
-    return Parts(
-        walker.entries, walker.arrays, Graph(tuple(key), graphdef, mutable, skeleton, state.paths)
-    )
+    graph = Graph(tuple(key), graphdef, mutable, skeleton, leaf_paths)
+    graph.has_hijax = has_hijax
+    return Parts(walker.entries, walker.arrays, graph)
+
+
+def _walk(walker: Walker, value: Any, path: Keys, scope: Scope) -> Builder:
+    start = len(walker.entries)
+    builder = walker.walk(value, path, scope)
+    for i in range(start, len(walker.entries)):
+        entry = walker.entries[i]
+        if scope is not _BARE and (depth := len(entry.path) - len(path)):
+            walker.entries[i] = entry._replace(metadata=Inside(entry.metadata, depth))
+    return builder
 
 
 def _add_aliases(walker: Walker, references: list[tuple[Keys, Keys]]) -> None:

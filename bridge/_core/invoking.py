@@ -1,0 +1,125 @@
+"""One call of a backend, in the model's mode."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from inspect import Parameter, Signature
+from typing import Any, NamedTuple
+
+import jax
+
+from bridge._core import modes
+from bridge._core.errors import BridgeError, BridgeValueError, BridgeWarning
+from bridge._core.forwarding import Found, forwarded_flags, without_flags
+from bridge._core.jaxprs import Step, steps_of
+from bridge._core.leaves import is_array
+from bridge._core.lending import Loan
+from bridge._core.protocol import Call
+from bridge._core.rehearsing import rehearsal, rehearsing
+from bridge._core.structure import Structure, make_structure
+
+
+class Result(NamedTuple):
+    output: Any
+    structure: Structure
+    arrays: tuple[Any, ...]
+
+
+def invoke(structure: Structure, arrays: Sequence[Any], call: Call) -> Result:
+    failures = []
+    for spelling in _in_mode(structure, arrays, call):
+        try:
+            return _invoke(structure, arrays, spelling)
+        except BridgeError:
+            raise
+        except Exception as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def with_any_key(call: Call) -> Call:
+    """`call` with a key for every stream."""
+    if call.key is not None and not isinstance(call.key, Mapping):
+        return call
+    return dataclasses.replace(call, key={"default": jax.random.key(0), **(call.key or {})})
+
+
+def _invoke(structure: Structure, arrays: Sequence[Any], call: Call) -> Result:
+    backend, loan = structure.backend, Loan(structure.layout, arrays)
+    try:
+        output, native = backend.call(structure.native(loan.arrays), call)
+    except ValueError as error:
+        if not (loan.originals and str(error).endswith("is read-only")):
+            raise
+        raise BridgeValueError(
+            f"The call wrote in place to a NumPy array ({error}). A call never changes a "
+            "parameter: write `w = w * 2` for `w *= 2`, or keep the array in another collection."
+        ) from error
+    if (same := backend._arrays_if_unchanged(native)) is not None:
+        return Result(output, structure, loan.settle(same))
+    entries, after, static = backend.split(*native)
+    if static != structure.static:
+        structure = make_structure(backend, static, entries, structure.options)
+    return Result(output, structure, loan.settle(after))
+
+
+def _in_mode(structure: Structure, arrays: Sequence[Any], call: Call) -> list[Call]:
+    """`call` with the mode's flags, in each way that they could be passed."""
+    mode, stated = structure.options.mode, structure.options.modes
+    if mode is None:
+        return [call]
+    if mode == "eval":
+        call = modes.EvalCall(**vars(call))
+    if "signature" not in structure.derived:
+        found = structure.backend.signature(structure.native(arrays), call.method)
+        structure.derived["signature"] = Signature() if found is None else found
+    signature = structure.derived["signature"]
+    flags: dict[str, Any] = modes.declared_flags(mode, signature, call)
+    if stated is not None and mode in stated.get():
+        flags.update(stated.get()[mode])
+    elif modes.MODE_FLAGS.keys().isdisjoint(signature.parameters):
+        flags, problem, _ = _hidden_flags(structure, arrays, call, signature, mode)
+        if problem is not None and not rehearsing.get():
+            warnings.warn(
+                f"{mode}() found no mode flag that it could pass through *args or **kwargs, and "
+                f"{problem}. Give the function a parameter such as `is_training`, or name its "
+                f'flag: view(..., modes={{"{mode}": {{keyword: value}}}}).',
+                BridgeWarning,
+                stacklevel=6,
+            )
+    return modes.spellings(call, signature, flags)
+
+
+def _hidden_flags(
+    structure: Structure, arrays: Sequence[Any], call: Call, signature: Signature, mode: str
+) -> Found:
+    kinds = {parameter.kind for parameter in signature.parameters.values()}
+    given = modes.MODE_FLAGS.keys() & call.kwargs.keys()
+    if kinds.isdisjoint({Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL}):
+        return Found({})
+    if not given.isdisjoint(modes.WHOLE_MODE):
+        return Found({})
+
+    def trace(keywords: Mapping[str, bool]) -> list[Step]:
+        def outputs() -> list[Any]:
+            offer = dataclasses.replace(with_any_key(call), kwargs={**call.kwargs, **keywords})
+            leaves = jax.tree.leaves(_invoke(structure, arrays, offer).output)
+            return [leaf for leaf in leaves if is_array(leaf)]
+
+        with rehearsal(), warnings.catch_warnings(action="ignore"):
+            return steps_of(jax.make_jaxpr(outputs)())
+
+    key = ("hidden flags", len(call.args), frozenset(call.kwargs))
+    if key in structure.derived:
+        return structure.derived[key]
+    warn = not given and not structure.backend._stores_mode
+    if Parameter.VAR_KEYWORD in kinds:
+        found = forwarded_flags(mode, given, trace, warn=warn)
+    else:  # A flag among the arguments cannot be named, but it shows as a bool.
+        warn = warn and not any(isinstance(arg, bool) for arg in call.args)
+        found = without_flags(mode, trace) if warn else Found({})
+    if found.certain:
+        structure.derived[key] = found
+    return found

@@ -1,0 +1,24 @@
+"""Tracing a call again, only to learn about it."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+# Set meanwhile, since such a call must leave no mark.
+rehearsing: contextvars.ContextVar[bool] = contextvars.ContextVar("rehearsing", default=False)
+
+
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def rehearsal() -> contextlib.AbstractContextManager[None]:
+    return holding(rehearsing, True)
