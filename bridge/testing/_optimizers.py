@@ -139,7 +139,8 @@ def _train(
             extra["obj_fn"] = loss
         if "dpsgd" in name:  # It takes a gradient for each example.
             grads = jax.tree.map(lambda each: each[None], grads)
-        updates, state = tx.update(grads, state, params, **extra)
+        with jax.disable_jit():  # Or each `cond` and loop is compiled anew at every step.
+            updates, state = tx.update(grads, state, params, **extra)
         params = require("optax", "all").apply_updates(params, updates)
         losses.append(float(value))
     return losses, params, state

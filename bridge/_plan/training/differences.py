@@ -47,10 +47,23 @@ def of_the_state(root: Part, routes: dict[str, Route]) -> Iterator[str]:
             f"{_MASK_REMEDY}; optimizer= has it checked"
         )
     for part in parts:
+        if part.owner is None and part.ours and _is_all_square(part, routes):
+            yield (
+                f"The optimizer's {part.name} is not one of Optax's, and is taken to hold a value "
+                "for each weight. Give optimizer= to have that checked"
+            )
         if part.owner == "MuonState":
             ours = (routes[name] for name in part.ours or () if name in routes)
             if names := [r.name for r in ours if any(s != r.shape for s in r.sources.values())]:
                 yield f"Muon's step depends on a matrix's shape, and {listing(names)} has another"
+
+
+def _is_all_square(part: Part, routes: dict[str, Route]) -> bool:
+    """A preconditioner of a square matrix has the matrix's shape too."""
+    ours = (routes[name] for name in part.ours or () if name in routes)
+    matrices = [route for route in ours if len(route.shape) > 1]
+    is_moved = any(not route.is_in_place for route in matrices)
+    return is_moved and all(len(set(route.shape)) == 1 for route in matrices)
 
 
 class Comparison:
@@ -100,17 +113,17 @@ class Comparison:
         if moved.shape != theirs.shape or is_near(moved, theirs, _SAME):
             return True
         # It may follow them and still differ, since what goes into it does, as under a mask.
-        marked = self._marked
-        changed = ~np.isclose(marked.fields[keys][name][()], ours, rtol=0.2, atol=0)
-        return bool(changed.flat[1 % changed.size] or not changed.any()) and changed.sum() <= 1
+        change = np.abs(self._marked.fields[keys][name][()].astype(float) - ours).ravel()
+        marked = 1 % change.size
+        return bool(change[marked] >= 1.2 * np.delete(change, marked).max(initial=0))
 
     @functools.cached_property
     def _marked(self) -> Run:
-        """With one element of each gradient turned round, which changes no norm."""
+        """With one element of each gradient turned round and made far the largest."""
 
         def edit(weight: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             gradient = gradient.copy()
-            gradient.flat[1 % gradient.size] *= -1
+            gradient.flat[1 % gradient.size] *= -30
             return weight, gradient
 
         return self._sized.edited(dict.fromkeys(self._rearranged, edit))

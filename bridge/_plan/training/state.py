@@ -26,6 +26,7 @@ from bridge._core.leaves import (
 from bridge._plan.entries import Entries
 from bridge._plan.training import differences
 from bridge._plan.training.fields import Carrier, Runner, Uncarried
+from bridge._plan.training.holders import optax_states, step_of
 from bridge._plan.training.laws import Declared, Laws, Observed
 from bridge._plan.training.pairing import Part, paired
 from bridge._plan.training.probe import Probe, Transformation, Unobservable
@@ -56,29 +57,21 @@ def carry_state(
         if hasattr(value, "init") and hasattr(value, "update"):
             raise BridgeTypeError(f"{role} takes a state, which optimizer.init(params) makes.")
     source, target = tree_of(opt_state), None if into is None else tree_of(into)
-    transfer = _Transfer(plan, run, _inner(source), target and _inner(target), missing)
+    theirs, ours = optax_states(source, target)
+    transfer = _Transfer(plan, run, theirs, ours, missing)
     for candidate in (optimizer, getattr(into, "tx", None), getattr(opt_state, "tx", None)):
         if candidate is not None and transfer.observe(candidate, candidate is optimizer):
             break
     values = transfer.values()
-    if target and (counter := _step_of(target)):
+    if target and ours is not target and (counter := step_of(target)):
         if step is None:
-            step = int(own.read()) if (own := _step_of(source)) else transfer.steps_taken()
+            own = None if theirs is source else step_of(source)
+            step = int(own.read()) if own else transfer.steps_taken()
         if step is not None:
             values[counter] = _like(np.asarray(step), counter.value)
     for remark in transfer.remarks:
         warnings.warn(f"{remark}.", BridgeWarning, stacklevel=3)
-    return (target or _inner(source)).rebuilt(values)
-
-
-def _inner(node: Node) -> Node:
-    """The Optax state in an `nnx.Optimizer`, a `TrainState` or a checkpoint of either."""
-    return node.child("opt_state") or node
-
-
-def _step_of(node: Node) -> Node | None:
-    step = node.child("step") if node.child("opt_state") else None
-    return step.unboxed() if step and step.unboxed().is_array else None
+    return (target or theirs).rebuilt(values)
 
 
 def _like(value: Array, old: Any) -> Any:
@@ -104,6 +97,11 @@ class _Transfer:
         self._run, self._missing = run, missing
         self._targets, self._routes = Parameters(plan.targets), routes_of(plan)
         self._root = paired(source, target, (Parameters(plan.sources), self._targets))
+        self._draws = any(
+            _is_random(part.source.read())
+            for part in self._root.walk()
+            if part.theirs is None and part.source.is_array and math.prod(part.source.shape) <= 4
+        )
         self._laws: Laws = Declared()
         self._probe: Probe | None = None
         self._comparison: differences.Comparison | None = None
@@ -155,7 +153,8 @@ class _Transfer:
 
     def _leaves(self, part: Part, route: Route) -> dict[Words, Array]:
         try:
-            if self._comparison and not self._comparison.is_elementwise(part.keys, route.name):
+            comparison = None if self._draws else self._comparison
+            if comparison and not comparison.is_elementwise(part.keys, route.name):
                 raise Uncarried("it has its parameter's shape, but does not follow its elements")
             leaves = Carrier(part, route, self._laws, self._run).leaves()
             shapes = {place: leaf.shape for place, leaf in leaves.items()}
@@ -230,7 +229,7 @@ class _Transfer:
         """A leaf that is about the whole run, such as a count or a learning rate."""
         source, target = part.source.unboxed(), part.node.unboxed()
         value = source.read()
-        is_random = is_key(value) or (value.dtype == np.uint32 and value.shape == (2,))
+        is_random = _is_random(value)
         if is_random:
             self.remarks.append(
                 f"The optimizer draws random numbers. Its {part.name} is carried, but each draw "
@@ -299,6 +298,10 @@ class _Transfer:
                     f"The optimizer does not run on made-up gradients ({self._unobserved}), so it "
                     "is unchecked whether it trains joined or split arrays as it did"
                 )
+
+
+def _is_random(value: Array) -> bool:
+    return is_key(value) or (value.dtype == np.uint32 and value.shape == (2,))
 
 
 def _sources(part: Part, route: Route) -> list[Node]:
