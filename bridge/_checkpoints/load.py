@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
@@ -13,24 +14,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from bridge._checkpoints.checkpoint import Checkpoint, open_checkpoint
-from bridge._checkpoints.matching import is_incidental, match
+from bridge._checkpoints.matching import Match, is_incidental, squeezed
+from bridge._checkpoints.numbers import COLLECTION as NUMBER_COLLECTION
+from bridge._checkpoints.numbers import Number, Numbers, number_like
 from bridge._checkpoints.placing import placed
 from bridge._checkpoints.porting import needed_sources, planned
 from bridge._checkpoints.positional import Records
+from bridge._checkpoints.roots import split_at, words_of_root
 from bridge._checkpoints.stored import Stored
 from bridge._checkpoints.streaming import is_anywhere
 from bridge._core.arrays import narrowed
-from bridge._core.boxes import Box
+from bridge._core.boxes import Box, Shape
 from bridge._core.buffers import bytes_of
-from bridge._core.errors import BridgeValueError, listing, nearest
+from bridge._core.errors import BridgeValueError, listing, nearest, printable
 from bridge._core.files import FilePath
 from bridge._core.layout import Entry
 from bridge._core.lazy import Lazy, Region, combined
 from bridge._core.leaves import NUMBERS, dtype_of, is_abstract, is_key, placement_of, shape_of
 from bridge._core.model import Model
-from bridge._core.path import parse_leniently
+from bridge._core.path import parse_leniently, write
 from bridge._core.view import as_model
 from bridge._plan.plan import Plan
+
+# What a file may lack, with a warning.
+_OPTIONAL = {"rngs": "random streams", NUMBER_COLLECTION: "numbers"}
 
 
 @dataclasses.dataclass
@@ -41,44 +48,63 @@ class Loader:
     missing: str = "error"
     unexpected: str = "error"
     cast: bool = False
+    root: str | int | None = None
     remarks: list[str] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.missing not in ("error", "keep") or self.unexpected not in ("error", "ignore"):
+            raise BridgeValueError(
+                'missing is "error" or "keep", and unexpected is "error" or "ignore".'
+            )
+        self._rest: Checkpoint | None = None
+        if self.root is not None and self.root != "":
+            self.checkpoint, self._rest = split_at(self.checkpoint, self.root)
 
     def refuse(self, message: str) -> BridgeValueError:
         return BridgeValueError(f"Cannot load {self.checkpoint.name}: {message}")
 
     def find(
-        self, entries: Sequence[Entry], names: Sequence[str], needed: Any = None
+        self,
+        entries: Sequence[Entry],
+        names: Sequence[str],
+        shapes: Sequence[Shape],
+        needed: Container[str] | None = None,
     ) -> dict[int, Stored]:
         """The file's array for each entry, after checking that none is missing or left over."""
-        stored = self.checkpoint.stored
-        found, has_wrapper = match(self.checkpoint, entries)
+        stored, match = self.checkpoint.stored, Match(self.checkpoint, entries, shapes)
+        found, has_wrapper = match.found, any(match.roots.values())
+        borrowed = self._from_the_rest(entries, shapes, match)
         taken = {name for each in found.values() for name in each}
         spare = [name for name in stored if name not in taken]
-        absent = [
-            i
-            for i in range(len(entries))
-            if i not in found and (needed is None or names[i] in needed)
-        ]
-        lacking = [names[i] for i in absent if entries[i].collection != "rngs"]
-        if lacking and self.missing == "error":
+        absent: dict[str, list[str]] = defaultdict(list)
+        for i, (name, entry) in enumerate(zip(names, entries, strict=True)):
+            if i not in found and i not in borrowed and (needed is None or name in needed):
+                absent[_OPTIONAL.get(entry.collection, "")].append(name)
+        if (lacking := absent.pop("", None)) and self.missing == "error":
             raise self.refuse(
                 f"it lacks {listing(lacking)}. {nearest(lacking[0], spare or stored)} If the "
                 'names or layouts differ, pass plan= from bridge.port; missing="keep" keeps the '
                 "model's own."
             )
-        extra = [name for name in spare if not is_incidental(stored[name], has_wrapper)]
-        if extra and self.unexpected == "error":
+        skipped = match.of_other_models(spare)
+        skipped |= {name for name in spare if is_incidental(stored[name], has_wrapper)}
+        if (extra := [name for name in spare if name not in skipped]) and (
+            self.unexpected == "error"
+        ):
+            other = f', or root="{listing(match.other_copies[:1])}" to read that copy'
             raise self.refuse(
                 f'the model has no place for {listing(extra)}. Pass unexpected="ignore" to skip '
-                "them."
+                f"them{other if match.other_copies else ''}."
             )
+        self.remarks += match.remarks
         if stored and entries and not found:
             self.remarks.append("none of its arrays has a place in the model")
-        if skipped := [name for name in spare if is_incidental(stored[name], has_wrapper)]:
-            self.remarks.append(f"skipped what is not part of the model: {listing(skipped)}")
-        if streams := [names[i] for i in absent if entries[i].collection == "rngs"]:
+        if skipped:
+            listed = listing(name for name in spare if name in skipped)
+            self.remarks.append(f"skipped what is not part of the model: {listed}")
+        for what, each in absent.items():
             self.remarks.append(
-                f"it has no value for these random streams, which are untouched: {listing(streams)}"
+                f"it has no value for these {what}, which are untouched: {listing(each)}"
             )
         for i, (first, *others) in found.items():
             for other in others:
@@ -87,13 +113,30 @@ class Loader:
                         f"{first} and {other} differ, but both are the model's one array "
                         f"{names[i]}."
                     )
-        return {i: stored[each[0]] for i, each in found.items()}
+        return {i: stored[each[0]] for i, each in found.items()} | borrowed
+
+    def _from_the_rest(
+        self, entries: Sequence[Entry], shapes: Sequence[Shape], inside: Match
+    ) -> dict[int, Stored]:
+        """Collections that the root lacks: EMA weights are stored without their statistics."""
+        had = {entries[i].collection for i in inside.found} | {"params", NUMBER_COLLECTION}
+        lacking = {entry.collection for entry in entries} - had
+        if self._rest is None or self.root is None or not lacking:
+            return {}
+        found = Match(self._rest, entries, shapes, beside=words_of_root(self.root)).found
+        names = {i: each[0] for i, each in found.items() if entries[i].collection in lacking}
+        if names:
+            self.remarks.append(
+                f"{printable(self.root)} has only a part of the model, so these came from beside "
+                f"it: {listing(names.values(), 6)}"
+            )
+        return {i: self._rest.stored[name] for i, name in names.items()}
 
     def fitted(self, name: str, item: Stored, shape: tuple[int, ...], dtype: Any) -> Stored:
         """`item` as an array of the model's shape and dtype. Nothing is read yet."""
         found = f"{item.dtype}{list(item.shape)}"
         if item.shape != shape:
-            if [n for n in item.shape if n != 1] != [n for n in shape if n != 1]:
+            if squeezed(item.shape) != squeezed(shape):
                 raise self.refuse(
                     f"{name} is {found} in the file, but {dtype}{list(shape)} in the model. For "
                     "another layout, pass plan= from bridge.port."
@@ -101,7 +144,8 @@ class Loader:
             self.remarks.append(f"{name} is {found} in the file, and was reshaped to {list(shape)}")
         is_bits = item.dtype == np.dtype(f"V{dtype.itemsize}") and dtype.type.__module__ != "numpy"
         is_number = jnp.issubdtype(item.dtype, jnp.number) or item.dtype == bool
-        if not is_bits and (not is_number or (dtype_of(item) != dtype and not self.cast)):
+        is_other = dtype_of(item) != jax.dtypes.canonicalize_dtype(dtype)
+        if not is_bits and (not is_number or (is_other and not self.cast)):
             raise self.refuse(
                 f"{name} is {item.dtype} in the file, but {dtype} in the model. Pass cast=True to "
                 "convert it."
@@ -113,7 +157,8 @@ class Loader:
 
     def like(self, name: str, item: Stored, old: Any) -> Stored:
         if not is_key(old):
-            return self.fitted(name, item, shape_of(old), dtype_of(old))
+            dtype = old.dtype.newbyteorder("=") if _is_wide(old) else dtype_of(old)
+            return self.fitted(name, item, shape_of(old), dtype)
         impl = str(jax.random.key_impl(jnp.zeros((), old.dtype)))
         if item.key_impl not in (None, impl) or item.dtype != np.uint32:
             raise self.refuse(
@@ -123,29 +168,50 @@ class Loader:
         data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(old.shape, old.dtype))
         return dataclasses.replace(self.fitted(name, item, data.shape, data.dtype), key_impl=impl)
 
-    def through(self, plan: Plan) -> Checkpoint:
-        """The checkpoint as the plan's target has it."""
+    def number(self, name: str, item: Stored, old: Number) -> Number:
+        if squeezed(item.shape) or item.dtype.kind in "US":
+            raise self.refuse(f"{name} is an array in the file, but the number {old} in the model.")
+        return number_like(old, item.read())
+
+    def go_through(self, plan: Plan) -> None:
+        """From here on, the checkpoint is as the plan's target has it."""
+        if self.checkpoint.format == "eqx":
+            raise self.refuse(
+                "an .eqx file has no names for a plan to use. Load it into its own model, then "
+                "use plan.apply."
+            )
         names = list(plan._sources)
         entries = [
             Entry(parse_leniently(name)[0], slot.collection) for name, slot in plan._sources.items()
         ]
-        found = self.find(entries, names, needed_sources(plan))
+        shapes = [slot.shape for slot in plan._sources.values()]
+        found = self.find(entries, names, shapes, needed_sources(plan))
         sources = {}
         for i, item in found.items():
             slot = plan._sources[names[i]]
             is_typed_key = item.key_impl is not None and slot.dtype.startswith("key<")
             sources[names[i]] = (
-                item if is_typed_key else self.fitted(names[i], item, slot.shape, dtype_of(item))
+                item if is_typed_key else self.fitted(names[i], item, slot.shape, item.dtype)
             )
-        return Checkpoint(self.checkpoint.name, "ported", list(planned(plan, sources).values()))
+        items = list(planned(plan, sources).values())
+        self.checkpoint, self._rest = Checkpoint(self.checkpoint.name, "ported", items), None
 
     def paired(self, model: Model) -> tuple[Model, dict[str, Stored]]:
         """`model` with any settings that the file has, and the file's arrays by its paths."""
         if self.checkpoint.format == "eqx":
             return self._by_position(model)
-        names, arrays = model._layout.names, model._arrays
-        found = self.find(model._layout.entries, names)
-        return model, {names[i]: self.like(names[i], item, arrays[i]) for i, item in found.items()}
+        arrays, numbers = model._arrays, Numbers(model)
+        entries = [*model._layout.entries, *numbers.entries]
+        names = [*model._layout.names, *map(write, numbers.values)]
+        shapes = [shape_of(value) for value in (*arrays, *numbers.values.values())]
+        items, values = {}, {}
+        for i, item in self.find(entries, names, shapes).items():
+            if i < len(arrays):
+                items[names[i]] = self.like(names[i], item, arrays[i])
+            else:
+                keys = entries[i].path
+                values[keys] = self.number(names[i], item, numbers.values[keys])
+        return numbers.filled(values), items
 
     def _by_position(self, model: Model) -> tuple[Model, dict[str, Stored]]:
         records, items = Records(model), list(self.checkpoint.stored.values())
@@ -162,18 +228,17 @@ class Loader:
                 fitted = self.like(name, item, old)
                 if position is not None:
                     found[model._layout.names[position]] = fitted
-            elif item.shape:
-                raise self.refuse(
-                    f"{name} is an array in the file, but the number {old} in the model."
-                )
-            elif (value := item.read()) != np.asarray(old).astype(value.dtype):
-                values[i] = type(old)(value.item())
+            else:
+                values[i] = self.number(name, item, old)
         return records.filled(values), found
 
     def filled(self, model: Model, items: dict[str, Stored]) -> Model:
         """`model` with `items` read into it, from what `paired` returns."""
         arrays = dict(zip(model.paths(), model._arrays, strict=True))
+        wide = {name: item.read() for name, item in items.items() if _is_wide(arrays[name])}
+        items = {name: item for name, item in items.items() if name not in wide}
         olds, label = [arrays[name] for name in items], f"Loading {self.checkpoint.name}"
+        arrays.update(wide)
         arrays.update(zip(items, placed(list(items.values()), olds, label), strict=True))
         for (name, array), entry in zip(arrays.items(), model._layout.entries, strict=True):
             if entry.collection == "rngs" and is_abstract(array):  # It has no value to keep.
@@ -183,6 +248,12 @@ class Loader:
     def warn(self) -> None:
         for remark in self.remarks:
             warnings.warn(f"{self.checkpoint.name}: {remark}.", stacklevel=3)
+
+
+def _is_wide(value: Any) -> bool:
+    """Whether it is a NumPy array of 64 bits, which JAX would narrow."""
+    is_numpy = isinstance(value, np.ndarray | np.generic)
+    return is_numpy and value.dtype.itemsize != dtype_of(value).itemsize
 
 
 def cast_to(name: str, item: Stored, dtype: np.dtype[Any]) -> Stored:
@@ -215,6 +286,7 @@ def load(
     missing: str = "error",
     unexpected: str = "error",
     cast: bool = False,
+    root: str | int | None = None,
 ) -> Any:
     """Read a checkpoint of any format, recognised by its content. No code in it is ever run.
 
@@ -229,19 +301,15 @@ def load(
         unexpected: `"ignore"` skips arrays that the model has no place for. Optimizer state and
             random streams are skipped anyway, with a warning that lists them.
         cast: Convert arrays to the model's dtype.
+        root: The subtree to read, such as `"ema_params"` or `"state.online"`. Without it, the
+            model is found by its names and shapes, under any root.
+
+    Raises:
+        ValueError: The file is damaged, does not fit the model, or holds it more than once.
     """
-    if missing not in ("error", "keep") or unexpected not in ("error", "ignore"):
-        raise BridgeValueError(
-            'missing is "error" or "keep", and unexpected is "error" or "ignore".'
-        )
-    loader = Loader(open_checkpoint(path), missing, unexpected, cast)
+    loader = Loader(open_checkpoint(path), missing, unexpected, cast, root)
     if plan is not None:
-        if loader.checkpoint.format == "eqx":
-            raise loader.refuse(
-                "an .eqx file has no names for a plan to use. Load it into its own model, then "
-                "use plan.apply."
-            )
-        loader.checkpoint = loader.through(plan if isinstance(plan, Plan) else Plan.load(plan))
+        loader.go_through(plan if isinstance(plan, Plan) else Plan.load(plan))
     result: Any = loader.checkpoint
     if into is not None:
         model, restore = as_model(into)

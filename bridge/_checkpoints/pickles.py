@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import pickletools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,12 +66,34 @@ class _StandIn:
     elements: list[Any] = dataclasses.field(default_factory=list)
 
 
-def _hashable(key: Any) -> Any:
-    if isinstance(key, tuple):  # Hashing nested tuples can take exponential time.
-        return "/".join(str(part) if isinstance(part, str | int) else "?" for part in key[:64])
-    if isinstance(key, _StandIn):  # Such as an enum member.
-        return _hashable(key.args)
-    return key
+def _hashable(key: Any, depth: int = 0) -> Any:
+    """A dict's key as a number or text. Hashing nested tuples can take exponential time."""
+    if isinstance(key, _StandIn):
+        if key.kind.module in _NUMPY and key.kind.name == "scalar":
+            return _scalar(*key.args)
+        fields = key.state.values() if isinstance(key.state, dict) else ()
+        key = (*key.args, *fields)  # Such as an enum member, or a frozen dataclass.
+    if isinstance(key, tuple | list):
+        if depth > 1:
+            return "?"
+        return "/".join(str(_hashable(part, depth + 1)) for part in key[:16])
+    return key.decode("utf-8", "backslashreplace") if isinstance(key, bytes) else key
+
+
+def _scalar(dtype: Any, data: Any = b"") -> Any:
+    if isinstance(data, _StandIn):  # Protocol 2 has bytes as text.
+        data = (data.args or ("",))[0].encode("latin-1")
+    return _hashable(np.frombuffer(data, _dtype(dtype)).item()) if data else ""
+
+
+def _assign(mapping: dict[Any, Any], pairs: Iterable[Sequence[Any]]) -> None:
+    for key, value in pairs:
+        name = first = _hashable(key)
+        for repeat in itertools.count(1):  # Keys that print alike must not hide each other.
+            if name not in mapping:
+                break
+            name = f"{first}~{max(repeat, len(mapping))}"
+        mapping[name] = value
 
 
 def _call(function: Any, args: Any) -> _StandIn:
@@ -130,7 +152,7 @@ def _run(source: Source) -> Any:
             items = pop(2 if name == "SETITEM" else None)
             stack.extend([{}] * (name == "DICT"))
             mapping = stack[-1].items if isinstance(stack[-1], _StandIn) else stack[-1]
-            mapping.update(zip(map(_hashable, items[::2]), items[1::2], strict=True))
+            _assign(mapping, zip(items[::2], items[1::2], strict=True))
         elif name in ("GLOBAL", "STACK_GLOBAL"):
             parts = pop(2) if arg is None else arg.split(" ", 1)
             if not all(isinstance(part, str) for part in parts):
@@ -241,8 +263,10 @@ class _Reader:
     def _fields(node: _StandIn) -> Iterator[tuple[Keys, Any]]:
         name = node.kind.name
         if name in _MAPPINGS and len(node.args) == 1:
-            pairs = type(node.args[0]) is list
-            yield (), {_hashable(k): v for k, v in node.args[0]} if pairs else node.args[0]
+            mapping = node.args[0]
+            if type(mapping) is list:
+                _assign(mapping := {}, node.args[0])
+            yield (), mapping
         elif name in _FIELDS and len(node.args) == len(_FIELDS[name]):
             yield (), dict(zip(_FIELDS[name], node.args, strict=True))
         else:

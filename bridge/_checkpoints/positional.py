@@ -24,12 +24,10 @@ class Records:
                 "paths does not have. Give the model itself, or use another format."
             )
         self.model = model
-        tags = [spec_of(array) for array in model._arrays]
+        skeleton, tags = skeleton_of(model)
         position = {id(tag): i for i, tag in enumerate(tags)}
         self._treedef: Any
-        keyed, self._treedef = jax.tree_util.tree_flatten_with_path(
-            Model(model._structure, tags).unwrap()
-        )
+        keyed, self._treedef = jax.tree_util.tree_flatten_with_path(skeleton)
         if model.backend == "paths":
             keyed.sort(key=lambda item: int(item[0][0].key))
         self._leaves = [leaf for _, leaf in keyed]
@@ -44,32 +42,38 @@ class Records:
         ]
 
     def filled(self, values: list[Any]) -> Model:
-        structure, arrays, leaves = (
-            self.model._structure,
-            list(self.model._arrays),
-            list(self._leaves),
-        )
+        arrays, leaves = list(self.model._arrays), list(self._leaves)
         for i, position, value in zip(self._recorded, self.positions, values, strict=True):
             if position is not None:
                 arrays[position] = value
             elif isinstance(leaves[i], NUMBERS):
                 leaves[i] = value
+        model = Model(self.model._structure, arrays)
         pairs = zip(leaves, self._leaves, strict=True)
         if any(isinstance(a, NUMBERS) and a != b for a, b in pairs):
             # As in Equinox, settings such as a dropout rate come from the file too.
-            native = structure.native(arrays)
-            unwrapped = self._treedef.unflatten(leaves)
-            held = (
-                unwrapped
-                if len(native) > 1 and self.model.backend == "equinox"
-                else (*native[:-1], unwrapped)
-            )
-            entries, _, static = structure.backend.split(*held)
-            if len(entries) != len(arrays):
-                raise BridgeValueError(
-                    "The file's settings differ from the model's, and loading them would undo a "
-                    "tie."
-                )
-            structure = make_structure(structure.backend, static, entries, structure.options)
-        model = Model(structure, arrays)
+            model = with_skeleton(model, self._treedef.unflatten(leaves))
         return model if model.mode is None else model._in_mode(model.mode)
+
+
+def skeleton_of(model: Model) -> tuple[Any, list[jax.ShapeDtypeStruct]]:
+    """The native tree with a tag in the place of each array, and the tags."""
+    tags = [spec_of(array) for array in model._arrays]
+    return Model(model._structure, tags).unwrap(), tags
+
+
+def with_skeleton(model: Model, skeleton: Any) -> Model:
+    """`model` with the settings of a changed skeleton."""
+    structure = model._structure
+    native = structure.native(model._arrays)
+    is_pair = len(native) > 1 and model.backend == "equinox"
+    entries, _, static = structure.backend.split(
+        *(skeleton if is_pair else (*native[:-1], skeleton))
+    )
+    if len(entries) != len(model._arrays):
+        raise BridgeValueError(
+            "The file's settings differ from the model's, and loading them would undo a tie."
+        )
+    return Model(
+        make_structure(structure.backend, static, entries, structure.options), model._arrays
+    )

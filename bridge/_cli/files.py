@@ -20,8 +20,23 @@ from bridge._core.errors import BridgeValueError, printable
 from bridge._core.progress import Progress
 from bridge._core.select import select
 from bridge._core.table import format_bytes, text_table
+from bridge._plan.plan import Plan
 
 _CHUNK = 2**20
+
+
+def _opened(path: str, options: Namespace) -> Checkpoint:
+    plan = Plan.load(options.plan) if options.plan else None
+    checkpoint: Checkpoint = load(
+        path, plan=plan, root=options.root, missing=options.missing, unexpected=options.unexpected
+    )
+    if plan is None or not options.cast:
+        return checkpoint
+    items = [
+        item if item.key_impl else cast_to(name, item, dtype_named(plan._targets[name].dtype))
+        for name, item in checkpoint.stored.items()
+    ]
+    return Checkpoint(checkpoint.name, checkpoint.format, items)
 
 
 def _chosen(checkpoint: Checkpoint, globs: list[str] | None) -> dict[str, Stored]:
@@ -39,7 +54,7 @@ def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def show(options: Namespace) -> Result:
-    checkpoint = load(options.file)
+    checkpoint = _opened(options.file, options)
     items, rows = _chosen(checkpoint, options.filter), []
     with Progress("Checking") as progress:
         for done, (path, item) in enumerate(items.items()):
@@ -93,7 +108,7 @@ def convert(options: Namespace) -> Result:
         raise BridgeValueError(
             f"--dtype takes a float type such as bfloat16, not {options.dtype!r}."
         ) from None
-    checkpoint = load(options.input, plan=options.plan)
+    checkpoint = _opened(options.input, options)
     items = [_cast(path, item, dtype) for path, item in _chosen(checkpoint, options.filter).items()]
     chosen = Checkpoint(checkpoint.name, checkpoint.format, items)
     save(options.output, chosen, format=format, max_shard_size=limit)
@@ -128,7 +143,8 @@ def _change(a: Stored, b: Stored, atol: float, rtol: float) -> str | None:
 
 
 def diff(options: Namespace) -> Result:
-    a, b = load(options.a), load(options.b)
+    root_b = options.root if options.root_b is None and not options.plan else options.root_b
+    a, b = _opened(options.a, options), load(options.b, root=root_b)
     wanted: set[str] = set()
     for glob in options.filter or [None]:  # A filter may match in one file only.
         errors = []

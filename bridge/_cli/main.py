@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import bridge
+from bridge._cli.remedies import with_flags
 from bridge._core.errors import BridgeError, BridgeValueError, printable
 
 _STATUSES = "Exit status: 0 for success; 1 for a difference, NaN or refused port; 2 for an error."
@@ -43,6 +44,28 @@ def _tolerance(text: str) -> float:
     if not float(text) >= 0:
         raise ValueError
     return float(text)
+
+
+def _add_loading(parser: argparse.ArgumentParser, command: str) -> None:
+    """The options of `bridge.load`."""
+    add = parser.add_argument_group("loading A" if command == "diff" else "loading").add_argument
+    add("--root", metavar="PATH", help="read only this subtree, such as ema_params")
+    if command != "port":
+        add("--plan", help="port the arrays with this plan; --filter then takes the target's paths")
+    whole = "the source" if command == "port" else "the plan"
+    add(
+        "--missing",
+        choices=("error", "keep"),
+        default="error",
+        help=f"keep: go on without arrays that {whole} has and the file lacks",
+    )
+    add(
+        "--unexpected",
+        choices=("error", "ignore"),
+        default="error",
+        help=f"ignore: skip arrays that {whole} has no place for",
+    )
+    add("--cast", action="store_true", help=f"convert arrays to the dtypes that {whole} has")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -79,6 +102,8 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="GLOB",
                 help="only these paths; * is within a key, ** spans keys; may be repeated",
             )
+        if module != "matrix":
+            _add_loading(sub, name)
         return sub.add_argument
 
     add = command(
@@ -97,11 +122,11 @@ def _parser() -> argparse.ArgumentParser:
         "Write a checkpoint in another format.",
         "old.pkl new.safetensors --dtype bfloat16",
         "old.npz new.orbax --plan plan.json",
+        "run/ ema.safetensors --plan plan.json --root ema_params",
         "old.msgpack new/model.safetensors --max-shard-size 5GB",
     )
     add("input")
     add("output")
-    add("--plan", help="port the arrays with this plan; --filter then takes the target's paths")
     add("--dtype", help="cast floating-point arrays to this")
     add("--format", help="safetensors, orbax, msgpack, npz or eqx; by default, the output's suffix")
 
@@ -113,6 +138,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("a")
     add("b")
+    add(
+        "--root-b",
+        metavar="PATH",
+        help="the subtree of B; by default --root, or all of B with --plan",
+    )
     add(
         "--atol", "--tolerance", type=_tolerance, default=0.0, help="absolute tolerance (default 0)"
     )
@@ -185,14 +215,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if os.environ.get("BRIDGE_TRACEBACK"):
                 raise
             text = (
-                str(error)
+                with_flags(str(error), options.command)
                 if isinstance(error, BridgeError)
                 else f"{type(error).__name__}: {error} (set BRIDGE_TRACEBACK=1 for the traceback)"
             )
             print("bridge: " + "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
             result = Result("", {"error": text}, 2)
     for warning in caught:
-        print(f"bridge: warning: {printable(warning.message)}", file=sys.stderr)
+        text = with_flags(str(warning.message), options.command)
+        print(f"bridge: warning: {printable(text)}", file=sys.stderr)
     try:
         if text := json.dumps(result.data, indent=1) if options.json else result.text:
             encoding = sys.stdout.encoding or "utf-8"

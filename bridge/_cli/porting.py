@@ -22,7 +22,8 @@ from bridge._checkpoints.save import format_for, in_memory, save_model
 from bridge._checkpoints.shards import shard_limit
 from bridge._checkpoints.stored import Stored, dtype_named
 from bridge._cli.main import Result, check_free, written_as
-from bridge._core.errors import BridgeValueError, printable
+from bridge._cli.remedies import with_flags
+from bridge._core.errors import BridgeValueError, listing, printable
 from bridge._core.files import write_text
 from bridge._core.leaves import byte_size, dtype_of, is_abstract, is_key, spec_of
 from bridge._core.table import format_bytes
@@ -72,10 +73,20 @@ def _arguments(text: str, rng: np.random.Generator) -> list[Any]:
     ]
 
 
-def _with_weights(source: bridge.Model, path: str) -> tuple[bridge.Model, dict[str, Stored], bool]:
+def _with_weights(
+    source: bridge.Model, options: Namespace
+) -> tuple[bridge.Model, dict[str, Stored], bool]:
     """The source to port, the checkpoint's arrays by its paths, and whether it holds them."""
-    loader = Loader(open_checkpoint(path))
+    checkpoint = open_checkpoint(options.weights)
+    loader = Loader(checkpoint, options.missing, options.unexpected, options.cast, options.root)
     source, stored = loader.paired(source)
+    kept = {n: a for n, a in bridge.get_arrays(source).items() if n not in stored}
+    streams = bridge.get_arrays(source, "rngs") if "rngs" in source.collections else {}
+    if empty := [name for name, own in kept.items() if is_abstract(own) and name not in streams]:
+        raise BridgeValueError(
+            f"{checkpoint.name} lacks {listing(empty)}, and the source has only shapes to keep. "
+            "Build it with values."
+        )
     loader.warn()
     if memory.fits(sum(map(byte_size, source._arrays))):
         return loader.filled(source, stored), stored, True
@@ -131,7 +142,9 @@ def port(options: Namespace) -> Result:
     source, target = _build(options.source, "source"), _build(options.target, "target")
     stored: dict[str, Stored] = {}
     if options.weights:
-        source, stored, is_real = _with_weights(source, options.weights)
+        source, stored, is_real = _with_weights(source, options)
+    elif options.root is not None:
+        raise BridgeValueError("--root chooses a part of --weights. Add --weights.")
     else:
         is_real = not any(map(is_abstract, source._arrays))
         if options.output and not is_real:
@@ -155,7 +168,8 @@ def port(options: Namespace) -> Result:
     except bridge.PortError as error:
         if options.report:
             write_text(options.report, error.report.to_html())
-        print("bridge: " + "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        text = with_flags(str(error), "port")
+        print("bridge: " + "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
         return Result("", error.report._as_data(), 1)
     if options.output and options.weights:
         _save_through(ported.plan, source, stored, target, options.output, limit)
