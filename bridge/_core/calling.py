@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from bridge._core import modes
 from bridge._core.errors import (
     BridgeError,
     BridgeTypeError,
@@ -207,9 +208,27 @@ def run(
             "a parameter: initialise it first, or keep it in another collection. Other collections "
             "are writable unless view(mutable=...) leaves them out."
         )
+    if options.mode == "eval" and result.structure.layout is before:
+        _check_evaluated(structure, arrays, call, result)
     unchanged = {new: arrays[old] for new, old in suspects.items() if new not in written}
     result = result._replace(arrays=tuple(unchanged.get(i, a) for i, a in enumerate(result.arrays)))
     return result, [layout.names[i] for i in written]
+
+
+def _check_evaluated(
+    structure: Structure, arrays: Sequence[Any], call: Call, after: Result
+) -> None:
+    """Warn if statistics were updated in eval mode, when the caller did not ask for that."""
+    stated = structure.options.modes
+    if structure.backend._stores_mode or (stated is not None and "eval" in stated.get()):
+        return
+    statistics = structure.layout.by_collection.get("batch_stats", ())
+    suspects = {i: i for i in statistics if after.arrays[i] is not arrays[i]}
+    if not suspects or modes.may_give_a_flag(call) or modes.unasked.get():
+        return
+    if written := _written(structure, arrays, call, after, suspects):
+        names = listing((structure.layout.names[i] for i in written), 4)
+        modes.warn_of_no_flag("eval", f"the call still updates {names}", stacklevel=4)
 
 
 def _check_callable(structure: Structure, arrays: Sequence[Any], key: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bridge._core.errors import BridgeError
 from bridge._core.jaxprs import Step, draws_a_mask
@@ -60,9 +60,9 @@ def forwarded_flags(mode: str, given: Collection[str], trace: Trace, *, warn: bo
     if _ANY in offered:
         del offered[_ANY]
         # Keywords may be the function's data. Flags are safe only if an unknown one does nothing.
-        if not isinstance(outcome, Exception) and outcome == _attempt(trace, offered):
-            if outcome != _attempt(trace, {}):
-                return Found(offered)
+        is_ignored = not isinstance(outcome, Exception) and outcome == _attempt(trace, offered)
+        if is_ignored and outcome != _attempt(trace, {}):
+            return Found(offered)
     elif offered:
         if "inference" in offered:  # Equinox also takes its old name, and warns of it.
             fewer = {name: value for name, value in offered.items() if name != "deterministic"}
@@ -73,14 +73,16 @@ def forwarded_flags(mode: str, given: Collection[str], trace: Trace, *, warn: bo
             return Found(offered, certain=False)
         if mode == "train":
             return Found({}, f"passing {', '.join(offered)} fails with {type(outcome).__name__}")
-    return without_flags(mode, trace) if warn else Found({})
+    return without_flags(mode, trace) if warn and mode == "eval" else Found({})
 
 
 def without_flags(mode: str, trace: Trace) -> Found:
-    """No flag is right for a model that has no modes, so only dropout that stays on is a problem."""
-    if mode != "eval":
-        return Found({})
-    outcome: Any = _attempt(trace, {})
+    """Whether dropout shows that the call, as it is, runs in another mode."""
+    outcome = _attempt(trace, {})
     if isinstance(outcome, Exception):
         return Found({}, certain=False)
-    return Found({}, "the call still draws a dropout mask" if draws_a_mask(outcome) else None)
+    if draws_a_mask(outcome) == (mode == "train"):
+        return Found({})
+    if mode == "train":
+        return Found({}, "none can be passed through *args, and the call draws no dropout mask")
+    return Found({}, "the call still draws a dropout mask")

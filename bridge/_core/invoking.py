@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import jax
 
 from bridge._core import modes
-from bridge._core.errors import BridgeError, BridgeValueError, BridgeWarning
+from bridge._core.errors import BridgeError, BridgeValueError
 from bridge._core.forwarding import Found, forwarded_flags, without_flags
 from bridge._core.jaxprs import Step, steps_of
 from bridge._core.leaves import is_array
 from bridge._core.lending import Loan
 from bridge._core.protocol import Call
-from bridge._core.rehearsing import rehearsal, rehearsing
+from bridge._core.rehearsing import rehearsal
 from bridge._core.structure import Structure, make_structure
 
 
@@ -28,14 +28,19 @@ class Result(NamedTuple):
 
 
 def invoke(structure: Structure, arrays: Sequence[Any], call: Call) -> Result:
-    failures = []
-    for spelling in _in_mode(structure, arrays, call):
+    failures, spellings = [], _in_mode(structure, arrays, call)
+    for spelling in spellings:
         try:
             return _invoke(structure, arrays, spelling)
         except BridgeError:
             raise
         except Exception as error:
             failures.append(error)
+    if len(spellings[0].args) > len(call.args):
+        failures[0].add_note(
+            f"The mode's flag was passed by position, as argument {len(spellings[0].args)}. A "
+            "transform that maps over arguments needs None in its in_axes for it."
+        )
     raise failures[0]
 
 
@@ -47,16 +52,24 @@ def with_any_key(call: Call) -> Call:
 
 
 def _invoke(structure: Structure, arrays: Sequence[Any], call: Call) -> Result:
-    backend, loan = structure.backend, Loan(structure.layout, arrays)
+    loan = Loan(structure.layout, arrays)
     try:
-        output, native = backend.call(structure.native(loan.arrays), call)
-    except ValueError as error:
+        return _invoke_on(structure, loan, call)
+    except (ValueError, jax.errors.JAXTypeError) as error:
+        traced = any(isinstance(e, jax.errors.JAXTypeError) for e in (error, error.__cause__))
+        if traced and loan.move_state_to_jax():  # NumPy state cannot take a traced value.
+            return _invoke_on(structure, loan, call)
         if not (loan.originals and str(error).endswith("is read-only")):
             raise
         raise BridgeValueError(
             f"The call wrote in place to a NumPy array ({error}). A call never changes a "
             "parameter: write `w = w * 2` for `w *= 2`, or keep the array in another collection."
         ) from error
+
+
+def _invoke_on(structure: Structure, loan: Loan, call: Call) -> Result:
+    backend = structure.backend
+    output, native = backend.call(structure.native(loan.arrays), call)
     if (same := backend._arrays_if_unchanged(native)) is not None:
         return Result(output, structure, loan.settle(same))
     entries, after, static = backend.split(*native)
@@ -81,14 +94,8 @@ def _in_mode(structure: Structure, arrays: Sequence[Any], call: Call) -> list[Ca
         flags.update(stated.get()[mode])
     elif modes.MODE_FLAGS.keys().isdisjoint(signature.parameters):
         flags, problem, _ = _hidden_flags(structure, arrays, call, signature, mode)
-        if problem is not None and not rehearsing.get():
-            warnings.warn(
-                f"{mode}() found no mode flag that it could pass through *args or **kwargs, and "
-                f"{problem}. Give the function a parameter such as `is_training`, or name its "
-                f'flag: view(..., modes={{"{mode}": {{keyword: value}}}}).',
-                BridgeWarning,
-                stacklevel=6,
-            )
+        if problem is not None:
+            modes.warn_of_no_flag(mode, problem, stacklevel=6)
     return modes.spellings(call, signature, flags)
 
 
@@ -97,10 +104,14 @@ def _hidden_flags(
 ) -> Found:
     kinds = {parameter.kind for parameter in signature.parameters.values()}
     given = modes.MODE_FLAGS.keys() & call.kwargs.keys()
-    if kinds.isdisjoint({Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL}):
-        return Found({})
     if not given.isdisjoint(modes.WHOLE_MODE):
         return Found({})
+    warn = not (structure.backend._stores_mode or modes.may_give_a_flag(call))
+    if Parameter.VAR_KEYWORD not in kinds:
+        # No flag can be passed. One may be needed if dropout has a key, or behind `*args`.
+        suspect = call.key is not None if mode == "eval" else Parameter.VAR_POSITIONAL in kinds
+        if not (warn and suspect) or modes.unasked.get():
+            return Found({})
 
     def trace(keywords: Mapping[str, bool]) -> list[Step]:
         def outputs() -> list[Any]:
@@ -111,15 +122,13 @@ def _hidden_flags(
         with rehearsal(), warnings.catch_warnings(action="ignore"):
             return steps_of(jax.make_jaxpr(outputs)())
 
-    key = ("hidden flags", len(call.args), frozenset(call.kwargs))
+    key = ("hidden flags", len(call.args), frozenset(call.kwargs), warn)
     if key in structure.derived:
         return structure.derived[key]
-    warn = not given and not structure.backend._stores_mode
     if Parameter.VAR_KEYWORD in kinds:
         found = forwarded_flags(mode, given, trace, warn=warn)
-    else:  # A flag among the arguments cannot be named, but it shows as a bool.
-        warn = warn and not any(isinstance(arg, bool) for arg in call.args)
-        found = without_flags(mode, trace) if warn else Found({})
+    else:
+        found = without_flags(mode, trace)
     if found.certain:
         structure.derived[key] = found
     return found

@@ -6,6 +6,7 @@ import contextvars
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from bridge._core.layout import Layout
@@ -20,6 +21,7 @@ class Loan:
     def __init__(self, layout: Layout, arrays: Sequence[Any]) -> None:
         self.arrays = list(arrays)
         self.originals: dict[int, np.ndarray] = {}
+        self._copies: list[int] = []
         for i, array in enumerate(arrays):
             if isinstance(array, np.ndarray):
                 if layout.entries[i].collection == "params":
@@ -27,7 +29,16 @@ class Loan:
                     self.arrays[i].flags.writeable = False
                 else:
                     self.arrays[i] = np.array(array)
+                    self._copies.append(i)
                 self.originals[id(self.arrays[i])] = array
+
+    def move_state_to_jax(self) -> bool:
+        """Lend the state afresh, as `jit` would see it. Returns whether any was in NumPy."""
+        for i in self._copies:
+            original = self.originals.pop(id(self.arrays[i]))
+            self.arrays[i] = jnp.array(original)
+            self.originals[id(self.arrays[i])] = original
+        return bool(self._copies)
 
     def settle(self, after: Sequence[Any]) -> tuple[Any, ...]:
         """The arrays after the call, with the original for each one that it did not change."""
@@ -35,6 +46,7 @@ class Loan:
 
     def _settle(self, array: Any) -> Any:
         original = self.originals.get(id(array))
-        if original is None or (array.flags.writeable and array.tobytes() != original.tobytes()):
+        if original is None:
             return array
-        return original
+        is_copy = isinstance(array, np.ndarray) and array.flags.writeable
+        return array if is_copy and array.tobytes() != original.tobytes() else original

@@ -12,6 +12,7 @@ import numpy as np
 
 from bridge._core import calling, display
 from bridge._core.errors import BridgeAttributeError, BridgeError, BridgeValueError, listing
+from bridge._core.garbage import uncollected
 from bridge._core.layout import Layout
 from bridge._core.lending import Loan, unwrapping
 from bridge._core.param import Param, ReadOnlyParam
@@ -64,7 +65,7 @@ class Model:
 
     def unwrap(self) -> Any:
         """The native object again, with this model's arrays."""
-        with holding(unwrapping, True):
+        with holding(unwrapping, True), uncollected():
             return self._structure.backend.unwrap(self._structure.native(self._arrays))
 
     def apply(self, /, *args: Any, key: Any = None, **kwargs: Any) -> tuple[Any, Model]:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
+import warnings
 from collections.abc import Container, Mapping
-from inspect import Signature
+from inspect import Parameter, Signature
 from typing import Any
 
 import numpy as np
 
+from bridge._core.errors import BridgeWarning
 from bridge._core.protocol import Call
+from bridge._core.rehearsing import rehearsing
 
 # The value of each flag in training.
 MODE_FLAGS = {
@@ -22,6 +26,9 @@ MODE_FLAGS = {
 }
 # These speak for the whole model. The other two are for dropout alone, and for statistics alone.
 WHOLE_MODE = frozenset({"train", "training", "is_training", "inference"})
+
+# Set by code that puts a model in a mode for its own ends, and reports on that in its own way.
+unasked: contextvars.ContextVar[bool] = contextvars.ContextVar("unasked", default=False)
 
 
 class EvalCall(Call):
@@ -49,6 +56,24 @@ def is_flag(value: Any, expected: bool) -> bool:
     return isinstance(value, int | np.bool_) and bool(value) == expected
 
 
+def may_give_a_flag(call: Call) -> bool:
+    """Whether the caller may have chosen the mode, by a flag of any name."""
+    values = (*call.args, *call.kwargs.values())
+    has_bool = any(isinstance(value, bool | np.bool_) for value in values)
+    return has_bool or not MODE_FLAGS.keys().isdisjoint(call.kwargs)
+
+
+def warn_of_no_flag(mode: str, problem: str, stacklevel: int) -> None:
+    if not (rehearsing.get() or unasked.get()):
+        warnings.warn(
+            f"{mode}() found no mode flag that reaches every layer: {problem}. Give the function a "
+            "parameter such as `is_training`, or name its flag with view(..., modes="
+            f'{{"{mode}": {{keyword: value}}}}). If this is intended, leave those keywords empty.',
+            BridgeWarning,
+            stacklevel=stacklevel + 1,
+        )
+
+
 def overrules(given: Mapping[str, Any], mode: str) -> bool:
     """Whether the flags ask for another mode than `mode`, or may do so."""
     expected = flags_for(mode, WHOLE_MODE.intersection(given))
@@ -61,9 +86,8 @@ def declared_flags(mode: str, signature: Signature, call: Call) -> dict[str, boo
     flags = flags_for(mode, parameters)
     if overrules(given_flags(signature, call), mode):  # A second flag could undo the caller's.
         return {n: value for n, value in flags.items() if parameters[n].default is Signature.empty}
-    if "inference" in flags and "deterministic" in flags:
-        if parameters["deterministic"].default is None:  # Equinox's old name for `inference`.
-            del flags["deterministic"]
+    if {"inference", "deterministic"} <= set(flags) and parameters["deterministic"].default is None:
+        del flags["deterministic"]  # Equinox's old name for `inference`.
     return flags
 
 
@@ -77,12 +101,13 @@ def spellings(call: Call, signature: Signature, flags: Mapping[str, Any]) -> lis
     by_keyword = dataclasses.replace(call, kwargs={**added, **call.kwargs})
     parameters = signature.parameters
     others = []
-    if (by_position := _by_position(by_keyword, signature, flags)) is not None:
+    if (by_position := _by_position(by_keyword, signature, {*flags, *MODE_FLAGS})) is not None:
         others.append(by_position)
     if added and all(n in parameters and parameters[n].default is v for n, v in added.items()):
         others.append(call)
-    if any(p.kind is p.POSITIONAL_ONLY for name, p in parameters.items() if name in added):
-        return [*others, by_keyword]
+    moved = by_keyword.kwargs.keys() - by_position.kwargs.keys() if by_position else ()
+    if any(parameters[name].kind is Parameter.POSITIONAL_ONLY for name in moved):
+        return others
     return [by_keyword, *others]
 
 

@@ -10,11 +10,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from bridge._core.errors import BridgeTypeError, MissingKeyError, listing
 from bridge._core.layout import Entry
+from bridge._core.path import Keys
 
 PROTOCOL_VERSION = 1
 
 M = TypeVar("M")
 Native = tuple[Any, ...]
+Place = tuple[Keys, str]  # A path and its collection.
 _BASES = ("Module", "Pytree", "PyTreeNode", "Stateful", "dict", "list", "tuple", "object")
 
 
@@ -140,7 +142,9 @@ class BaseBackend(Generic[M]):
     # Whether `set_mode` reaches every layer, so that a model needs no flag.
     _stores_mode = False
 
-    def _predicate(self, selector: Any) -> Callable[[Entry, Any], Any] | None:
+    def _predicate(
+        self, selector: Any, entries: Sequence[Entry]
+    ) -> Callable[[Entry, Any], Any] | None:
         """If `selector` is one of this framework's filters: its test of an entry and an array."""
         return None
 
@@ -151,6 +155,10 @@ class BaseBackend(Generic[M]):
     def _arrays_if_unchanged(self, native: Native) -> Sequence[Any] | None:
         """After a call: the arrays, if it is quick to see that nothing else has changed."""
         return None
+
+    def _with_state(self, native: Native, added: Mapping[Place, Any]) -> Native:
+        """`native` with more arrays, if it needs only their places to hold them; else as it is."""
+        return native
 
     def _write_back(self, old: Any, new: Any) -> None:
         """Copy the state of `new` into the mutable model `old`."""

@@ -85,8 +85,11 @@ def _is_predicate(selector: Any) -> bool:
     return True
 
 
-def _framework_filter(selector: Any) -> Callable[[Entry, Any], Any] | None:
-    return next(filter(None, (backend._predicate(selector) for backend in active_backends())), None)
+def _framework_filter(selector: Any, layout: Layout) -> Callable[[Entry, Any], Any] | None:
+    for backend in active_backends():
+        if (test := backend._predicate(selector, layout.entries)) is not None:
+            return test
+    return None
 
 
 def matching(
@@ -113,17 +116,17 @@ def matching(
     elif isinstance(selector, re.Pattern):
         text = selector.pattern
         found = {i for i in among if any(map(selector.search, names(i)))}
-    elif isinstance(selector, type):
-        return {i for i in among if _is_of_class(layout.entries[i], arrays[i], selector)}
     elif isinstance(selector, list | tuple | set | frozenset):
-        if any(isinstance(each, bool) for each in selector):
+        if len(selector) > 1 and all(isinstance(each, bool) for each in selector):
             raise BridgeTypeError(
                 f"{selector!r} is a mask, not a selector. List the paths that it stands for."
             )
         parts = (each for each in selector if each is not None)
         return set().union(*(matching(p, layout, arrays, among, required=required) for p in parts))
-    elif (test := _framework_filter(selector)) is not None:
+    elif (test := _framework_filter(selector, layout)) is not None:
         return {i for i in among if test(layout.entries[i], arrays[i])}
+    elif isinstance(selector, type):
+        return {i for i in among if _is_of_class(layout.entries[i], arrays[i], selector)}
     elif _is_predicate(selector):
         seen = ((i, _seen(layout.entries[i], arrays[i])) for i in among)
         return {i for i, param in seen if any(selector(name, param) for name in names(i))}
@@ -145,11 +148,12 @@ def matching(
 
 
 def collection_names(collection: str | Iterable[str]) -> list[str]:
-    names = [collection] if isinstance(collection, str | type) else list(collection)
+    several = isinstance(collection, Iterable) and not isinstance(collection, str)
+    names: list[Any] = list(collection) if several else [collection]
     if not all(isinstance(name, str) for name in names):
         raise BridgeTypeError(
-            f"A collection is named by a string, not {collection!r}. To select by class, use "
-            "where=."
+            f"A collection is named by a string, not {collection!r}. To select by class or "
+            "by a filter, use where=."
         )
     return [collection_name(name) for name in names]
 

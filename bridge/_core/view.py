@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from bridge._core.errors import BridgeTypeError, BridgeValueError
+from bridge._core.garbage import uncollected
 from bridge._core.model import Model
 from bridge._core.path import collection_name
 from bridge._core.protocol import BaseBackend
@@ -46,6 +47,7 @@ def _backend_for(obj: Any, held: tuple[Any, ...]) -> BaseBackend:
     return found
 
 
+@uncollected()
 def _split(backend: BaseBackend, obj: Any, held: tuple[Any, ...]) -> Model:
     entries, arrays, static = backend.split(obj, *held)
     if len(entries) != len(arrays):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,10 @@ from bridge._core.layout import Entry
 from bridge._core.leaves import describe, is_array, is_key, is_traced, shape_of, spec_of
 from bridge._core.model import Model
 from bridge._core.path import Key, Keys
+from bridge._core.protocol import Place
 from bridge._core.registry import host_named
 from bridge._core.static import Keyed
+from bridge._core.structure import make_structure
 from bridge._core.view import view
 
 
@@ -35,6 +37,18 @@ def wrap(model: Any, framework: str, *, name: str | None = None, rngs: Any = Non
             f"rngs= is for NNX. A {framework} wrapper gets keys when it is called."
         )
     return host_named(framework)._host(view(model), name, rngs)
+
+
+class Written(NamedTuple):
+    """The arrays that a call wrote.
+
+    Attributes:
+        own: By position, those that the guest had when it was wrapped.
+        added: Those that this call or an earlier one made.
+    """
+
+    own: dict[int, Any]
+    added: dict[Place, Any]
 
 
 class Guest(Keyed):
@@ -114,8 +128,9 @@ class Guest(Keyed):
         writable: Callable[[str], bool] = lambda collection: True,
     ) -> tuple[Any, Model]:
         """Call the model. Returns its output and the model afterwards, which may hold more."""
-        for i, (entry, array) in enumerate(zip(self.entries, model._arrays, strict=True)):
-            if entry.collection == "params" and shape_of(array) != self._shapes[i]:
+        for i in self.structure.layout.by_collection.get("params", ()):
+            array = model._arrays[model._layout.index[self.names[i]]]
+            if shape_of(array) != self._shapes[i]:
                 raise BridgeValueError(
                     f"The wrapped model's {self.names[i]!r} has shape {self._shapes[i]}, but the "
                     f"host holds {describe(array)}. Restore it, or map over the extra axis."
@@ -151,17 +166,40 @@ class Guest(Keyed):
         after = result.structure.replace(method=model._structure.options.method)
         return result.output, Model(after, result.arrays)
 
-    def written(self, before: Model, after: Model) -> dict[int, Any]:
-        """The arrays that the host must store after a call."""
-        if after._structure is not before._structure:
-            added = [name for name in after if name not in self.names]
+    def extended(self, model: Model, added: Mapping[Place, Any]) -> Model:
+        """`model` with state that a call has made, where its keys are enough to put it back."""
+        if not added:
+            return model
+        structure = model._structure
+        native = structure.backend._with_state(structure.native(model._arrays), added)
+        entries, arrays, static = structure.backend.split(*native)
+        return Model(make_structure(structure.backend, static, entries, structure.options), arrays)
+
+    def written(self, before: Model, after: Model, *, can_add: bool = False) -> Written:
+        """What the host must store after a call. With `can_add`, it takes new arrays too."""
+        if before._layout.entries is self.entries and after._structure is before._structure:
+            changed = (i for i in self.stored if after._arrays[i] is not before._arrays[i])
+            return Written({i: after._arrays[i] for i in changed}, {})
+        old, new = _by_place(before), _by_place(after)
+        made = {(tuple(map(str, p[0])), p[1]): new[p] for p in new.keys() - old.keys()}
+        if self.extended(before, made if can_add else {})._structure is not after._structure:
+            names = [name for name in after if name not in before._layout.index]
             raise BridgeValueError(
                 "The call changed what the wrapped model holds "
-                f"({listing(added or ['an attribute'])}), which only an NNX host can store. Call "
+                f"({listing(names or ['an attribute'])}), which only an NNX host can store. Call "
                 "`_, model = model.apply(...)` once before wrapping."
             )
-        changed = (i for i in self.stored if after._arrays[i] is not before._arrays[i])
-        return {i: after._arrays[i] for i in changed}
+        positions = {entry[:2]: i for i, entry in enumerate(self.entries)}
+        fresh = {place: array for place, array in new.items() if array is not old.get(place)}
+        return Written(
+            {positions[place]: array for place, array in fresh.items() if place in positions},
+            {place: array for place, array in fresh.items() if place not in positions},
+        )
+
+
+def _by_place(model: Model) -> dict[Place, Any]:
+    pairs = zip(model._layout.entries, model._arrays, strict=True)
+    return {(entry.path, entry.collection): array for entry, array in pairs}
 
 
 def _placeholder(array: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -53,6 +54,19 @@ def _walk_batch_norm(walker: Walker, layer: Any, path: Keys, scope: Scope) -> Bu
             child, (*path, key), statistics if is_index(child) else scope
         ),
     )
+
+
+def _with_switch(rule: Rule | None) -> Rule:
+    """For a layer that has a mode, which is then set inside any other tree too."""
+
+    def walk(walker: Walker, layer: Any, path: Keys, scope: Scope) -> Builder:
+        if "mode" in walker.notes:
+            layer = _switched(layer, walker.notes["mode"])
+        if rule is not None:
+            return rule(walker, layer, path, scope)
+        return walker.node(layer, lambda key, child: walker.walk(child, (*path, key), scope))
+
+    return walk
 
 
 def _walk_shared(walker: Walker, shared: Any, path: Keys, scope: Scope) -> Builder:
@@ -173,9 +187,7 @@ class EquinoxBackend(Backend):
         return signature_of(function, without="state" if _indices(native[0]) else "")
 
     def set_mode(self, native: Native, mode: str) -> Native:
-        # `inference_mode` copies every node, which would separate a tied bridge.Param.
-        switched = _with_holders_of(native[0], eqx.nn.inference_mode(native[0], mode == "eval"))
-        return in_mode(switched, mode), *native[1:]
+        return in_mode(_switched(native[0], mode), mode), *native[1:]
 
     def call(self, native: Native, call: Call) -> tuple[Any, Native]:
         module, *held = native
@@ -226,7 +238,10 @@ class EquinoxBackend(Backend):
             eqx.nn.Shared: _walk_shared,
         }
         found = (rule for base, rule in rules.items() if issubclass(kind, base))
-        return next(found, getattr(kind, "_bridge_rule", None))
+        rule = next(found, getattr(kind, "_bridge_rule", None))
+        fields = dataclasses.fields(kind) if issubclass(kind, eqx.Module) else ()
+        has_switch = any(f.name == "inference" and not f.metadata.get("static") for f in fields)
+        return _with_switch(rule) if has_switch else rule
 
     def _host(self, model: Model, name: str | None, rngs: Any) -> Any:
         from bridge._backends.equinox.host import host
@@ -248,10 +263,12 @@ def _is_pair(obj: Any) -> bool:
     return type(obj) is tuple and len(obj) == 2 and isinstance(obj[1], eqx.nn.State)
 
 
-def _with_holders_of(original: Any, switched: Any) -> Any:
+def _switched(original: Any, mode: str) -> Any:
     def is_holder(node: Any) -> bool:
         return isinstance(node, BaseParam)
 
+    switched = eqx.nn.inference_mode(original, mode == "eval")
+    # `inference_mode` copies every node, which would separate a tied bridge.Param.
     return jax.tree.map(
         lambda new, old: old if is_holder(old) else new, switched, original, is_leaf=is_holder
     )

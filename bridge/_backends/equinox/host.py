@@ -111,7 +111,7 @@ class EquinoxWrapper(eqx.nn.StatefulLayer):
             state, args = states[0], tuple(arg for arg in args if arg is not states[0])
         model = self._bridge_guest(state)
         output, after = self.guest.call(model, method, args, kwargs, key, _REMEDY)
-        written = self.guest.written(model, after)
+        written = self.guest.written(model, after).own
         if state is None:
             return output
         for i, value in written.items():

@@ -11,6 +11,8 @@ import haiku as hk
 from bridge._core.errors import BridgeAttributeError, BridgeValueError
 from bridge._core.leaves import dtype_of, shape_of
 from bridge._core.model import Model
+from bridge._core.path import parse_leniently, write
+from bridge._core.protocol import Place
 from bridge._core.wrap import Guest
 
 _REMEDY = "Give apply a key, or wrap model.eval()."
@@ -51,12 +53,27 @@ class HaikuWrapper(hk.Module):
                 ) from error
         return arrays
 
+    def _added(self) -> dict[Place, Any]:
+        """The state that an earlier call has made."""
+        prefix, own = f"{self.module_name}/", self._guest.structure.layout.index
+        names = (name.removeprefix(prefix) for name in self.state_dict())
+        parsed = {name: parse_leniently(name) for name in names if name not in own}
+        return {
+            (path, collection): hk.get_state(name)
+            for name, (path, collection) in parsed.items()
+            if collection is not None
+        }
+
     def _run(self, method: str | None, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
-        model = self._guest.model(self._arrays(), self.mode)
+        model = self._guest.extended(self._guest.model(self._arrays(), self.mode), self._added())
         key = hk.maybe_next_rng_key() if key is None else key
         output, after = self._guest.call(model, method, args, kwargs, key, _REMEDY)
-        for i, value in self._guest.written(model, after).items():
+        written = self._guest.written(model, after, can_add=True)
+        for i, value in written.own.items():
             hk.set_state(self._guest.names[i], value)
+        if not hk.running_init():  # Whose state is that from before any call.
+            for (path, collection), value in written.added.items():
+                hk.set_state(write(path, collection), value)
         return output
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

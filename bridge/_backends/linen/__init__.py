@@ -13,6 +13,7 @@ from bridge._core.errors import BridgeTypeError
 from bridge._core.model import Model
 from bridge._core.modes import flags_for
 from bridge._core.path import Keys
+from bridge._core.protocol import Place
 from bridge._core.static import Metadata
 from bridge._core.tree import Builder, Rule, Scope, Walker
 
@@ -21,11 +22,16 @@ def _is_module(obj: Any) -> bool:
     return "flax.linen" in sys.modules and isinstance(obj, sys.modules["flax.linen"].Module)
 
 
-def _is_lifted(function: Any) -> bool:
-    def lifts(layer: Any) -> bool:
-        return getattr(layer, "__globals__", {}).get("__name__") == "flax.linen.transforms"
+def _drops_keywords(function: Any) -> bool:
+    """Whether `nn.vmap` or `nn.scan` has transformed the method."""
+    from flax.core import lift
 
-    return lifts(inspect.unwrap(function, stop=lifts))
+    def drops(layer: Any) -> bool:
+        if getattr(layer, "__globals__", {}).get("__name__") != "flax.linen.transforms":
+            return False
+        return inspect.getclosurevars(layer).nonlocals.get("transform") in (lift.vmap, lift.scan)
+
+    return drops(inspect.unwrap(function, stop=drops))
 
 
 def _walk_box(walker: Walker, box: Any, path: Keys, scope: Scope) -> Builder:
@@ -69,13 +75,13 @@ class LinenBackend(Backend):
             entry_point(native[0], None)
         function = getattr(type(native[0]), method or "__call__", None)
         signature = signature_of(function, skip=1) if function else inspect.Signature()
-        if not _is_lifted(function):
+        if not _drops_keywords(function):
             return signature
-        # Linen's transforms count positions, and `nn.vmap` and `nn.scan` drop all keywords.
         return inspect.Signature(
             [
                 p.replace(kind=p.POSITIONAL_ONLY) if p.kind is p.POSITIONAL_OR_KEYWORD else p
                 for p in signature.parameters.values()
+                if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)
             ]
         )
 
@@ -103,6 +109,12 @@ class LinenBackend(Backend):
         output, variables = call_module(native[0], native[1], call)
         return output, (native[0], variables)
 
+    def _with_state(self, native: Native, added: Mapping[Place, Any]) -> Native:
+        variables = native[-1]
+        for (path, collection), array in added.items():
+            variables = inserted(variables, (collection, *path), array)
+        return *native[:-1], variables
+
     def _rule(self, kind: type) -> Rule | None:
         return _walk_box if issubclass(kind, sys.modules["flax.core"].meta.AxisMetadata) else None
 
@@ -121,6 +133,14 @@ class LinenBackend(Backend):
             check_variables(held[0])
             return obj._bridge_guest(held[0])
         return None
+
+
+def inserted(tree: Any, keys: Keys, value: Any) -> Any:
+    """A copy of nested variables with `value` at `keys`, inside the box that may be there."""
+    if keys:
+        tree = {} if tree is None else tree
+        return type(tree)({**tree, keys[0]: inserted(tree.get(keys[0]), keys[1:], value)})
+    return tree.replace_boxed(value) if hasattr(tree, "replace_boxed") else value
 
 
 def check_variables(variables: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 import zlib
@@ -53,6 +54,9 @@ def call_module(module: Any, variables: Any, call: Call) -> tuple[Any, Any]:
     module, call = _through_fields(module, call, signature, flags)
     given = {name: tree for name, tree in variables.items() if name != "intermediates"}
     output, written = _apply(module, given, call, _read_only(module, given, call, flags))
+    if isinstance(call, modes.EvalCall) and not modes.overrules(flags, "eval"):
+        for name in written.keys() - given.keys() - {"cache", *_ON_REQUEST}:
+            _check_not_made_up(module, {**given, **written}, call, name)
     after = dict(given)
     after.update({n: _this_call_only(given.get(n), tree) for n, tree in written.items() if tree})
     return output, freeze(after) if isinstance(variables, FrozenDict) else after
@@ -85,6 +89,21 @@ def _read_only(module: Any, variables: Any, call: Call, flags: dict[str, Any]) -
         return {"batch_stats"}
     others = variables.keys() - {"params", "batch_stats", "cache", *_ON_REQUEST}
     return {"batch_stats", *(name for name in others if _is_read(module, variables, call, name))}
+
+
+def _check_not_made_up(module: Any, variables: Any, call: Call, collection: str) -> None:
+    """A new collection may be sown, or a cache. One that is only read stands in for lost arrays."""
+
+    def frozen() -> None:
+        if collection not in _apply(module, variables, with_any_key(call), {collection})[1]:
+            raise BridgeValueError(
+                f'The module reads the collection "{collection}", which its variables lack. View '
+                "it with all that module.init returned."
+            )
+
+    if variables[collection] and _is_read(module, variables, call, collection):
+        with rehearsal(), contextlib.suppress(jax.errors.JAXTypeError):
+            jax.eval_shape(frozen)
 
 
 def _is_read(module: Any, variables: Any, call: Call, collection: str) -> bool:

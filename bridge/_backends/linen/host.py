@@ -6,11 +6,14 @@ import functools
 from typing import Any
 
 import flax.linen as nn
+from flax.traverse_util import flatten_dict
 
+from bridge._backends.linen import inserted
 from bridge._core.layout import Entry
 from bridge._core.model import Model
 from bridge._core.wrap import Guest, find, nest
 
+_NOT_THE_GUESTS = ("params", "intermediates", "perturbations")
 _REMEDY = 'Pass rngs={"dropout": key} to apply, or set the wrapper\'s mode to "eval".'
 
 
@@ -39,12 +42,6 @@ def _boxed(entry: Entry, value: Any) -> Any:
     return nn.Partitioned(value, names, mesh)
 
 
-def _replaced(tree: Any, keys: tuple[str, ...], value: Any) -> Any:
-    if keys:
-        return {**tree, keys[0]: _replaced(tree[keys[0]], keys[1:], value)}
-    return tree.replace_boxed(value) if isinstance(tree, nn.meta.AxisMetadata) else value
-
-
 def _unboxed(value: Any) -> Any:
     return (
         value.unbox(apply_constraint=False)
@@ -66,7 +63,14 @@ class LinenWrapper(nn.Module):
     @nn.nowrap
     def _bridge_guest(self, variables: Any) -> Model:
         arrays = {i: _unboxed(find(variables, keys)) for i, keys in self.carried.places.items()}
-        return self.carried.guest.model(arrays, self.mode)
+        guest, own = self.carried.guest, set(self.carried.places.values())
+        made = {name: tree for name, tree in variables.items() if name not in _NOT_THE_GUESTS}
+        added = {
+            (keys[1:], keys[0]): _unboxed(value)
+            for keys, value in flatten_dict(made).items()
+            if keys not in own
+        }
+        return guest.extended(guest.model(arrays, self.mode), added)
 
     @nn.nowrap
     def _run(self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -84,6 +88,9 @@ class LinenWrapper(nn.Module):
             elif self.is_initializing() and self.is_mutable_collection(collection):
                 self.put_variable(collection, name, variables[collection][name])
 
+        for collection, held in self.variables.items():  # With what an earlier call has made.
+            variables[collection] = {**held, **variables.get(collection, {})}
+
         key = kwargs.pop("key", None)
         stream = next((name for name in ("dropout", "params") if self.has_rng(name)), None)
         if key is None and stream is not None:
@@ -94,11 +101,13 @@ class LinenWrapper(nn.Module):
             *(method, args, kwargs, key, _REMEDY),
             lambda collection: self.is_initializing() or self.is_mutable_collection(collection),
         )
-        written = guest.written(model, after)
-        for i, value in written.items() if not self.is_initializing() else ():
-            collection, name, *rest = places[i]
-            variables[collection][name] = _replaced(variables[collection][name], tuple(rest), value)
-            self.put_variable(collection, name, variables[collection][name])
+        written = guest.written(model, after, can_add=True)
+        stored = {(collection, *path): value for (path, collection), value in written.added.items()}
+        if not self.is_initializing():
+            stored.update({places[i]: value for i, value in written.own.items()})
+        for keys, value in stored.items():
+            variables = inserted(variables, keys, value)
+            self.put_variable(keys[0], str(keys[1]), variables[keys[0]][keys[1]])
         return output
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

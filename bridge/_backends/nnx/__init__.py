@@ -136,8 +136,10 @@ class NnxBackend(Backend):
             _drop_intermediates(module, before, fixed)
         return output, native
 
-    def _predicate(self, selector: Any) -> Callable[[Entry, Any], Any] | None:
-        return filters.as_predicate(selector)
+    def _predicate(
+        self, selector: Any, entries: Sequence[Entry]
+    ) -> Callable[[Entry, Any], Any] | None:
+        return filters.as_predicate(selector, entries)
 
     def _rule(self, kind: type) -> Rule | None:
         return self._walk_embedded if issubclass(kind, _NODES) else None

@@ -2,24 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flax import nnx
 
 from bridge._backends.nnx.parts import Inside, new_variable
+from bridge._core.errors import BridgeWarning
 from bridge._core.layout import Entry
 
 
-def as_predicate(selector: Any) -> Callable[[Entry, Any], Any] | None:
+def _is_variable_class(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, nnx.Variable)
+
+
+def _asks_about_variables(selector: Any) -> bool:
+    if isinstance(selector, nnx.Not):
+        return _asks_about_variables(selector.predicate)
+    if isinstance(selector, nnx.Any | nnx.All):
+        return any(map(_asks_about_variables, selector.predicates))
+    if isinstance(selector, nnx.OfType):
+        selector = selector.type
+    return _is_variable_class(selector) or isinstance(selector, nnx.WithTag)
+
+
+def as_predicate(selector: Any, entries: Sequence[Entry]) -> Callable[[Entry, Any], Any] | None:
+    """The test of an entry and its array, if `selector` is a filter object."""
+    has_variables = (_is_variable_class(entry.kind) for entry in entries)
+    if entries and _asks_about_variables(selector) and not any(has_variables):
+        warnings.warn(
+            f"{selector!r} tells NNX Variables apart, but these arrays are in none, so it treats "
+            "them all alike. Select from the NNX model itself, or by collection or path.",
+            BridgeWarning,
+            stacklevel=6,
+        )
     if not any(base.__module__ == nnx.filterlib.__name__ for base in type(selector).__mro__):
         return None
 
     def predicate(entry: Entry, array: Any) -> Any:
-        kind, metadata = entry.kind, entry.metadata
-        if kind is None or not issubclass(kind, nnx.Variable):
+        if not _is_variable_class(entry.kind):
             return selector(entry.path, array)
+        metadata = entry.metadata
         path = entry.path[: -metadata.depth] if isinstance(metadata, Inside) else entry.path
-        return selector(path, new_variable(kind, array, metadata))
+        return selector(path, new_variable(entry.kind, array, metadata))
 
     return predicate

@@ -46,7 +46,11 @@ def is_made_of_modules(graphdef: Any) -> bool:
 
 
 # The stored value, with none of the Variable's hooks applied.
-raw_value: Any = getattr(nnx.Variable, "get_raw_value", None) or operator.attrgetter("raw_value")
+raw_value: Any = (
+    operator.methodcaller("get_raw_value")
+    if hasattr(nnx.Variable, "get_raw_value")
+    else operator.attrgetter("raw_value")
+)
 
 
 def set_raw_value(variable: Any, value: Any) -> None:

@@ -96,7 +96,7 @@ class NnxWrapper(nnx.Module):
     def _store(self, before: Model, after: Model) -> None:
         guest = self._guest
         if after._structure is before._structure:
-            written = guest.written(before, after)
+            written = guest.written(before, after).own
             variables = self._variables() if written else {}
             for i, value in written.items():
                 graphs.set_raw_value(variables[i], value)
@@ -113,11 +113,11 @@ class NnxWrapper(nnx.Module):
         self, deterministic: bool | None = None, use_running_average: bool | None = None
     ) -> None:
         """Lets `nnx.view` switch the mode. A guest has only one, so `deterministic` decides."""
+        collections = self._guest.structure.layout.by_collection
         if deterministic is not None:
             self.deterministic = deterministic
-        elif use_running_average is not None:
-            if "batch_stats" in self._guest.structure.layout.by_collection:
-                self.deterministic = use_running_average
+        elif use_running_average is not None and "batch_stats" in collections:
+            self.deterministic = use_running_average
 
     def _variables(self) -> dict[int, Any]:
         own = vars(self)

@@ -17,7 +17,7 @@ from bridge._backends.nnx import graphdef as graphs
 from bridge._backends.nnx import hijax
 from bridge._core.backend import Parts
 from bridge._core.layout import Entry
-from bridge._core.leaves import is_array
+from bridge._core.leaves import is_array, is_traced
 from bridge._core.lending import unwrapping
 from bridge._core.path import Keys, as_key
 from bridge._core.static import Keyed, Metadata, fingerprint
@@ -86,7 +86,7 @@ def _to_keep(leaf: Any) -> Any:
         return own(leaf)
     if not isinstance(leaf, nnx.Param):
         graphs.set_raw_value(leaf, own(graphs.raw_value(leaf)))
-    return hijax.restored(leaf)
+    return leaf
 
 
 class Graph(Keyed):
@@ -117,7 +117,10 @@ class Graph(Keyed):
         root, nodes = graphs.unflatten(graphdef, values)
         if unwrapping.get() and (self.has_hijax or any(isinstance(a, np.ndarray) for a in arrays)):
             graphdef, state = graphs.flatten(root)
-            root, nodes = graphs.unflatten(graphdef, list(map(_to_keep, state.leaves)))
+            leaves = map(_to_keep, state.leaves)
+            if not any(map(is_traced, arrays)):  # Flax cannot make a hijax Variable under `grad`.
+                leaves = map(hijax.restored, leaves)
+            root, nodes = graphs.unflatten(graphdef, list(leaves))
         built = Built([root])
         built.graph, built.nodes = self, nodes
         return built
