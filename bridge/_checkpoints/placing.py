@@ -16,6 +16,8 @@ from bridge._core.leaves import is_key, placement_of
 from bridge._core.progress import Progress
 
 Sharding = jax.sharding.Sharding
+# The bytes that are decoded at one time are a quarter of all, within these bounds.
+_MIN_AHEAD, _MAX_AHEAD = 2**26, 2**32
 
 
 def _slices(sharding: Sharding | None, shape: Shape) -> dict[Box, list[Sharding | None]]:
@@ -44,7 +46,8 @@ def placed(items: Sequence[Stored], olds: Sequence[Any], label: str) -> list[jax
     total = sum(boxes.volume(box) * items[i].dtype.itemsize for i, box, _ in wanted)
     with Progress(label) as progress:
         requests = [(items[i].data, box) for i, box, _ in wanted]
-        for number, value in assembled(requests, progress.counting_bytes(total)):
+        ahead = min(max(total // 4, _MIN_AHEAD), _MAX_AHEAD)
+        for number, value in assembled(requests, progress.counting_bytes(total), ahead):
             i, _, places = wanted[number]
             shards[i] += [jax.device_put(value, place).block_until_ready() for place in places]
             del value  # Off the CPU, it is a second copy.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from bridge._core.errors import BridgeOSError
 
 # What the first process tells the others in `once`, beside the numbers of tasks.
 _DONE, _FAILED, _BUSY = -1, -2, -3
+_PULSE = 2  # Seconds.
 
 
 def from_first(value: int) -> int:
@@ -51,3 +53,30 @@ def once(action: Callable[[], Any], follow: Callable[[int], Any] = lambda task: 
 def keep_waiting() -> None:
     """For a long `action` of `once` to call often, so that the other processes do not time out."""
     from_first(_BUSY)
+
+
+def patiently(action: Callable[[], Any]) -> None:
+    """Inside `once`, run a long step that needs no other process, and keep them waiting."""
+    if jax.process_count() == 1:
+        action()
+        return
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        running = pool.submit(action)
+        while not concurrent.futures.wait([running], _PULSE).done:
+            keep_waiting()
+        running.result()
+
+
+def everywhere(action: Callable[[], Any]) -> None:
+    """Run `action` in every process. All return once all have finished, or all raise."""
+    if jax.process_count() == 1:
+        action()
+        return
+    has_failed = True
+    try:
+        action()
+        has_failed = False
+    finally:
+        failures = np.flatnonzero(multihost_utils.process_allgather(np.int32(has_failed)))
+    if failures.size:
+        raise BridgeOSError(f"Process {failures[0]} could not write the checkpoint; see its error.")

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from typing import NamedTuple
 
 import numpy as np
 
 from bridge._checkpoints import linear
-from bridge._checkpoints.tiling import TILE_VALUES, Request, Tile, tiles_of
+from bridge._checkpoints.tiling import TILE_VALUES, Request, Tile, is_whole_chunks, tiles_of
 from bridge._core import boxes
 from bridge._core.boxes import Box
 from bridge._core.buffers import aligned_empty, copy_into
-from bridge._core.lazy import Lazy, Origin
+from bridge._core.lazy import Lazy, Origin, Read
 
 MAX_KEPT_BYTES = 48 * 2**20
+_THREADS = 16  # More than a small machine has cores, as a read may be waiting for a server.
 
 Advance = Callable[[int], None]  # Told how many more bytes are done.
 
@@ -87,18 +89,56 @@ def stream(
         reader.release(position)
 
 
-def assembled(
-    requests: Sequence[Request], advance: Advance = lambda count: None
+def _bytes_of(read: Read) -> int:
+    origin, box = read
+    return boxes.volume(box) * origin.dtype.itemsize
+
+
+def _side_by_side(
+    reads: Mapping[int, Read], room: int, advance: Advance
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Each request's number and its values, as soon as they are complete."""
+    """Each of `reads` by its number. Those under way fit in `room` bytes, or are only one."""
+    waiting = deque(reads)
+    running: dict[futures.Future[np.ndarray], int] = {}
+    with futures.ThreadPoolExecutor(_THREADS) as pool:
+        while waiting or running:
+            while waiting and len(running) < _THREADS:
+                origin, box = read = reads[waiting[0]]
+                if running and _bytes_of(read) > room:
+                    break
+                room -= _bytes_of(read)
+                running[pool.submit(origin.read, box)] = waiting.popleft()
+            done = futures.wait(running, return_when=futures.FIRST_COMPLETED).done
+            while done:
+                i = running.pop(future := done.pop())
+                yield i, future.result()
+                del future  # It holds the values.
+                room += _bytes_of(reads[i])
+                advance(_bytes_of(reads[i]))
+
+
+def assembled(
+    requests: Sequence[Request], advance: Advance = lambda count: None, ahead: int = 0
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Each request's number and its values, as soon as they are complete.
+
+    Chunks take time to decode, so up to `ahead` bytes of them are read side by side.
+    """
     uses = Counter(array.origin for array, _ in requests)
-    tiled = []
+    repeats = Counter((array.origin, box) for array, box in requests)
+    tiled, chunked = [], {}
     for i, (array, box) in enumerate(requests):
-        if array.origin is not None and uses[array.origin] == 1 and all(box):
-            yield i, array.origin.read(box)  # Straight into its final memory.
-            advance(boxes.volume(box) * array.dtype.itemsize)
-        else:
+        origin = array.origin
+        if origin is None or not all(box) or repeats[origin, box] > 1:
             tiled.append(i)
+        elif uses[origin] > 1 and not is_whole_chunks(origin, box):
+            tiled.append(i)
+        elif ahead and origin.chunk is not None:
+            chunked[i] = origin, box
+        else:
+            yield i, origin.read(box)  # Straight into its final memory.
+            advance(_bytes_of((origin, box)))
+    yield from _side_by_side(chunked, ahead, advance)
     unfinished: dict[int, np.ndarray] = {}
     missing = {i: boxes.volume(requests[i][1]) for i in tiled}
     for number, tile, value in stream([requests[i] for i in tiled]):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from bridge._core import boxes
-from bridge._core.boxes import Box
+from bridge._core.boxes import Box, Shape
 from bridge._core.lazy import Lazy, Origin, Read
 
 TILE_VALUES = 2**22
@@ -62,11 +62,23 @@ def grids_of(arrays: Sequence[Lazy]) -> Iterator[list[Box]]:
     tiler = _Tiler(requests, TILE_VALUES // 2, write_call=0)
     for i, (_, box) in enumerate(requests):
         largest = max((tile.box for tile in tiler.split(tiler.tile(i, box))), key=boxes.volume)
-        spans = [
-            [span[start : start + step] for start in range(0, len(span), step)]
-            for span, step in zip(box, boxes.extent(largest), strict=True)
-        ]
-        yield list(itertools.product(*spans))
+        yield chunks_of(boxes.extent(box), boxes.extent(largest))
+
+
+def chunks_of(shape: Shape, chunk: Shape) -> list[Box]:
+    """An array of `shape`, cut into boxes of the shape `chunk`, but for the edges."""
+    spans = [
+        [range(start, min(start + step, size)) for start in range(0, size, step)]
+        for size, step in zip(shape, chunk, strict=True)
+    ]
+    return list(itertools.product(*spans))
+
+
+def is_whole_chunks(origin: Origin, box: Box) -> bool:
+    """Whether `origin` is stored in chunks, and `box` cuts through none of them."""
+    if origin.chunk is None:
+        return False
+    return box == boxes.overlap(tuple(map(_aligned, box, origin.chunk)), boxes.whole(origin.shape))
 
 
 def _aligned(span: range, size: int) -> range:
