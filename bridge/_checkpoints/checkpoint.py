@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import pathlib
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,10 +12,14 @@ from bridge._checkpoints import msgpack, npy, orbax, pickles, safetensors
 from bridge._checkpoints.stored import Source, Stored, reading
 from bridge._checkpoints.trees import as_paths
 from bridge._core.errors import BridgeValueError, listing, printable
-from bridge._core.files import FilePath, explaining
+from bridge._core.files import explaining
 from bridge._core.layout import Entry, Layout
+from bridge._core.places import FilePath, Place, children_of, name_of, place_of
+from bridge._core.urls import Url
 
-_READERS: dict[str, Callable[[Source], list[Stored]]] = {
+_USUAL_NAME = "model.safetensors"
+_SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5,})-of-(?P<count>\d{5,})(?P<suffix>\.\w+)")
+READERS: dict[str, Callable[[Source], list[Stored]]] = {
     "safetensors": safetensors.read,
     "sharded safetensors": safetensors.read_sharded,
     "msgpack": msgpack.read,
@@ -59,6 +63,8 @@ def _recognise(start: bytes, size: int) -> str:
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
     if not start:
         raise ValueError("it is empty")
+    if npy.MAGIC.startswith(start):  # The first four of those bytes are also valid msgpack.
+        raise ValueError("it is truncated")
     if start.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
     if start[8:9] == b"{" and (
@@ -98,29 +104,56 @@ def _format_of(source: Source) -> str:
         source.file.seek(0)
 
 
-def _file_in(folder: pathlib.Path) -> pathlib.Path:
-    files = sorted(child for child in folder.iterdir() if child.is_file())
+def _file_in(folder: Place) -> Place:
+    files = [child for child, is_folder in children_of(folder).items() if not is_folder]
+    if not files and isinstance(folder, Url):  # A web server lists nothing.
+        usual = folder / _USUAL_NAME
+        files = [file for file in (safetensors.index_of(usual), usual) if file.is_file()]
     for suffix in (".safetensors.index.json", ".safetensors"):
         if len(found := [file for file in files if file.name.lower().endswith(suffix)]) == 1:
+            _check_indexed(found[0], has_index=False)
             return found[0]
+    for file in files if not safetensors.indexes_in(folder) else ():
+        _check_indexed(file, has_index=False)
     raise BridgeValueError(
-        f"{printable(folder)} is neither a finished Orbax checkpoint nor a folder of one "
+        f"{name_of(folder)} is neither a finished Orbax checkpoint nor a folder of one "
         f"safetensors model. Name the file to read. It holds: {listing(f.name for f in files)}."
     )
 
 
-def open_checkpoint(path: FilePath) -> Checkpoint:
-    place = pathlib.Path(path)
+def _check_indexed(file: Place, has_index: bool | None = None) -> None:
+    """Refuse a shard that could be taken for the whole checkpoint."""
+    shard = _SHARD_NAME.fullmatch(file.name)
+    if not shard or int(shard["count"]) < 2:
+        return
+    index = safetensors.index_of(file.with_name(shard["stem"] + shard["suffix"]))
+    if has_index is None:
+        has_index = bool(safetensors.indexes_in(file.parent)) or index.is_file()
+    if not has_index:
+        raise BridgeValueError(
+            f"{name_of(file)} is shard {int(shard['number'])} of {int(shard['count'])}, and "
+            f"{printable(index.name)} is not beside it. Copy or download the index and all the "
+            "shards. To read this part alone, give it a name without those numbers."
+        )
+
+
+def open_checkpoint(path: FilePath | Url) -> Checkpoint:
+    place = place_of(path)
     with explaining("read", place):
+        if isinstance(place, Url):
+            place = place.pinned()
         if place.is_dir():
             with reading(place, "an Orbax checkpoint"):
-                if orbax.items_in(place):
+                place = orbax.latest_step(place)
+                if place.is_dir() and orbax.items_in(place):
                     return Checkpoint(str(place), "orbax", as_paths(orbax.read(place)))
-            place = _file_in(place)
-        elif not place.exists() and safetensors.index_of(place).is_file():
+            place = _file_in(place) if place.is_dir() else place
+        elif place.exists():
+            _check_indexed(place)
+        elif safetensors.index_of(place).is_file():
             place = safetensors.index_of(place)
         source = Source(place, "a checkpoint")
     with reading(place, source.what):
         source.what = _format_of(source)
     with reading(place, source.what):
-        return Checkpoint(str(place), source.what, as_paths(_READERS[source.what](source)))
+        return Checkpoint(str(place), source.what, as_paths(READERS[source.what](source)))

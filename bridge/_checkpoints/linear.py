@@ -16,6 +16,7 @@ from bridge._core.buffers import aligned_empty, bytes_of
 
 BLOCK_BYTES = 2**20
 _SHORT_ROW = 512  # In bytes. Reading such a row whole is far cheaper than picking from it.
+_REMOTE_BYTES = 2**23  # A request takes about as long as receiving this many.
 
 # Reads or writes all of a buffer, at an offset in bytes.
 Access = Callable[[int, memoryview], None]
@@ -30,15 +31,18 @@ def transfer(access: Access, shape: Shape, box: Box, value: np.ndarray) -> None:
             access(start * itemsize, data[at : at + size])
 
 
-def read_box(access: Access, shape: Shape, dtype: np.dtype, box: Box) -> np.ndarray:
+def read_box(
+    access: Access, shape: Shape, dtype: np.dtype, box: Box, is_remote: bool = False
+) -> np.ndarray:
+    short_row, block = (_REMOTE_BYTES, _REMOTE_BYTES) if is_remote else (_SHORT_ROW, BLOCK_BYTES)
     out, wide = aligned_empty(boxes.extent(box), dtype), box
     for axis in range(1, len(shape)):
-        if math.prod(shape[axis:]) * dtype.itemsize <= _SHORT_ROW:
+        if math.prod(shape[axis:]) * dtype.itemsize <= short_row:
             wide = boxes.with_span(wide, axis, range(shape[axis]))
     if wide == box or not out.size:
         transfer(access, shape, box, out)
         return out
-    step = max(1, BLOCK_BYTES // (boxes.volume(wide[1:]) * dtype.itemsize))
+    step = max(1, block // (boxes.volume(wide[1:]) * dtype.itemsize))
     for start in range(0, len(out), step):
         span = box[0][start : start + step]
         rows = np.empty((len(span), *boxes.extent(wide[1:])), dtype)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from bridge._checkpoints.extras import Extras, merged
 from bridge._checkpoints.stored import Stored, checked_shape, dtype_named
 from bridge._core.boxes import Box
 from bridge._core.buffers import contiguous
@@ -27,9 +29,15 @@ def record_of(item: Stored) -> dict[str, Any]:
     return record | {name: value for name, value in extras.items() if value}
 
 
-def document(records: dict[str, Any]) -> dict[str, Any]:
-    """`records` are by each array's name in the file."""
-    return {"version": VERSION, "arrays": records}
+def document(records: dict[str, Any], items: Iterable[Stored] = ()) -> dict[str, Any]:
+    """`records` are by each array's name in the file. The notes of `items` go with them."""
+    found = {"version": VERSION, "arrays": records}
+    notes = merged(item.extras for item in items).notes
+    return {**found, "notes": notes} if notes else found
+
+
+def extras_in(data: Any) -> Extras:
+    return Extras({str(name): str(text) for name, text in data.get("notes", {}).items()})
 
 
 def records_in(data: Any) -> dict[str, Any]:

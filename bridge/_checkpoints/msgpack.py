@@ -14,6 +14,7 @@ import msgpack
 import numpy as np
 
 from bridge._checkpoints import linear, metadata
+from bridge._checkpoints.extras import FLAX_NOTES, Blank, Extras, Names, merged
 from bridge._checkpoints.stored import (
     Source,
     Stored,
@@ -23,11 +24,14 @@ from bridge._checkpoints.stored import (
     dtype_named,
 )
 from bridge._checkpoints.streaming import Advance, fill
-from bridge._checkpoints.trees import nested
+from bridge._checkpoints.trees import as_paths
 from bridge._core.lazy import Lazy
-from bridge._core.path import Keys
 
+# bridge's metadata is the only key of a map under this key, so that it adds no leaf to the tree.
+# Flax refuses a struct or a list with a key too many, so that pair is in turn the value of the
+# root's first key, which the root has again: msgpack's readers keep the later value.
 _OWN = "__bridge__"
+_SKIPPED = object()  # Bytes, and arrays of text.
 _CHUNKED = "__msgpack_chunked_array__"
 MAX_CHUNK_BYTES = 2**30
 _NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
@@ -44,6 +48,7 @@ class _Scanner:
     def __init__(self, source: Source) -> None:
         self.source, self.count = source, itertools.count()
         self.offsets: dict[Stored, int] = {}
+        self.hidden: Any = None  # What is under `_OWN`, if a later value replaces it.
 
     def head(self) -> tuple[str, Any]:
         """The next value's type, with its size, or with the value itself if it is small."""
@@ -75,21 +80,37 @@ class _Scanner:
             check_count(size)
             if kind == "list":
                 return [self.value(depth + 1) for _ in range(size)]
-            found = {self.value(depth + 1): self.value(depth + 1) for _ in range(size)}
-            if len(found) < size:
-                raise ValueError("a map in it has one key twice")
-            return self._joined(found) if _CHUNKED in found else found
+            return self._map(size, depth)
         if kind == "bin":
             self.source.skip(size)
-            return None
+            return _SKIPPED
         if kind == "str":
             return self.source.read(size).decode()
         return size if kind == "value" else self._extension(size, depth)
+
+    def _map(self, size: int, depth: int) -> Any:
+        pairs = [(self.value(depth + 1), self.value(depth + 1)) for _ in range(size)]
+        if depth == 0 and size > 1 and pairs[0][0] == pairs[1][0]:
+            first = pairs[0][1]
+            if isinstance(first, dict) and list(first) == [_OWN]:
+                self.hidden, pairs = first[_OWN], pairs[1:]
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            raise ValueError("a map in it has one key twice")
+        return self._joined(found) if _CHUNKED in found else found
+
+    def tree(self) -> Any:
+        tree = self.value(0)
+        if self.source.file.tell() != self.source.size:
+            raise ValueError("it has bytes after its end")
+        return tree
 
     def _extension(self, size: int, depth: int) -> Any:
         (code,), end = self.source.read(1), self.source.file.tell() + size
         if code == 2:
             return complex(*self.value(depth + 1))
+        if code == 4:  # A tuple, as Orbax wrote it.
+            return self.value(depth + 1)
         if code not in (1, 3) or self.head() != ("list", 3):
             raise ValueError(f"it holds the extension {code}, which is not an array of Flax's")
         shape, name, (kind, count) = self.value(depth + 1), self.value(depth + 1), self.head()
@@ -97,7 +118,7 @@ class _Scanner:
         if kind != "bin" or offset + count != end:
             raise ValueError("an array's size disagrees with its contents")
         if name.startswith(("str", "bytes")):
-            return None
+            return _SKIPPED
         item = self.source.array((), offset, count, shape, dtype_named(name))
         self.offsets[item] = offset
         return item
@@ -114,25 +135,47 @@ class _Scanner:
         return Stored((), self.source.lazy(linear.chained(parts), shape, dtype))
 
 
-def _leaves(tree: Any, keys: Keys) -> Iterator[Stored]:
-    if isinstance(tree, dict | list):
+def tree_in(source: Source) -> Any:
+    """The file's dicts and lists, with a `Stored` for each array."""
+    return _Scanner(source).tree()
+
+
+def _leaves(tree: Any, names: Names) -> Iterator[tuple[Names, Any]]:
+    if not isinstance(tree, dict | list):
+        yield names, tree
+    elif not tree:
+        yield names, {}
+    else:
         for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from _leaves(child, (*keys, str(key)))
-    elif isinstance(tree, Stored):
-        yield dataclasses.replace(tree, keys=keys)
-    elif isinstance(tree, int | float | complex):
-        yield Stored.of(keys, tree)
+            yield from _leaves(child, (*names, str(key)))
 
 
 def read(source: Source) -> list[Stored]:
-    tree = _Scanner(source).value(0)
-    if source.file.tell() != source.size:
-        raise ValueError("it has bytes after its end")
-    own = tree.pop(_OWN, None) if isinstance(tree, dict) else None
-    records = metadata.records_in(json.loads(next(iter(own)))) if own else {}
-    return [
-        metadata.restored(item, records.get(json.dumps(item.keys))) for item in _leaves(tree, ())
-    ]
+    scanner = _Scanner(source)
+    tree, own = scanner.tree(), scanner.hidden
+    if own is None and isinstance(tree, dict):
+        own = tree.pop(_OWN, None)  # Where the first release put it.
+    document = json.loads(next(iter(own))) if own else None
+    records = metadata.records_in(document) if document else {}
+    found: dict[Names, Stored] = {}
+    blanks: dict[Names, Blank] = {}
+    for names, leaf in _leaves(tree, ()):
+        record = records.get(json.dumps(names))
+        if isinstance(leaf, Stored):
+            found[names] = metadata.restored(dataclasses.replace(leaf, keys=names), record)
+        elif isinstance(leaf, int | float | complex) and scanner.hidden is None:
+            found[names] = metadata.restored(Stored.of(names, leaf), record)
+        elif leaf is not _SKIPPED:
+            blanks[names] = leaf
+    items = as_paths(list(found.values()))
+    notes: Mapping[str, str] = {}
+    if document:
+        notes = metadata.extras_in(document).notes
+    elif all(item.keys == item.spelling for item in items):  # Their paths are Flax's flat names.
+        notes = FLAX_NOTES
+    places = {(item.keys, item.collection): names for item, names in zip(items, found, strict=True)}
+    extras = Extras(notes, places=places, blanks=blanks)
+    return [dataclasses.replace(item, extras=extras) for item in items]
 
 
 def _reserve_record(file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any]) -> linear.Access:
@@ -159,20 +202,57 @@ def _reserve_array(file: BinaryIO, item: Stored) -> linear.Access:
     return linear.chained(parts)
 
 
-def _lay_out(file: BinaryIO, tree: dict[str, Any]) -> Iterator[tuple[Lazy, linear.Access]]:
-    """Write all but the arrays' bytes, and yield the gaps that are left for those."""
-    file.write(msgpack.Packer().pack_map_header(len(tree)))
-    for key, child in tree.items():
+def _lay_out(file: BinaryIO, pairs: list[tuple[str, Any]]) -> Iterator[tuple[Lazy, linear.Access]]:
+    """Write all of a map but the arrays' bytes, and yield the gaps that are left for those."""
+    file.write(msgpack.Packer().pack_map_header(len(pairs)))
+    for key, child in pairs:
         file.write(msgpack.packb(key))
         if isinstance(child, Stored):
             yield child.data, _reserve_array(file, child)
+        elif isinstance(child, dict):
+            yield from _lay_out(file, list(child.items()))
         else:
-            yield from _lay_out(file, child)
+            file.write(msgpack.packb(child))
+
+
+def _put(tree: dict[str, Any], names: Names, value: Any) -> bool:
+    """False if something else is in the way."""
+    if not names or _CHUNKED in names:
+        return False
+    for name in names[:-1]:
+        tree = tree.setdefault(name, {})
+        if not isinstance(tree, dict):
+            return False
+    return tree.setdefault(names[-1], value) is value
+
+
+def _nested(items: Mapping[str, Stored], extras: Extras) -> tuple[dict[str, Any], list[Names]]:
+    """Flax's state dict, and where each array is in it."""
+    places = [
+        extras.places.get((item.keys, item.collection), tuple(map(str, item.spelling)))
+        for item in items.values()
+    ]
+    tree: dict[str, Any] = {}
+    if not all(_put(tree, *pair) for pair in zip(places, items.values(), strict=True)):
+        tree = {f"array_{i}": item for i, item in enumerate(items.values())}
+        return tree, [(name,) for name in tree]
+    # Not those of a file whose arrays have moved since.
+    if not extras.places or all((i.keys, i.collection) in extras.places for i in items.values()):
+        for names, blank in extras.blanks.items():
+            _put(tree, names, {} if isinstance(blank, dict) else blank)
+    return tree, places
 
 
 def write(file: BinaryIO, items: Mapping[str, Stored], advance: Advance) -> None:
-    tree, places = nested(items)
-    records = {json.dumps(places[name]): metadata.record_of(item) for name, item in items.items()}
-    # As a key over an empty dict, it adds no leaf to the tree that Flax restores.
-    tree[_OWN] = {json.dumps(metadata.document(records)): {}}
-    fill(list(_lay_out(file, tree)), advance)
+    arrays = list(items.values())
+    if len(arrays) == 1 and not (arrays[0].keys or arrays[0].key_impl):  # It is the whole tree.
+        return fill([(arrays[0].data, _reserve_array(file, arrays[0]))], advance)
+    tree, places = _nested(items, merged(item.extras for item in arrays))
+    records = {
+        json.dumps(names): metadata.record_of(item)
+        for names, item in zip(places, arrays, strict=True)
+    }
+    pairs = list(tree.items())
+    if pairs:
+        pairs.insert(0, (pairs[0][0], {_OWN: {json.dumps(metadata.document(records, arrays)): {}}}))
+    fill(list(_lay_out(file, pairs)), advance)

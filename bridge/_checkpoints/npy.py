@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import json
 import math
@@ -16,6 +17,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from bridge._checkpoints import linear, metadata, pickles, zips
+from bridge._checkpoints.extras import NO_EXTRAS
 from bridge._checkpoints.stored import (
     Source,
     Stored,
@@ -28,6 +30,7 @@ from bridge._checkpoints.streaming import Advance, fill
 from bridge._core.path import Keys, parse_leniently, split_name
 
 MAGIC = b"\x93NUMPY"
+_MAX_PADDING = 4096
 
 
 def _header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
@@ -59,11 +62,21 @@ def _header_for(item: Stored) -> bytes:
     return buffer.getvalue()
 
 
+def _is_at_end(source: Source) -> bool:
+    """Whether only white space is left, as after an editor or `print`."""
+    left = source.size - source.file.tell()
+    if left > _MAX_PADDING:
+        return False
+    rest = source.read(left)
+    source.file.seek(source.size - left)
+    return not rest.strip()
+
+
 def read_eqx(source: Source) -> list[Stored]:
     if not source.file.peek(6).startswith(MAGIC):
         json.loads(source.readline())  # Hyperparameters, by Equinox's convention.
     found: list[Stored] = []
-    while source.file.tell() < source.size:
+    while not _is_at_end(source):
         check_count(len(found))
         shape, fortran, dtype = _header(source)
         if dtype.hasobject:
@@ -94,7 +107,7 @@ def _unpickled(member: Any, keys: Keys, source: Source) -> list[Stored]:
         shutil.copyfileobj(member, copy)
         copy.flush()
         inner = Source(copy.name, "a pickle in an npz")
-    inner.path = source.path
+    inner.name = source.name
     return pickles.read(inner, () if keys == ("arr_0",) else keys, required=False)
 
 
@@ -115,6 +128,8 @@ def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, source: Source) -> 
 
 
 def read_npz(source: Source) -> list[Stored]:
+    # zipfile would report a failure to fetch the archive's end as "not a zip file".
+    source.read_at(source.size - (last := min(source.size, 22)), memoryview(bytearray(last)))
     archive = zipfile.ZipFile(source.file)
     members = [info for info in archive.infolist() if not info.is_dir()]
     if any(info.filename.endswith("data.pkl") for info in members):
@@ -122,15 +137,17 @@ def read_npz(source: Source) -> list[Stored]:
     check_count(len(members))
     check_inflation(sum(info.file_size for info in members), source.size)
     is_ours = archive.comment.startswith(b'{"version"')
+    extras = NO_EXTRAS
     if is_ours:
-        metadata.records_in(json.loads(archive.comment))
+        metadata.records_in(document := json.loads(archive.comment))
+        extras = metadata.extras_in(document)
     found = []
     for info in members:
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError(f"{info.filename} is compressed in a way that NumPy does not use")
         record = json.loads(info.comment) if is_ours else None
         found += [metadata.restored(item, record) for item in _member(archive, info, source)]
-    return found
+    return [dataclasses.replace(item, extras=extras) for item in found]
 
 
 def write_npz(file: BinaryIO, items: Mapping[str, Stored], advance: Advance) -> None:
@@ -142,4 +159,8 @@ def write_npz(file: BinaryIO, items: Mapping[str, Stored], advance: Advance) -> 
         gaps.append((item.data, members[-1].write))
     end = file.tell()
     fill(gaps, advance)
-    zips.finish(file, members, end, json.dumps(metadata.document({})))
+    comment = json.dumps(metadata.document({}, items.values()))
+    if len(comment) > zips.MAX_COMMENT_BYTES:
+        warnings.warn("The source's metadata is too long for npz, and is left out.", stacklevel=2)
+        comment = json.dumps(metadata.document({}))
+    zips.finish(file, members, end, comment)

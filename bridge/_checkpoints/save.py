@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import pathlib
 import warnings
@@ -13,14 +14,18 @@ import numpy as np
 
 from bridge._checkpoints import msgpack, npy, orbax, processes, safetensors, shards
 from bridge._checkpoints.checkpoint import Checkpoint
+from bridge._checkpoints.extras import FLAX_NOTES, NO_EXTRAS, Extras
+from bridge._checkpoints.numbers import Numbers
+from bridge._checkpoints.outline import blanks_of
 from bridge._checkpoints.positional import Records
+from bridge._checkpoints.readback import Witness
 from bridge._checkpoints.stored import Stored
 from bridge._checkpoints.streaming import Advance
 from bridge._core import boxes
 from bridge._core.boxes import Box
 from bridge._core.buffers import native_order
-from bridge._core.errors import BridgeValueError, listing, printable
-from bridge._core.files import FilePath, explaining, replacing
+from bridge._core.errors import BridgeValueError, listing
+from bridge._core.files import explaining, replacing
 from bridge._core.layout import Entry
 from bridge._core.lazy import Lazy, Origin
 from bridge._core.leaves import (
@@ -35,6 +40,7 @@ from bridge._core.leaves import (
 )
 from bridge._core.model import Model
 from bridge._core.path import Keys
+from bridge._core.places import FilePath, Place, name_of, place_of
 from bridge._core.progress import Progress
 from bridge._core.view import as_model
 
@@ -48,10 +54,10 @@ FORMATS = (*_WRITERS, "orbax")
 
 
 def format_for(path: FilePath, format: str | None) -> str:
-    chosen = (format or pathlib.Path(path).suffix or "orbax").lower().lstrip(".")
+    chosen = (format or place_of(path).suffix or "orbax").lower().lstrip(".")
     if chosen not in FORMATS:
         raise BridgeValueError(
-            f"Cannot write {printable(path)} as {chosen!r}. Use one of {listing(FORMATS)} as its "
+            f"Cannot write {name_of(path)} as {chosen!r}. Use one of {listing(FORMATS)} as its "
             "suffix or as the format; a path without a suffix is an Orbax directory."
         )
     return chosen
@@ -89,7 +95,18 @@ def _native_keys(model: Model, entry: Entry, format: str) -> Keys:
             len(model.collections) > 1
         )
         return (*outer, "/".join(map(str, entry.path[:-1])), *entry.path[-1:])
-    return (*entry.path, *boxed) if model.backend == "nnx" and format == "orbax" else entry.path
+    if model.backend == "nnx" and format == "orbax":
+        return (*entry.path, *boxed)
+    # Linen's boxes are structs, and have their field in a state dict wherever they are.
+    is_struct = format == "msgpack" and dataclasses.is_dataclass(entry.kind)
+    return (*entry.path, *boxed) if is_struct else entry.path
+
+
+def _extras_of(model: Model, format: str) -> Extras:
+    if format == "msgpack":
+        return Extras(blanks=blanks_of(model))
+    is_flat_tree = format == "safetensors" and model.backend == "pytree"
+    return Extras(FLAX_NOTES) if is_flat_tree else NO_EXTRAS
 
 
 def _checkpoint_items(source: Checkpoint, format: str) -> dict[str, Stored]:
@@ -131,6 +148,8 @@ def save_model(
         for i, (name, position, value) in enumerate(
             zip(records.names, records.positions, records.values, strict=True)
         ):
+            if position is None and isinstance(value, NUMBERS):
+                value = np.asarray(value)  # With all its bits, as Equinox writes it.
             items[str(i)] = item(str(i), name if position is None else paths[position], value)
     else:
         for name, entry, value in zip(paths, model._layout.entries, model._arrays, strict=True):
@@ -141,13 +160,17 @@ def save_model(
                 aliases=entry.aliases,
                 spelling=_native_keys(model, entry, format),
             )
+        items |= Numbers(model).items()
+        extras = _extras_of(model, format)
+        items = {name: dataclasses.replace(each, extras=extras) for name, each in items.items()}
     _write(path, items, live, format, limit)
 
 
 def _write(
     path: FilePath, items: dict[str, Stored], live: dict[str, Any], format: str, limit: int | None
 ) -> None:
-    with explaining("write", path), Progress(f"Writing {path}") as progress:
+    place = place_of(path)
+    with explaining("write", path), Progress(f"Writing {name_of(path)}") as progress:
         count = progress.counting_bytes(sum(item.nbytes for item in items.values()))
 
         def advance(done: int) -> None:
@@ -156,25 +179,34 @@ def _write(
                 processes.keep_waiting()
 
         if format == "orbax":
-            return orbax.write(pathlib.Path(path), items, live, advance)
+            return orbax.write(place, items, live, advance)
         arrays = list(live.values())
         processes.once(
-            lambda: _write_files(path, items, format, limit, advance),
+            lambda: _write_files(place, items, format, limit, advance),
             lambda task: to_host(arrays[task]),
         )
 
 
 def _write_files(
-    path: FilePath, items: dict[str, Stored], format: str, limit: int | None, advance: Advance
+    path: Place, items: dict[str, Stored], format: str, limit: int | None, advance: Advance
 ) -> None:
+    witness = Witness(safetensors.by_names_in_file(items) if format == "safetensors" else items)
+
+    def check(staged: pathlib.Path, names: list[str]) -> None:
+        witness.check(staged, format, names, path)
+
     if limit is not None:
         path = shards.named_file(path)
-        if len(groups := shards.grouped(items, limit)) > 1:
-            return shards.write(path, groups, advance)
-    with replacing(path) as temporary, open(temporary, "w+b") as file:
-        _WRITERS[format](file, items, advance)
+        if len(groups := shards.grouped(witness.items, limit)) > 1:
+            return shards.write(path, groups, advance, check)
+    with contextlib.ExitStack() as swap:
+        staged = swap.enter_context(replacing(path))
+        with open(staged, "w+b") as file:
+            _WRITERS[format](file, witness.items, advance)
+        processes.patiently(lambda: check(staged, list(witness.items)))
+        processes.patiently(swap.close)  # It may be a long upload.
     if format == "safetensors":
-        shards.remove_stale(pathlib.Path(path))
+        shards.remove_stale(path)
 
 
 def save(
@@ -186,12 +218,12 @@ def save(
 ) -> None:
     """Write a checkpoint that the format's own library opens too.
 
-    An existing checkpoint is replaced only once the new one is complete. Under
-    `jax.distributed`, every process calls this.
+    An existing checkpoint is replaced only once the new one has been read back and is on disk.
+    Under `jax.distributed`, every process calls this.
 
     Args:
-        path: Its suffix picks the format: `.safetensors`, `.msgpack`, `.npz`, `.eqx`, and
-            `.orbax` or none for an Orbax directory.
+        path: A local path or a URL. Its suffix picks the format: `.safetensors`, `.msgpack`,
+            `.npz`, `.eqx`, and `.orbax` or none for an Orbax directory.
         model_or_arrays: A `Model`, what `view` takes alone, or what `load` returned.
         format: The format's name, whatever the suffix.
         max_shard_size: Bytes, or a size such as `"5GB"` or `"2GiB"`. A larger safetensors

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fractions
 import json
 import numbers
@@ -12,17 +13,21 @@ import re
 import secrets
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import BinaryIO
 
-from bridge._checkpoints import linear, safetensors
-from bridge._checkpoints.stored import Source, Stored, reading
+from bridge._checkpoints import linear, processes, safetensors
+from bridge._checkpoints.stored import MAX_HEADER_BYTES, Source, Stored, reading
 from bridge._checkpoints.streaming import Advance, fill
-from bridge._core.errors import BridgeError, BridgeOSError, BridgeValueError, listing, printable
-from bridge._core.files import FilePath, parse_json, write_text
+from bridge._core.errors import BridgeOSError, BridgeValueError, BridgeWarning, listing, printable
+from bridge._core.files import exists, explaining, publish, read_bytes, replacing, staging_beside
+from bridge._core.places import FilePath, Place, children_of, name_of
+from bridge._core.urls import Url
+
+# Raises unless a staged file holds the arrays with these names.
+Check = Callable[[pathlib.Path, list[str]], None]
 
 _SUFFIX = ".safetensors"
-_MARK = "bridge_shard"  # In a shard's metadata, so that a later save knows what it may remove.
 _UNITS = {
     "b": 1,
     **{f"{letter}b": 1000**power for power, letter in enumerate("kmgt", 1)},
@@ -36,7 +41,7 @@ def shard_limit(path: FilePath, format: str, size: int | str | None) -> int | No
         return None
     if format != "safetensors":
         raise BridgeValueError(
-            f"Cannot write {printable(path)} in shards: it is {format}, and only safetensors has "
+            f"Cannot write {name_of(path)} in shards: it is {format}, and only safetensors has "
             "them. Name a .safetensors file, or give no maximum shard size."
         )
     count = 0
@@ -47,15 +52,14 @@ def shard_limit(path: FilePath, format: str, size: int | str | None) -> int | No
         count = int(size)
     if count < 1:
         raise BridgeValueError(
-            f"Cannot write {printable(path)} in shards of {size!r}, which is not a size. Give a "
+            f"Cannot write {name_of(path)} in shards of {size!r}, which is not a size. Give a "
             'positive whole number of bytes, or a size such as "500MB" or "2GiB".'
         )
     return count
 
 
-def named_file(path: FilePath) -> pathlib.Path:
+def named_file(place: Place) -> Place:
     """The file after which the shards and their index are named."""
-    place = pathlib.Path(path)
     is_file = place.suffix.lower() == _SUFFIX and not place.is_dir()
     return place if is_file else place / f"model{_SUFFIX}"
 
@@ -73,60 +77,104 @@ def grouped(items: Mapping[str, Stored], limit: int) -> list[dict[str, Stored]]:
     return groups
 
 
-def _has_note(file: pathlib.Path, note: str) -> bool:
+def _has_note(file: Place, note: str) -> bool:
     try:
         with reading(file, "safetensors"):
             return note in safetensors.read_header(Source(file, "safetensors"))["__metadata__"]
-    except BridgeError:
+    except (BridgeValueError, FileNotFoundError):
         return False
 
 
-def _indexed(path: pathlib.Path) -> set[pathlib.Path]:
-    """The files that the index of `path` names."""
-    index = safetensors.index_of(path)
+def _named_by(index: Place) -> set[Place]:
+    """A failure to reach `index` is an error, as its shards must not be taken for unused ones."""
     try:
         with reading(index, "an index"):
-            source = Source(index, "an index")
-            names = parse_json(source.read(source.size), str(index))["weight_map"].values()
-            return {path.parent / name for name in names}
-    except BridgeError:
+            names = safetensors.weight_map_of(Source(index, "an index")).values()
+            return {index.parent / name for name in set(names)}
+    except (BridgeValueError, FileNotFoundError):
         return set()
 
 
-def _own_shards(path: pathlib.Path) -> set[pathlib.Path]:
-    """The shards that earlier saves to `path` wrote, and the hidden ones of a killed save."""
+def _hidden_names(path: Place, count: int) -> list[str]:
+    token = secrets.token_hex(4)
+    return [f".{path.stem[:100]}.{token}.{number}.tmp" for number in range(count)]
+
+
+def _own_shards(path: Place) -> set[Place]:
+    """What earlier saves to `path` wrote, killed ones too, unless another index has taken it on."""
     shard = rf"{re.escape(path.stem)}-\d{{5,}}-of-\d{{5,}}\{_SUFFIX}"
-    pattern = re.compile(rf"{shard}|\.{shard}\.[0-9a-f]{{8}}\.tmp")
-    files = (file for file in path.parent.iterdir() if pattern.fullmatch(file.name))
-    return {file for file in files if _has_note(file, _MARK)}
+    hidden = rf"\.{re.escape(path.stem[:100])}\.[0-9a-f]{{8}}\.\d+\.tmp"
+    pattern = re.compile(rf"{shard}|{hidden}|\.{shard}\.[0-9a-f]{{8}}\.tmp")
+    files = [file for file, is_folder in children_of(path.parent).items() if not is_folder]
+    own = {
+        file
+        for file in files
+        if pattern.fullmatch(file.name) and _has_note(file, safetensors.SHARD_NOTE)
+    }
+    return own - _of_other_indexes(path)
 
 
-def remove_stale(path: pathlib.Path) -> None:
+def _of_other_indexes(path: Place) -> set[Place]:
+    return {
+        shard
+        for index in safetensors.indexes_in(path.parent)
+        if index != safetensors.index_of(path)
+        for shard in _named_by(index)
+    }
+
+
+@contextlib.contextmanager
+def _tidying(path: Place) -> Iterator[None]:
+    """For what comes after the new checkpoint is in place, when the save can no longer fail."""
+    try:
+        with explaining("tidy up after", path):
+            yield
+    except OSError as error:
+        warnings.warn(
+            f"{name_of(path)} was saved, but files are left over beside it until the next save. "
+            f"{error}",
+            BridgeWarning,
+            stacklevel=2,
+        )
+
+
+def remove_stale(path: Place) -> None:
     """After `path` was written as one file, remove the shards that it replaces."""
     index = safetensors.index_of(path)
-    if not os.path.isfile(index):
-        return
-    own, indexed = _own_shards(path), _indexed(path)
-    if own & indexed and not any(file.exists() for file in indexed - own):
-        for file in (index, *own):
-            file.unlink(missing_ok=True)
-    else:
+    with _tidying(path):
+        try:
+            if not index.is_file():
+                return
+        except OSError as error:  # Credentials may allow writing and nothing else.
+            if error.errno in (errno.EACCES, errno.ENAMETOOLONG):
+                return
+            raise
+        indexed = [file for file in _named_by(index) if file.exists()]
+        if indexed and all(_has_note(file, safetensors.SHARD_NOTE) for file in indexed):
+            for file in (index, *_own_shards(path)):
+                file.unlink(missing_ok=True)
+            return
         warnings.warn(
-            f"{printable(index)} is of an earlier checkpoint that bridge did not write, so it is "
+            f"{name_of(index)} is of an earlier checkpoint that bridge did not write, so it is "
             f"still there. Remove it, or loading the folder will not read {printable(path.name)}.",
             stacklevel=2,
         )
 
 
-def _check_free(path: pathlib.Path, finals: list[pathlib.Path]) -> None:
-    replaceable = _own_shards(path) | _indexed(path)
-    foreign = [file for file in finals if os.path.lexists(file) and file not in replaceable]
-    if os.path.lexists(path) and not _has_note(path, "bridge"):
+def _check_free(path: Place, finals: list[Place]) -> None:
+    index, present = safetensors.index_of(path), children_of(path.parent)
+    indexed = _named_by(index)
+    replaceable = (_own_shards(path) | indexed) - _of_other_indexes(path)
+    foreign = [file for file in finals if file in present and file not in replaceable]
+    if path in present and (present[path] or not _has_note(path, "bridge")):
         foreign.append(path)  # It would be read in place of the shards.
+    if index in present and not indexed:
+        foreign.append(index)
     if foreign:
         raise BridgeOSError(
-            f"Cannot write {printable(path)} in shards: {listing(foreign)} is in the way, and "
-            "bridge did not write it. Remove it, or choose another path."
+            f"Cannot write {name_of(path)} in shards: {listing(map(name_of, foreign))} is in the "
+            "way, and is not part of a checkpoint that bridge wrote there. Remove it, or choose "
+            "another path."
         )
 
 
@@ -161,51 +209,91 @@ def _write_shards(
         gaps = []
         for number, (path, group, write) in enumerate(zip(paths, groups, writers, strict=True), 1):
             with open(path, "wb") as file:
-                starts = safetensors.write_header(file, group, {_MARK: f"{number}/{len(groups)}"})
-            gaps += [(group[name].data, linear.shifted(write, at)) for name, at in starts.items()]
+                mark = {safetensors.SHARD_NOTE: f"{number}/{len(groups)}"}
+                starts = safetensors.write_header(file, group, mark)
+            gaps += [(data, linear.shifted(write, at)) for data, at in starts]
         fill(gaps, advance)
 
 
-def write(path: pathlib.Path, groups: list[dict[str, Stored]], advance: Advance) -> None:
-    """Whenever it is interrupted, the index names all of the old shards or all of the new ones."""
-    count, token = len(groups), secrets.token_hex(4)
-    finals = [
-        path.with_name(f"{path.stem}-{number:05}-of-{count:05}{_SUFFIX}")
-        for number in range(1, count + 1)
-    ]
-    hidden = [final.with_name(f".{final.name}.{token}.tmp") for final in finals]
+def _write_index(path: Place, text: bytes) -> None:
+    """A link is replaced and not followed: in a cache, others share its target."""
+    with replacing(safetensors.index_of(path), follow_links=False) as temporary:
+        temporary.write_bytes(text)
 
-    def point_index_at(files: list[pathlib.Path]) -> None:
-        size = sum(item.nbytes for group in groups for item in group.values())
-        weight_map = {
-            safetensors.name_in_file(name): file.name
-            for file, group in zip(files, groups, strict=True)
-            for name in group
-        }
-        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-        if safetensors.index_of(path).is_symlink():  # As in a cache, where others share its target.
-            safetensors.index_of(path).unlink()
-        write_text(safetensors.index_of(path), json.dumps(index, indent=2) + "\n")
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _check_free(path, finals)
+def _index_text(files: list[Place], groups: list[dict[str, Stored]]) -> bytes:
+    size = sum(item.nbytes for group in groups for item in group.values())
+    weight_map = {
+        name: file.name for file, group in zip(files, groups, strict=True) for name in group
+    }
+    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    return f"{json.dumps(index, indent=2)}\n".encode()
+
+
+def _duplicate(shard: Place, final: Place) -> None:
+    if isinstance(shard, Url):
+        return shard.copy_to(shard.with_name(final.name))
+    with replacing(final, follow_links=False) as temporary:
+        try:
+            os.link(shard, temporary)
+        except OSError:  # The file system has no hard links.
+            shutil.copy(shard, temporary)
+
+
+def _switch(
+    path: Place, staged: list[pathlib.Path], shards: list[Place], groups: list[dict[str, Stored]]
+) -> None:
+    """Make `staged` the checkpoint, under the unused names `shards`, or else change nothing."""
+    index, text = safetensors.index_of(path), _index_text(shards, groups)
+    old = read_bytes(index, MAX_HEADER_BYTES) if index.exists() else None
     try:
-        _write_shards(hidden, groups, advance)
-        if olds := [file for file in (path, *sorted(_indexed(path))) if file.is_file()]:
-            for temporary in hidden:
-                shutil.copymode(olds[0], temporary)
-        # The old shards may have the new ones' names, so the index leaves them before they change.
-        point_index_at(hidden)
-        path.unlink(missing_ok=True)
-        for temporary, final in zip(hidden, finals, strict=True):
-            final.unlink(missing_ok=True)
-            try:
-                os.link(temporary, final)
-            except OSError:  # The file system has no hard links.
-                temporary.rename(final)
-        point_index_at(finals)
-    finally:
-        for temporary in set(hidden) - _indexed(path):
-            temporary.unlink(missing_ok=True)
-    for stale in _own_shards(path) - set(finals):
-        stale.unlink(missing_ok=True)
+        for file, shard in zip(staged, shards, strict=True):
+            publish(file, shard)
+        _write_index(path, text)
+        if exists(path):  # While it is there, it is what `path` loads.
+            path.unlink()
+    except BaseException:
+        with contextlib.suppress(OSError):  # If the index is out of reach, all must stay.
+            if _named_by(index) & set(shards) and path.exists():
+                if old is None:
+                    index.unlink()
+                else:
+                    _write_index(path, old)
+            for shard in set(shards) - _named_by(index):
+                shard.unlink(missing_ok=True)
+        raise
+
+
+def write(path: Place, groups: list[dict[str, Stored]], advance: Advance, check: Check) -> None:
+    """Whenever it is interrupted, the index names all of the old shards or all of the new ones."""
+    numbers = range(1, len(groups) + 1)
+    finals = [path.with_name(f"{path.stem}-{n:05}-of-{len(groups):05}{_SUFFIX}") for n in numbers]
+    hidden = [path.with_name(name) for name in _hidden_names(path, len(groups))]
+
+    def finish() -> None:
+        for file, group in zip(staged, groups, strict=True):
+            check(file, list(group))
+        indexed = _named_by(safetensors.index_of(path))
+        olds = [old for old in (path, *indexed) if isinstance(old, pathlib.Path) and old.is_file()]
+        for file in staged if olds else ():
+            shutil.copymode(olds[0], file)
+        # Where the old shards have the new ones' names, the index leaves them before they change.
+        is_taken = bool(set(finals) & (indexed | children_of(path.parent).keys()))
+        _switch(path, staged, hidden if is_taken else finals, groups)
+        with _tidying(path):
+            if is_taken:
+                for shard, final in zip(hidden, finals, strict=True):
+                    _duplicate(shard, final)
+                _write_index(path, _index_text(finals, groups))
+            for stale in _own_shards(path) - set(finals):
+                stale.unlink(missing_ok=True)
+
+    with staging_beside(path) as folder:
+        _check_free(path, finals)
+        staged = [folder / name for name in _hidden_names(path, len(groups))]
+        try:
+            _write_shards(staged, groups, advance)
+            processes.patiently(finish)
+        finally:
+            for file in staged:
+                file.unlink(missing_ok=True)

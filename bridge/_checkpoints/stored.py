@@ -5,9 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import os
-import threading
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,20 +12,22 @@ import ml_dtypes
 import numpy as np
 
 from bridge._checkpoints import linear
+from bridge._checkpoints.extras import NO_EXTRAS, Extras
 from bridge._checkpoints.streaming import read_whole
 from bridge._core.boxes import Box, Shape
 from bridge._core.buffers import native_order
 from bridge._core.errors import BridgeError, BridgeValueError, printable
-from bridge._core.files import FilePath, explaining
+from bridge._core.files import explaining
 from bridge._core.lazy import Lazy, Origin
 from bridge._core.path import Keys
+from bridge._core.places import FilePath, name_of
+from bridge._core.reader import Reader
+from bridge._core.urls import Url
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_DEPTH = 64
 MAX_ENTRIES = 1_000_000
 MAX_RANK = 32
-_MAX_READ = 2**30  # Systems refuse or shorten larger reads.
-_HAS_PREADV = hasattr(os, "preadv")
 
 
 def check_inflation(inflated: int, stored: int) -> None:
@@ -57,6 +56,7 @@ class Stored:
     key_impl: str | None = None
     is_optimizer: bool = False
     spelling: Keys = ()  # Its keys as the file has them, with the framework's wrappers.
+    extras: Extras = NO_EXTRAS
 
     @property
     def shape(self) -> Shape:
@@ -85,7 +85,7 @@ class Stored:
 
 
 @contextlib.contextmanager
-def reading(path: FilePath, what: str) -> Iterator[None]:
+def reading(path: FilePath | Url, what: str) -> Iterator[None]:
     """Whatever goes wrong with a file's contents becomes one error that names the file."""
     with explaining("read", path):
         try:
@@ -95,7 +95,7 @@ def reading(path: FilePath, what: str) -> Iterator[None]:
         except Exception as error:
             cause = printable(str(error)[:400] or type(error).__name__).rstrip(".")
             raise BridgeValueError(
-                f"Cannot read {printable(os.fspath(path))} as {what}: {cause}. If the file is "
+                f"Cannot read {name_of(path)} as {what}: {cause}. If the file is "
                 "damaged or incomplete, copy or download it again."
             ) from error
 
@@ -123,15 +123,12 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     return tuple(shape)
 
 
-class Source:
-    """An open file. It stays open, so its arrays can be read even after it is replaced."""
+class Source(Reader):
+    """An open file of a checkpoint. `name` and `what` are for messages."""
 
-    def __init__(self, path: FilePath, what: str) -> None:
-        self.path, self.what = path, what
-        self.file = open(path, "rb")  # noqa: SIM115
-        self.size = os.fstat(self.file.fileno()).st_size
-        self._lock = threading.Lock()
-        weakref.finalize(self, self.file.close)
+    def __init__(self, path: FilePath | Url, what: str) -> None:
+        super().__init__(path)
+        self.name, self.what = name_of(path), what
 
     def _require(self, offset: int, count: int) -> None:
         if not 0 <= count <= self.size - offset:
@@ -157,21 +154,6 @@ class Source:
         self.file.seek(start + count)
         return start
 
-    def read_at(self, offset: int, data: memoryview) -> None:
-        """Fill `data`, past the file's buffer, which would read more than is asked for."""
-        while data:
-            if _HAS_PREADV:
-                count = os.preadv(self.file.fileno(), (data[:_MAX_READ],), offset)
-            else:
-                with self._lock:
-                    self.file.seek(offset)
-                    count = self.file.readinto(data)
-            if count == len(data):
-                return
-            if not count:
-                raise ValueError("it is truncated")
-            offset, data = offset + count, data[count:]
-
     def lazy(
         self,
         access: linear.Access,
@@ -184,11 +166,14 @@ class Source:
         stored = shape[::-1] if fortran else shape
 
         def read(box: Box) -> np.ndarray:
-            with reading(self.path, self.what):
-                return native_order(linear.read_box(access, stored, dtype, box))
+            with reading(self.name, self.what):
+                value = linear.read_box(access, stored, dtype, box, self.is_remote)
+                self.check_unchanged()
+            return native_order(value)
 
         native = dtype if dtype.isnative else dtype.newbyteorder("=")
-        array = Lazy.reading(Origin(stored, native, read, is_sequential=is_sequential))
+        in_order = is_sequential or self.is_remote  # Each stretch of a remote file is a request.
+        array = Lazy.reading(Origin(stored, native, read, is_sequential=in_order))
         return array.transposed(range(len(shape))[::-1]) if fortran else array
 
     def array(

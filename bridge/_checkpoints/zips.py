@@ -12,6 +12,8 @@ from typing import IO, BinaryIO
 from bridge._checkpoints import linear
 from bridge._checkpoints.stored import Source
 
+MAX_COMMENT_BYTES = 2**16 - 1
+
 
 class _Checksum:
     """The CRC of a member's `head` and of as much of its data as has come in order."""

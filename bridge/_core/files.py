@@ -106,10 +106,10 @@ def publish(staged: pathlib.Path, final: Place) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: FilePath | Url) -> Iterator[pathlib.Path]:
+def replacing(path: FilePath | Url, follow_links: bool = True) -> Iterator[pathlib.Path]:
     """A temporary file that takes the place of `path` once it is written without error."""
     final = place_of(path)
-    if not isinstance(final, Url):
+    if follow_links and not isinstance(final, Url):
         final = pathlib.Path(os.path.realpath(final))
     with explaining("write", path), staging_beside(final) as folder:
         if _is_no_file(final):

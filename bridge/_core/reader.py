@@ -19,7 +19,8 @@ class Reader:
     """A local file stays open, so it can be read even after another takes its name."""
 
     def __init__(self, path: FilePath | Url) -> None:
-        self.path = place = place_of(path)
+        place = place_of(path)
+        self.path = place = place.pinned() if isinstance(place, Url) else place
         self._remote: RemoteFile | None = None
         raw: io.RawIOBase
         if isinstance(place, Url):
