@@ -243,6 +243,7 @@ def test_hijax_variables():
     assert bridge.view({"net": module}).paths() == [f"net.{path}" for path in model]
     with nnx.var_defaults(hijax=True):
         close(bridge.wrap(after.eval(), "nnx")(X), native(X))
+        close(bridge.port(native, normed(), X).model.eval()(X), native(X))
 
 
 @pytest.mark.skipif(not hasattr(nnx, "var_defaults"), reason="this Flax has no hijax Variables")

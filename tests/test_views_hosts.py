@@ -117,3 +117,16 @@ def test_layers_under_scan_start_alike_until_given_fresh_weights():
     for key in keys:
         x = eqx.nn.Linear(4, 4, key=key)(x)
     close(y, x)
+
+
+def test_fresh_layers_under_nnx_and_equal_ones_under_haiku():
+    keys = jax.random.split(KEY, 3)
+    layers = [eqx.nn.Linear(4, 4, key=key) for key in keys]
+    stack = nnx.vmap(lambda key: bridge.wrap(eqx.nn.Linear(4, 4, key=key), "nnx"))(keys)
+    close(stack.weight[...], jnp.stack([layer.weight for layer in layers]))
+
+    def stacked(x):
+        return hk.layer_stack(3)(lambda x: bridge.wrap(layers[0], "haiku")(x))(x)
+
+    (params,) = hk.transform(stacked).init(KEY, X[0, 0]).values()
+    close(params["weight"], jnp.stack([layers[0].weight] * 3))

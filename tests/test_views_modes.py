@@ -242,6 +242,26 @@ def test_equinox_layers_are_switched_inside_any_tree():
     close(model.eval().train()(X, key=KEY), eqx.nn.Dropout()(X, key=KEY))
 
 
+class Frozen(nnx.Module):
+    def __init__(self):
+        self.norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+
+    def train(self, **attributes):
+        self.norm.eval()
+
+    def __call__(self, x, **kwargs):
+        return self.norm(x, **kwargs)
+
+    def named(self, x, use_running_average=None):
+        return self.norm(x, use_running_average)
+
+
+def test_a_layer_that_its_module_keeps_frozen_stays_so():
+    native, model = Frozen(), bridge.view(Frozen()).train()
+    native.train()
+    close([model(X), model.method("named")(X)], [native(X)] * 2)
+
+
 class Viewed(nnx.Module):
     def __init__(self):
         self.factor = 1

@@ -17,4 +17,7 @@ def uncollected() -> Iterator[None]:
     try:
         yield
     finally:
+        (young, *_), (allowed, *_) = gc.get_count(), gc.get_threshold()
         gc.enable()
+        if young > allowed > 0:  # One is due. This one visits the new objects once, not twice.
+            gc.collect(1)

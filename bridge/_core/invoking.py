@@ -86,10 +86,15 @@ def _in_mode(structure: Structure, arrays: Sequence[Any], call: Call) -> list[Ca
     if mode == "eval":
         call = modes.EvalCall(**vars(call))
     if "signature" not in structure.derived:
-        found = structure.backend.signature(structure.native(arrays), call.method)
+        native = structure.native(arrays)
+        found = structure.backend.signature(native, call.method)
+        structure.derived["frozen flags"] = structure.backend._frozen_flags(native, mode)
         structure.derived["signature"] = Signature() if found is None else found
     signature = structure.derived["signature"]
     flags: dict[str, Any] = modes.declared_flags(mode, signature, call)
+    for name in structure.derived["frozen flags"]:
+        if name in flags and signature.parameters[name].default is None:
+            del flags[name]
     if stated is not None and mode in stated.get():
         flags.update(stated.get()[mode])
     elif modes.MODE_FLAGS.keys().isdisjoint(signature.parameters):
@@ -126,7 +131,9 @@ def _hidden_flags(
     if key in structure.derived:
         return structure.derived[key]
     if Parameter.VAR_KEYWORD in kinds:
-        found = forwarded_flags(mode, given, trace, warn=warn)
+        found = forwarded_flags(
+            mode, given.union(structure.derived["frozen flags"]), trace, warn=warn
+        )
     else:
         found = without_flags(mode, trace)
     if found.certain:

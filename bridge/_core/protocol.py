@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from bridge._core.errors import BridgeTypeError, MissingKeyError, listing
@@ -141,6 +141,10 @@ class BaseBackend(Generic[M]):
 
     # Whether `set_mode` reaches every layer, so that a model needs no flag.
     _stores_mode = False
+
+    def _frozen_flags(self, native: Native, mode: str) -> Collection[str]:
+        """The flags that some layer keeps against `mode`, and that a keyword would override."""
+        return ()
 
     def _predicate(
         self, selector: Any, entries: Sequence[Entry]

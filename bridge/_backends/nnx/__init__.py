@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from bridge._core.registry import require
@@ -91,7 +91,20 @@ class NnxBackend(Backend):
                 getattr(node, mode)()
         return native
 
+    def _frozen_flags(self, native: Native, mode: str) -> Collection[str]:
+        flags = flags_for(mode, ("deterministic", "use_running_average"))
+        modules = [node for _, node in nnx.iter_graph(native[0]) if isinstance(node, nnx.Module)]
+        return {
+            name
+            for name, value in flags.items()
+            if any(vars(module).get(name) is (not value) for module in modules)
+        }
+
     def call(self, native: Native, call: Call) -> tuple[Any, Native]:
+        with hijax.plain_by_default():
+            return self._call(native, call)
+
+    def _call(self, native: Native, call: Call) -> tuple[Any, Native]:
         (module,) = native
         function, kwargs = entry_point(module, call.method), call.kwargs
         assert isinstance(native, parts.Built)

@@ -5,6 +5,7 @@ Reading one under a trace gives a new value each time, which could not be told f
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import jax
@@ -16,6 +17,13 @@ from bridge._core.leaves import NUMBERS, is_array
 MARK = "_bridge_was_hijax"
 _CLASS = getattr(nnx.variablelib, "HijaxVariable", None)
 TYPES: tuple[type, ...] = () if _CLASS is None else (_CLASS,)
+
+
+def plain_by_default() -> contextlib.AbstractContextManager[Any]:
+    """For a call, so that the Variables that it makes are plain ones too."""
+    if _CLASS is None or not hasattr(nnx, "var_defaults"):
+        return contextlib.nullcontext()
+    return nnx.var_defaults(hijax=False)
 
 
 def is_hijax(leaf: Any) -> bool:
