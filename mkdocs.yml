@@ -10,6 +10,7 @@ nav:
   - migration.md
   - porting.md
   - verification.md
+  - training.md
   - wrapping.md
   - checkpoints.md
   - devices.md

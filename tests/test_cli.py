@@ -6,6 +6,7 @@ import sys
 
 import equinox as eqx
 import haiku as hk
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -158,3 +159,48 @@ def test_help_does_not_import_jax():
     assert (
         "examples:" in result.stdout and "argparse" in result.stderr and " jax" not in result.stderr
     )
+
+
+def test_every_remedy_is_a_flag_that_works(run, tmp_path):
+    (tmp_path / "old.py").write_text(OLD)
+    (tmp_path / "new.py").write_text(NEW)
+    online = randomised(hk.transform(lambda x: hk.nets.MLP([4, 4])(x)).init(KEY, normal(0, 1, 4)))
+    half = jax.tree.map(lambda array: (array / 2).astype("float16"), online)
+    (tmp_path / "run.pkl").write_bytes(
+        pickle.dumps({"online": {**online, "key": jax.random.PRNGKey(0)}, "average": half})
+    )
+    port = "port old.py:build new.py:build --weights run.pkl --input 2,4"
+    for flags, remedy in [
+        ("", "Choose one with --root average."),
+        ("--root online", "Pass --unexpected ignore to skip"),
+        ("--root average", "Pass --cast to convert"),
+        ("--root online.mlp", "build the source as the checkpoint has it; --missing keep"),
+        ("--root online.key --missing keep --unexpected ignore", "only shapes"),
+    ]:
+        error = run(f"{port} {flags}", 2)
+        assert remedy in error and "=" not in error
+    run(f"{port} --root average --cast")
+    run(f"{port} --root online --unexpected ignore --plan plan.json")
+
+    through = "--plan plan.json --root average --cast"
+    run(f"convert run.pkl ema.safetensors {through}")
+    found = load_file("ema.safetensors")["layers.2.kernel"]
+    assert found.dtype == "float32" and (found == half["mlp/~/linear_1"]["w"]).all()
+    run(f"diff run.pkl ema.safetensors {through}")
+    run("diff run.pkl run.pkl --root average --root-b online", 1)
+    assert "4 arrays" in run("show run.pkl --root average")
+
+
+def test_a_plan_is_made_from_shapes_and_then_given(run, tmp_path):
+    (tmp_path / "old.py").write_text(OLD)
+    (tmp_path / "new.py").write_text(NEW)
+    port = "port old.py:build new.py:build --input 2,4"
+    assert not run(f"{port} --plan plan.json --json")["real_weights_run"]
+    assert "--weights" in run(f"{port} -o out.npz", 2)
+    assert run(f"{port} --given-plan plan.json --json")["ok"]
+    text = (tmp_path / "plan.json").read_text()
+    (tmp_path / "wrong.json").write_text(
+        text.replace('"path": "mlp.~.linear_1.w', '"path": "mlp.~.linear_0.w')
+    )
+    assert not run(f"{port} --given-plan wrong.json --json", 1)["ok"]
+    assert "--given-plan" in run(f"{port} --given-plan plan.json --hint a=b", 2)

@@ -1,5 +1,6 @@
 import pathlib
 import re
+import runpy
 
 import pytest
 
@@ -19,3 +20,10 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
         compile("\n".join(BLOCK.findall(page.read_text())), page.name, "exec", dont_inherit=True),
         {"__name__": __name__},
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*came from beside it")
+@pytest.mark.filterwarnings("error::bridge.BridgeWarning")
+def test_the_example_resumes_a_linen_run_in_nnx(tmp_path, capsys):
+    runpy.run_path(str(ROOT / "examples/resume_linen_in_nnx.py"))["main"](tmp_path)
+    assert "step 20" in capsys.readouterr().out

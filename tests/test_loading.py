@@ -150,8 +150,7 @@ def test_statistics_come_from_the_same_copy_as_the_weights(tmp_path, format):
     tree = {"a": variables(1), "b": variables(2), "c": {"params": variables(3)["params"]}}
     path = written(tmp_path, tree, format)
     for root in ("b", "b.params"):
-        with pytest.warns(UserWarning) if "." in root else np.errstate():
-            same(loaded(path, root=root), variables(2))
+        same(loaded(path, root=root), variables(2))
     with pytest.raises(ValueError, match="it lacks BatchNorm_0.mean"):
         loaded(path, root="c")
 

@@ -123,9 +123,10 @@ class Loader:
         lacking = {entry.collection for entry in entries} - had
         if self._rest is None or self.root is None or not lacking:
             return {}
-        found = Match(self._rest, entries, shapes, beside=words_of_root(self.root)).found
+        root = words_of_root(self.root)
+        found = Match(self._rest, entries, shapes, beside=root).found
         names = {i: each[0] for i, each in found.items() if entries[i].collection in lacking}
-        if names:
+        if names and root[-1:] != ("params",):  # What lies beside `params` is its own.
             self.remarks.append(
                 f"{printable(self.root)} has only a part of the model, so these came from beside "
                 f"it: {listing(names.values(), 6)}"

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bridge._checkpoints.stored import Stored
-from bridge._core.path import Keys, split_name
+from bridge._core.path import Keys, parse_leniently, split_name, write
 
 OPTIMIZER_KEYS = frozenset({"opt_state", "optimizer", "optimizer_state", "opt", "step"})
 
@@ -35,17 +35,19 @@ def nested(items: Mapping[str, Stored]) -> tuple[dict[str, Any], dict[str, tuple
     return tree, places
 
 
+def _split(keys: Keys) -> Keys:
+    text = "/".join(map(str, keys))
+    if '"' in text and write(written := parse_leniently(text)[0]) == text:
+        return written  # One of bridge's paths, in which a quoted key keeps its slashes.
+    return tuple(
+        part for key in keys for part in (split_name(key, "/+") if isinstance(key, str) else (key,))
+    )
+
+
 def as_paths(items: list[Stored]) -> list[Stored]:
     """Read another tool's keys as a view would: split at slashes, without the wrappers."""
     foreign = [item for item in items if not item.spelling and item.collection is None]
-    spelt: dict[Stored, Keys] = {
-        item: tuple(
-            part
-            for key in item.keys
-            for part in (split_name(key, "/+") if isinstance(key, str) else (key,))
-        )
-        for item in foreign
-    }
+    spelt: dict[Stored, Keys] = {item: _split(item.keys) for item in foreign}
     tops = {keys[0] if len(keys) > 1 else None for keys in spelt.values()}
     has_collections = bool(tops & {"params", "batch_stats"}) and all(
         isinstance(top, str) and top not in OPTIMIZER_KEYS for top in tops

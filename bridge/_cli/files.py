@@ -15,7 +15,8 @@ from bridge._checkpoints.load import cast_to, load
 from bridge._checkpoints.save import format_for, save
 from bridge._checkpoints.shards import shard_limit
 from bridge._checkpoints.stored import Stored, dtype_named
-from bridge._cli.main import Result, check_free, written_as
+from bridge._cli.main import Result
+from bridge._cli.outputs import check_free, written_as
 from bridge._core.errors import BridgeValueError, printable
 from bridge._core.progress import Progress
 from bridge._core.select import select

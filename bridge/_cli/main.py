@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import bridge
 from bridge._cli.remedies import with_flags
-from bridge._core.errors import BridgeError, BridgeValueError, printable
+from bridge._core.errors import BridgeError, printable
 
 _STATUSES = "Exit status: 0 for success; 1 for a difference, NaN or refused port; 2 for an error."
 
@@ -23,21 +23,6 @@ class Result(NamedTuple):
     text: str
     data: dict[str, Any]
     status: int = 0
-
-
-def written_as(path: str) -> str:
-    """`path`, or its index if the checkpoint there is in shards."""
-    index = f"{path}.index.json"
-    return index if os.path.lexists(index) and not os.path.lexists(path) else path
-
-
-def check_free(paths: Sequence[str | None], force: bool) -> None:
-    given = [path for path in paths if path is not None]
-    if len(set(map(os.path.realpath, given))) < len(given):
-        raise BridgeValueError("Two outputs have the same path. Give each its own.")
-    for path in map(written_as, given):
-        if os.path.lexists(path) and not force:
-            raise BridgeValueError(f"{printable(path)} exists. Pass --force to replace it.")
 
 
 def _tolerance(text: str) -> float:

@@ -6,7 +6,8 @@ import pathlib
 import warnings
 from argparse import Namespace
 
-from bridge._cli.main import Result, check_free
+from bridge._cli.main import Result
+from bridge._cli.outputs import check_free
 from bridge._core.errors import BridgeValueError, listing, printable
 from bridge._core.files import explaining, write_text
 from bridge._core.table import text_table

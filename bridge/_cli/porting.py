@@ -21,11 +21,13 @@ from bridge._checkpoints.porting import needed_sources, planned
 from bridge._checkpoints.save import format_for, in_memory, save_model
 from bridge._checkpoints.shards import shard_limit
 from bridge._checkpoints.stored import Stored, dtype_named
-from bridge._cli.main import Result, check_free, written_as
+from bridge._cli.main import Result
+from bridge._cli.outputs import check_free, written_as
 from bridge._cli.remedies import with_flags
 from bridge._core.errors import BridgeValueError, listing, printable
 from bridge._core.files import write_text
 from bridge._core.leaves import byte_size, dtype_of, is_abstract, is_key, spec_of
+from bridge._core.places import is_url
 from bridge._core.table import format_bytes
 from bridge._graph.function import concrete
 from bridge._port import memory
@@ -51,7 +53,7 @@ def _build(reference: str, role: str) -> bridge.Model:
 
 
 def _arguments(text: str, rng: np.random.Generator) -> list[Any]:
-    if os.path.exists(text):
+    if is_url(text) or os.path.exists(text):
         return [jnp.asarray(array) for array in bridge.load(text).values()]
     found = re.fullmatch(r"(?:([a-z]\w*))?[\[(]?([\d,x ]*)[\])]?(?::(\w+))?", text)
     if not found or not re.search(r"\d|\[\]", found[2] or text):

@@ -14,6 +14,7 @@ _EVERYWHERE = {
 _FOR_FILES = {r"pass plan= from bridge\.port": "pass --plan, from `bridge port`"}
 _FOR_PORT = {
     r"pass plan= from bridge\.port": "build the source as the checkpoint has it",
+    r'as hints=\{"target.*\}': "with --hint TARGET_PATH=SOURCE_PATH, or in a --given-plan",
     r"\bhints=\{target_path: source_path\}": "--hint TARGET_PATH=SOURCE_PATH",
     r"\bhints=": "--hint",
     r"\bplan=": "--given-plan",

@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bridge._core import modes
 from bridge._core.leaves import is_abstract, is_array
 from bridge._core.model import Model
 from bridge._core.path import write
+from bridge._core.rehearsing import holding
 from bridge._core.tree import path_key
 
 
@@ -84,7 +86,7 @@ class Function:
         kwargs = dict(inputs.kwargs)
         if "key" in kwargs:  # The model's own argument of that name.
             model = model.partial(key=kwargs.pop("key"))
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"), holding(modes.unasked, True):
             output, after = model.apply(*inputs.args, key=key, **kwargs)
         outputs = dict(named_arrays(output))
         untouched = set(map(id, arrays))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,8 +12,9 @@ import numpy as np
 
 from bridge._core.arrays import get_arrays
 from bridge._core.errors import BridgeValueError, listing, nearest, printable
-from bridge._core.files import FilePath, explaining, parse_json, write_text
+from bridge._core.files import FilePath, parse_json, read_bytes, write_text
 from bridge._core.leaves import describe, dtype_of, is_key, is_traced, shape_of, to_host
+from bridge._core.places import name_of
 from bridge._core.table import text_table
 from bridge._plan import steps as recipes
 from bridge._plan.entries import Entries, Requirement, Slot
@@ -237,11 +237,8 @@ class Plan:
     @classmethod
     def load(cls, path: FilePath) -> Plan:
         """Read and check a plan file. It runs no code."""
-        name = printable(os.fspath(path))
-        with explaining("read", path), open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > _MAX_BYTES:
-                raise BridgeValueError(f"{name} is over {_MAX_BYTES >> 20} MiB, so it is no plan.")
-            data = parse_json(file.read(), name)
+        name = name_of(path)
+        data = parse_json(read_bytes(path, _MAX_BYTES), name)
         if not isinstance(data, dict) or data.get("format") != _FORMAT:
             raise BridgeValueError(f'{name} is not a plan: it lacks "format": "{_FORMAT}".')
         if type(data.get("version")) is not int or not 1 <= data["version"] <= VERSION:

@@ -19,13 +19,13 @@ import jax
 
 from bridge._core.errors import BridgeImportError, printable
 from bridge._core.progress import Progress
-from bridge.testing import _layers, _peers
+from bridge.testing import _layers, _optimizers, _peers
 from bridge.testing._built_in import SPECIMENS
 from bridge.testing._conformance import FEATURES, NotApplicable, NotInstalled, wrapped
 
 FRAMEWORKS = ("haiku", "linen", "nnx", "equinox")
 _DIRECTIONS = list(itertools.permutations(FRAMEWORKS, 2))
-_PACKAGES = ("jax-bridge", "jax", "flax", "dm-haiku", "equinox", "orbax-checkpoint")
+_PACKAGES = ("jax-bridge", "jax", "flax", "dm-haiku", "equinox", "optax", "orbax-checkpoint")
 FAILS = "FAILS"
 CORPUS = "## Models from other packages"  # The last section, which benchmarks/corpus writes.
 Cells = dict[tuple[str, str, str], str]  # By table, row and column.
@@ -107,7 +107,17 @@ def _tables() -> list[Table]:
         )
         for source in FRAMEWORKS
     ]
-    return [features, wrapping, peers, *porting]
+    optimizers = Table(
+        "Optimizers",
+        "Twelve square layers are trained with each of Optax's optimizers and wrappers, ported "
+        "with transposes, and resumed. `resumes`: the next four losses are the unported run's. A "
+        "refusal names the field. The last column is the control: where it resumes, the optimizer "
+        "keeps nothing that matters. `differs, unseen`: the step depends on an array's layout, "
+        "and no state shows that; `optimizer=` does.",
+        ("optimizer", "given the two states", "given the optimizer too", "from a fresh state"),
+        [(name, [partial(_optimizers.resumed, name)]) for name in _optimizers.OPTIMIZERS],
+    )
+    return [features, wrapping, peers, *porting, optimizers]
 
 
 def row_names() -> list[str]:

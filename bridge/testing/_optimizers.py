@@ -18,11 +18,11 @@ from bridge.testing._specimen import normal
 
 _RATE, _LAYERS, _WIDTH, _STEPS = 0.01, 12, 4, 3
 _PLAIN = (
-    "adabelief adadelta adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars lion "
+    "adabelief adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars lion "
     "nadam nadamw novograd optimistic_adam optimistic_adam_v2 optimistic_gradient_descent radam "
     "rprop sign_sgd signum sm3 yogi contrib.acprop contrib.ademamix contrib.adopt contrib.cocob "
-    "contrib.dadapt_adamw contrib.dog contrib.dowg contrib.madgrad contrib.momo contrib.momo_adam "
-    "contrib.muon contrib.prodigy contrib.schedule_free_adamw contrib.schedule_free_sgd "
+    "contrib.dowg contrib.madgrad contrib.momo contrib.momo_adam "
+    "contrib.muon contrib.schedule_free_adamw contrib.schedule_free_sgd "
     "contrib.simplified_ademamix"
 )
 
@@ -46,14 +46,18 @@ def _by_name(name: str, o: Any) -> Any:
 # Each takes the module `optax`.
 OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
     **{name: functools.partial(_by_name, name) for name in _PLAIN.split()},
+    "adadelta": lambda o: o.adadelta(1.0),
     "adafactor": lambda o: o.adafactor(_RATE, min_dim_size_to_factor=2, momentum=0.9),
     "lbfgs": lambda o: o.lbfgs(_RATE, memory_size=_WIDTH, linesearch=None),
     "noisy_sgd": lambda o: o.noisy_sgd(_RATE, key=0),
     "polyak_sgd": lambda o: o.polyak_sgd(_RATE),
     "rmsprop": lambda o: o.rmsprop(_RATE / 10, centered=True, momentum=0.9),
     "sgd": lambda o: o.sgd(o.cosine_decay_schedule(_RATE, 8), momentum=0.9),
+    "contrib.dadapt_adamw": lambda o: o.contrib.dadapt_adamw(estim_lr0=_RATE),
+    "contrib.dog": lambda o: o.contrib.dog(init_step=("distance", 0.1)),
     "contrib.dpsgd": lambda o: o.contrib.dpsgd(_RATE, 1.0, 1.0, 0, momentum=0.9),
     "contrib.galore": lambda o: o.contrib.galore(_RATE),
+    "contrib.prodigy": lambda o: o.contrib.prodigy(estim_lr0=_RATE),
     "contrib.sophia": lambda o: o.contrib.sophia(_RATE, update_interval=4),
     "MultiSteps": lambda o: o.MultiSteps(o.adam(_RATE), 2).gradient_transformation(),
     "adaptive_grad_clip": _before_adam(lambda o: o.adaptive_grad_clip(1e-3)),
@@ -68,6 +72,7 @@ OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
     "inject_hyperparams": lambda o: o.inject_hyperparams(o.adamw)(o.linear_schedule(_RATE, 0, 8)),
     "lookahead": lambda o: o.lookahead(o.adam(_RATE), 2, 0.5),
     "masked": lambda o: o.chain(o.masked(o.scale_by_adam(), _matrices), o.scale(-_RATE)),
+    "measure_with_ema": _before_adam(lambda o: o.measure_with_ema(lambda g: {"mean": g}, 0.9)),
     "named_chain": lambda o: o.named_chain(("clip", o.clip(1.0)), ("step", o.adam(_RATE))),
     "partition": lambda o: o.partition(
         {"matrix": o.adam(_RATE), "vector": o.sgd(_RATE, 0.9)}, _groups
@@ -79,6 +84,7 @@ OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
         o.scale_by_distance_over_gradients(1e-3), o.scale(-1.0)
     ),
     "scale_by_zoom_linesearch": lambda o: o.chain(o.sgd(1.0), o.scale_by_zoom_linesearch(8)),
+    "snapshot": _before_adam(lambda o: o.snapshot("norm", o.tree.norm)),
     "zero_nans": _before_adam(lambda o: o.zero_nans()),
     "contrib.mechanize": lambda o: o.contrib.mechanize(o.adam(1.0), s_init=1e-3),
     "contrib.reduce_on_plateau": lambda o: o.chain(
@@ -87,6 +93,7 @@ OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
     "contrib.sam": lambda o: o.contrib.sam(
         o.adam(_RATE), o.chain(o.contrib.normalize(), o.sgd(_RATE, 0.9))
     ),
+    "contrib.schedule_free": lambda o: o.contrib.schedule_free(o.rmsprop(_RATE), _RATE),
     "contrib.split_real_and_imaginary": lambda o: o.contrib.split_real_and_imaginary(o.adam(_RATE)),
 }
 
@@ -175,7 +182,7 @@ def resumed(name: str) -> list[str]:
         warned = any(each.category is bridge.BridgeWarning for each in caught)
         if goes_on(carried):
             return "resumes, with a warning" if warned else "resumes"
-        return "differs, with a warning" if warned else "differs, unnoticed"
+        return "differs, with a warning" if warned else "differs, unseen"
 
     results = [outcome(), outcome(optimizer=tx)]
     return [*results, "resumes" if goes_on(tx.init(new)) else "differs"]

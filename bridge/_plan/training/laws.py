@@ -156,9 +156,15 @@ class Declared:
         return False if part.owner or self._is_usual(part) else None
 
     def scaling(self, part: Part, name: str) -> Scaling | None:
-        if self._sums_gradients(part) and self._is_usual(part):
+        if not (self._sums_gradients(part) and self._is_usual(part)):
+            return None
+        if part.owner != "ScaleByRssState":
             return Scaling(-_USUAL[part.node.key])
-        return None
+        # Adagrad adds to its first value, which only a fresh state shows.
+        fresh = (part.ours or {}).get(name, {}).get(())
+        if fresh is None or is_abstract(fresh.value):
+            return None
+        return Scaling(-2, float(jnp.min(fresh.value)))
 
     def sign(self, part: Part, name: str) -> int | None:
         return (-1) ** _USUAL[part.node.key] if self._is_usual(part) else None
