@@ -31,14 +31,6 @@ class Index(NamedTuple):
     has_aggregate: bool
 
 
-class _Scanner(msgpack._Scanner):
-    def _extension(self, size: int, depth: int) -> Any:
-        if self.source.file.peek(1)[:1] == b"\x04":
-            self.source.skip(1)
-            return self.value(depth + 1)
-        return super()._extension(size, depth)
-
-
 def _leaves(tree: Any, keys: Names) -> Iterator[tuple[Names, Stored | str]]:
     if isinstance(tree, dict | list):
         for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
@@ -52,7 +44,7 @@ def _leaves(tree: Any, keys: Names) -> Iterator[tuple[Names, Stored | str]]:
 
 
 def _aggregated(folder: Folder) -> dict[Names, Stored | str]:
-    return dict(_leaves(_Scanner(Source(folder.place / AGGREGATE, WHAT)).value(0), ()))
+    return dict(_leaves(msgpack.tree_in(Source(folder.place / AGGREGATE, WHAT)), ()))
 
 
 def _without_settings(folder: Folder) -> Index:

@@ -22,6 +22,7 @@ from bridge._core import boxes
 from bridge._core.boxes import Box
 from bridge._core.buffers import aligned_empty
 from bridge._core.errors import BridgeWarning, listing
+from bridge._core.garbage import uncollected
 from bridge._core.lazy import Lazy, Origin
 from bridge._core.path import Keys
 from bridge._core.places import Place, name_of
@@ -118,6 +119,10 @@ class Tree:
             if 0 in record["shape"]:  # Orbax refuses empty arrays, so their records stand for them.
                 empty = np.empty(record["shape"], dtype_named(record["dtype"]))
                 found.append(metadata.restored(Stored.of((), empty), record))
+        if own:
+            extras = metadata.extras_in(own)
+            for item in found:
+                item.extras = extras
         return found
 
 
@@ -133,8 +138,9 @@ def _under(prefix: Keys, item: Stored) -> Stored:
 
 
 def read(step: Place) -> list[Stored]:
-    return [
-        _under(prefix, item)
-        for prefix, place in items_in(step).items()
-        for item in Tree(place).arrays()
-    ]
+    with uncollected():
+        return [
+            _under(prefix, item)
+            for prefix, place in items_in(step).items()
+            for item in Tree(place).arrays()
+        ]

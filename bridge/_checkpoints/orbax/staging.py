@@ -127,7 +127,7 @@ class Staging:
             "performance_metrics": {},
             "init_timestamp_nsecs": self._start,
             "commit_timestamp_nsecs": time.time_ns(),
-            "custom_metadata": {"bridge": metadata.document(records)},
+            "custom_metadata": {"bridge": metadata.document(records, self._items.values())},
         }
         (folder / STEP).write_text(json.dumps(step), encoding="utf-8")
         (folder / COMMITTED).write_text("Checkpoint commit was successful.", encoding="utf-8")
