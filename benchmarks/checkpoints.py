@@ -1,6 +1,6 @@
-"""Checkpoint speed and memory beside each format's library: checkpoints.py [MEGABYTES ...]
+"""Checkpoint speed and memory beside each format's library: checkpoints.py [FORMAT ...] [MEGABYTES ...]
 
-Each measurement runs in a process of its own, with the file in the page cache.
+Each load and save runs in a process of its own, with the file in the page cache.
 """
 
 import json
@@ -8,10 +8,13 @@ import os
 import statistics
 import sys
 import tempfile
+import time
 
-from measure import cost, result_of, show, start
+from measure import cost, ratio, result_of, show, start
 
 ARRAYS = 20
+FORMATS = ("safetensors", "msgpack", "npz", "orbax")
+REPEATS = {"safetensors": 3, "orbax": 5}
 
 
 def measure(task, suffix, megabytes, folder):
@@ -55,8 +58,12 @@ def measure(task, suffix, megabytes, folder):
     }
     bridge.save(f"{folder}/warm.{suffix}", [np.ones(2)])  # So that imports are not measured.
     bridge.load(f"{folder}/warm.{suffix}", into=[np.ones(2)])
+    if suffix == "orbax":
+        ocp.StandardCheckpointer().restore(f"{folder}/warm.orbax")
     os.sync()
-    print(json.dumps(cost(lambda: jax.block_until_ready(tasks[task]()))))
+    before = time.process_time()
+    seconds, peak = cost(lambda: jax.block_until_ready(tasks[task]()))
+    print(json.dumps([seconds, peak, time.process_time() - before]))
     if os.path.exists(spare):
         os.remove(spare)
 
@@ -68,12 +75,11 @@ def compare(suffix, megabytes, folder):
     run("prepare")
     size, label = int(megabytes) * 1e6, f"{megabytes} MB {suffix}"
     for task in ("save", "load")[suffix != "safetensors" :]:
-        pairs = [
-            (run(task), run(f"their {task}")) for _ in range(3 if suffix == "safetensors" else 1)
-        ]
+        pairs = [(run(task), run(f"their {task}")) for _ in range(REPEATS.get(suffix, 1))]
         show(
             f"{label}: {task} time / its library's",
             statistics.median(a[0] / b[0] for a, b in pairs),
+            f"in CPU time {statistics.median(a[2] / b[2] for a, b in pairs):.2f}",
         )
     show(
         f"{label}: peak memory of a load / weights",
@@ -86,10 +92,34 @@ def compare(suffix, megabytes, folder):
         )
 
 
+def compare_opening(folder):
+    import numpy as np
+    import orbax.checkpoint as ocp
+
+    import bridge
+
+    for count in (1000, 5000):
+        tree = {f"layer{i}": {"w": np.full(4, i, "float32")} for i in range(count)}
+        ocp.Checkpointer(ocp.StandardCheckpointHandler()).save(f"{folder}/{count}", tree)
+
+    def opening(count):
+        return lambda: bridge.load(f"{folder}/{count}")
+
+    def their_opening():
+        return ocp.StandardCheckpointer().metadata(f"{folder}/5000")
+
+    show("orbax: opening 5,000 arrays / 1,000", ratio(opening(5000), opening(1000), 7), "about 5")
+    show("orbax: opening 5,000 arrays / its library's", ratio(opening(5000), their_opening, 3))
+
+
 if sys.argv[1:2] == ["--measure"]:
     measure(*sys.argv[2:])
 else:
-    for megabytes in sys.argv[1:] or ["200", "2000"]:
-        for suffix in ("safetensors", "msgpack", "npz", "orbax"):
+    suffixes = [word for word in sys.argv[1:] if word in FORMATS] or FORMATS
+    for megabytes in [word for word in sys.argv[1:] if word not in FORMATS] or ["200", "2000"]:
+        for suffix in suffixes:
             with tempfile.TemporaryDirectory() as folder:
                 compare(suffix, megabytes, folder)
+    if "orbax" in suffixes:
+        with tempfile.TemporaryDirectory() as folder:
+            compare_opening(folder)

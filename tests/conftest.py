@@ -7,6 +7,7 @@ os.environ["XLA_FLAGS"] = (
 
 import hypothesis
 import jax
+from servers import s3, s3_port, web  # noqa: F401
 
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of the run time.
