@@ -114,6 +114,32 @@ def test_keywords_that_are_data_get_no_flag():
     close([plain.eval()(X, key=KEY), plain.train()(X, key=KEY)], [plain(X)] * 2)
 
 
+def test_looking_for_a_flag_uses_up_no_argument():
+    class Noisy(nnx.Module):
+        def __call__(self, x, rngs, **kwargs):
+            return function(W, x, key=rngs(), **kwargs)
+
+    class Normed(eqx.Module):
+        norm: eqx.nn.BatchNorm
+
+        def __call__(self, x, state, **kwargs):
+            return jax.vmap(self.norm, (0, None), (0, None), axis_name="batch")(x, state)
+
+    model = bridge.view(Noisy())
+    close(model.eval()(X, nnx.Rngs(0)), X @ W)
+    close(model.train()(X, nnx.Rngs(0)), Noisy()(X, nnx.Rngs(0)))
+    module = Normed(eqx.nn.BatchNorm(4, "batch", mode="ema"))
+    close(bridge.view(module).train()(X, eqx.nn.State(module)), module(X, eqx.nn.State(module)))
+
+
+def test_a_forwarding_function_that_cannot_be_traced_is_a_warning():
+    model = haiku(lambda x, **k: Net()(x / float(x.std()), **k))
+    with pytest.warns(bridge.BridgeWarning, match="cannot be traced"):
+        model.eval()(X, key=KEY)
+    with pytest.raises(ValueError, match="does not match shape"):
+        model.eval()(X[:, :2], key=KEY)
+
+
 UNREACHED = {
     "positions only": lambda: haiku(lambda *a: Net()(*a)),
     "not forwarded": lambda: haiku(lambda x: Net()(x)),
@@ -175,6 +201,20 @@ def test_linen_code_that_asks_whether_it_may_write(collection):
     close(bridge.view(model, mutable=False).eval()(X), expected[0])
     with refuses(f"lack.*{collection}|{collection}.*lack"):
         bridge.view(module, {}).eval().apply(X)
+
+
+def test_eval_may_make_a_cache_under_any_name():
+    class Memory(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            is_made = self.has_variable("memory", "rows")
+            rows = self.variable("memory", "rows", jnp.zeros_like, x)
+            if is_made:
+                rows.value = rows.value.at[0].set(x.reshape(4))
+            return rows.value
+
+    _, model = bridge.view(Memory(), {}).eval().apply(X)
+    close(model.apply(X[1])[0], jnp.zeros_like(X).at[0].set(X[1]))
 
 
 def test_batch_norm_that_follows_mutability():

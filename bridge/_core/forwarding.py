@@ -63,6 +63,9 @@ def forwarded_flags(mode: str, given: Collection[str], trace: Trace, *, warn: bo
         is_ignored = not isinstance(outcome, Exception) and outcome == _attempt(trace, offered)
         if is_ignored and outcome != _attempt(trace, {}):
             return Found(offered)
+        if isinstance(outcome, Exception) and isinstance(_attempt(trace, {}), Exception):
+            problem = "the call cannot be traced to see which keywords it takes"
+            return Found({}, problem if warn else None, certain=False)
     elif offered:
         if "inference" in offered:  # Equinox also takes its old name, and warns of it.
             fewer = {name: value for name, value in offered.items() if name != "deterministic"}

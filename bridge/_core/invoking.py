@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
@@ -28,14 +29,19 @@ class Result(NamedTuple):
 
 
 def invoke(structure: Structure, arrays: Sequence[Any], call: Call) -> Result:
-    failures, spellings = [], _in_mode(structure, arrays, call)
+    spellings, problem = _in_mode(structure, arrays, call)
+    failures = []
     for spelling in spellings:
         try:
-            return _invoke(structure, arrays, spelling)
+            result = _invoke(structure, arrays, spelling)
         except BridgeError:
             raise
         except Exception as error:
             failures.append(error)
+            continue
+        if problem is not None:
+            modes.warn_of_no_flag(str(structure.options.mode), problem, stacklevel=5)
+        return result
     if len(spellings[0].args) > len(call.args):
         failures[0].add_note(
             f"The mode's flag was passed by position, as argument {len(spellings[0].args)}. A "
@@ -78,11 +84,13 @@ def _invoke_on(structure: Structure, loan: Loan, call: Call) -> Result:
     return Result(output, structure, loan.settle(after))
 
 
-def _in_mode(structure: Structure, arrays: Sequence[Any], call: Call) -> list[Call]:
-    """`call` with the mode's flags, in each way that they could be passed."""
+def _in_mode(
+    structure: Structure, arrays: Sequence[Any], call: Call
+) -> tuple[list[Call], str | None]:
+    """`call` with the mode's flags, in each way to pass them; and why they may have no effect."""
     mode, stated = structure.options.mode, structure.options.modes
     if mode is None:
-        return [call]
+        return [call], None
     if mode == "eval":
         call = modes.EvalCall(**vars(call))
     if "signature" not in structure.derived:
@@ -95,13 +103,12 @@ def _in_mode(structure: Structure, arrays: Sequence[Any], call: Call) -> list[Ca
     for name in structure.derived["frozen flags"]:
         if name in flags and signature.parameters[name].default is None:
             del flags[name]
+    problem = None
     if stated is not None and mode in stated.get():
         flags.update(stated.get()[mode])
     elif modes.MODE_FLAGS.keys().isdisjoint(signature.parameters):
         flags, problem, _ = _hidden_flags(structure, arrays, call, signature, mode)
-        if problem is not None:
-            modes.warn_of_no_flag(mode, problem, stacklevel=6)
-    return modes.spellings(call, signature, flags)
+    return modes.spellings(call, signature, flags), problem
 
 
 def _hidden_flags(
@@ -118,14 +125,27 @@ def _hidden_flags(
         if not (warn and suspect) or modes.unasked.get():
             return Found({})
 
-    def trace(keywords: Mapping[str, bool]) -> list[Step]:
+    def trace_of(offer: Call) -> list[Step]:
         def outputs() -> list[Any]:
-            offer = dataclasses.replace(with_any_key(call), kwargs={**call.kwargs, **keywords})
-            leaves = jax.tree.leaves(_invoke(structure, arrays, offer).output)
-            return [leaf for leaf in leaves if is_array(leaf)]
+            # Copies, since a call uses up arguments such as `nnx.Rngs` and `eqx.nn.State`.
+            args, kwargs = jax.tree.map(lambda leaf: leaf, (offer.args, offer.kwargs))
+            result = _invoke(
+                structure, arrays, dataclasses.replace(offer, args=args, kwargs=kwargs)
+            )
+            return [leaf for leaf in jax.tree.leaves(result.output) if is_array(leaf)]
 
         with rehearsal(), warnings.catch_warnings(action="ignore"):
             return steps_of(jax.make_jaxpr(outputs)())
+
+    def trace(keywords: Mapping[str, bool]) -> list[Step]:
+        offer = dataclasses.replace(call, kwargs={**call.kwargs, **keywords})
+        try:
+            return trace_of(with_any_key(offer))
+        except Exception as error:
+            if call.key is None:  # The function may have taken that key for data.
+                with contextlib.suppress(Exception):
+                    return trace_of(offer)
+            raise error
 
     key = ("hidden flags", len(call.args), frozenset(call.kwargs), warn)
     if key in structure.derived:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import re
 import zlib
@@ -55,7 +54,7 @@ def call_module(module: Any, variables: Any, call: Call) -> tuple[Any, Any]:
     given = {name: tree for name, tree in variables.items() if name != "intermediates"}
     output, written = _apply(module, given, call, _read_only(module, given, call, flags))
     if isinstance(call, modes.EvalCall) and not modes.overrules(flags, "eval"):
-        for name in written.keys() - given.keys() - {"cache", *_ON_REQUEST}:
+        for name in written.keys() - given.keys() - {"cache", *_ON_REQUEST, *(call.mutable or ())}:
             _check_not_made_up(module, {**given, **written}, call, name)
     after = dict(given)
     after.update({n: _this_call_only(given.get(n), tree) for n, tree in written.items() if tree})
@@ -94,16 +93,21 @@ def _read_only(module: Any, variables: Any, call: Call, flags: dict[str, Any]) -
 def _check_not_made_up(module: Any, variables: Any, call: Call, collection: str) -> None:
     """A new collection may be sown, or a cache. One that is only read stands in for lost arrays."""
 
-    def frozen() -> None:
-        if collection not in _apply(module, variables, with_any_key(call), {collection})[1]:
-            raise BridgeValueError(
-                f'The module reads the collection "{collection}", which its variables lack. View '
-                "it with all that module.init returned."
-            )
+    def again() -> Any:
+        return _apply(module, variables, with_any_key(call), {collection})[1]
 
-    if variables[collection] and _is_read(module, variables, call, collection):
-        with rehearsal(), contextlib.suppress(jax.errors.JAXTypeError):
-            jax.eval_shape(frozen)
+    if not (variables[collection] and _is_read(module, variables, call, collection)):
+        return
+    try:
+        with rehearsal():
+            written = jax.eval_shape(again)
+    except Exception:  # A cache may take other inputs once it exists.
+        return
+    if collection not in written:
+        raise BridgeValueError(
+            f'The module reads the collection "{collection}", which its variables lack. View it '
+            "with all that module.init returned, or name it in view(mutable=...) to have it made."
+        )
 
 
 def _is_read(module: Any, variables: Any, call: Call, collection: str) -> bool:
