@@ -14,6 +14,7 @@ from bridge._check.noise import Arrays, Simulation
 from bridge._check.subject import Subject
 from bridge._check.weights import Point, Weights
 from bridge._core.leaves import byte_size, dtype_of, is_key, place, placement_of, to_host
+from bridge._core.rehearsing import holding, natively
 from bridge._graph.domains import Sort
 from bridge._graph.evaluate import Array, stored
 from bridge._graph.function import Inputs, concrete
@@ -70,6 +71,7 @@ class Native:
     def _compile(self, side: int) -> Callable[..., list[Any]]:
         function = self._subject.functions[side]
 
+        @holding(natively, True)
         def run(*args: Any) -> list[Any]:
             if self._subject.graphs[side].has_checks:  # New inputs may fail them, harmlessly.
                 return checkify.checkify(function)(*args)[1][0]  # type: ignore[no-any-return]

@@ -11,6 +11,7 @@ import numpy as np
 
 from bridge._core import param
 from bridge._core.errors import BridgeTypeError, BridgeValueError
+from bridge._core.foreign import as_array
 from bridge._core.leaves import NUMBERS, describe, dtype_of, is_array, place, placement_of, shape_of
 from bridge._core.model import Model
 from bridge._core.select import Collections, Selector, select
@@ -63,7 +64,7 @@ def narrowed(name: str, value: np.ndarray, dtype: Any) -> np.ndarray:
 
 
 def _checked(name: str, old: Any, new: Any, strict: bool) -> Any:
-    new = param.get(new)
+    new = as_array(param.get(new))
     if not (is_array(new) or isinstance(new, NUMBERS)):
         raise BridgeTypeError(
             f"{name!r} takes an array, not {describe(new)}. Give each array by its own path; "

@@ -18,6 +18,7 @@ from bridge._core.errors import (
     MissingKeyError,
     listing,
 )
+from bridge._core.foreign import with_arrays
 from bridge._core.invoking import Result, invoke, with_any_key
 from bridge._core.jaxprs import current_trace, forwarded_inputs
 from bridge._core.leaves import (
@@ -48,7 +49,7 @@ def _run_batched(structure: Structure, arrays: Sequence[Any], call: Call) -> Res
             "positional arguments. Give one entry for each, or a single axis."
         )
     treedef: Any
-    leaves, treedef = jax.tree.flatten(call.args)
+    leaves, treedef = jax.tree.flatten(with_arrays(call.args))
     spread = jax.tree.broadcast(tuple(per_argument), call.args, is_leaf=lambda x: x is None)
     axes = treedef.flatten_up_to(spread)
     mapped = [i for i, leaf in enumerate(leaves) if axes[i] is not None and is_array(leaf)]

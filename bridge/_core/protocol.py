@@ -156,6 +156,10 @@ class BaseBackend(Generic[M]):
         """The `tree.Rule` that walks this framework's objects where they are inside any tree."""
         return None
 
+    def _as_array(self, value: Any) -> Any:
+        """`value` as an array, if it is this framework's own kind of tensor; else `None`."""
+        return None
+
     def _arrays_if_unchanged(self, native: Native) -> Sequence[Any] | None:
         """After a call: the arrays, if it is quick to see that nothing else has changed."""
         return None
@@ -169,7 +173,7 @@ class BaseBackend(Generic[M]):
 
     def _host(self, model: M, name: str | None, rngs: Any) -> Any:
         raise BridgeTypeError(
-            f"The {self.name} backend cannot host a model. Use nnx, linen, haiku or equinox."
+            f"The {self.name} backend cannot host a model. Use nnx, linen, haiku, equinox or torch."
         )
 
     def _methods(self, native: Native) -> list[str]:

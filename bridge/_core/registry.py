@@ -21,6 +21,7 @@ _BUILT_IN = {
     "context": ("bridge._backends.context", "bridge.context", None),
     "stateful": ("bridge._backends.stateful", "bridge.stateful", None),
     "equinox": ("bridge._backends.equinox", "equinox", "equinox"),
+    "torch": ("bridge._backends.torch", "torch", "torch"),
     "function": ("bridge._backends.plain", "bridge", None),
     "paths": ("bridge._backends.plain", "bridge", None),
     "pytree": ("bridge._backends.plain", "bridge", None),

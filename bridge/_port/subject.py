@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from bridge._check.subject import Subject
 from bridge._core.errors import BridgeTypeError, BridgeValueError, listing
+from bridge._core.foreign import with_arrays
 from bridge._core.leaves import is_abstract, is_traced
 from bridge._core.model import Model
 from bridge._graph.capture import capture
@@ -51,11 +52,13 @@ class Example:
     def calls(self) -> tuple[Inputs, Inputs]:
         if self.target_args is not None and not isinstance(self.target_args, tuple | list):
             raise BridgeTypeError("target_args is a tuple of arguments. For one, write (x,).")
-        theirs = Inputs(tuple(self.args), dict(self.kwargs or {}))
-        return theirs, Inputs(
-            theirs.args if self.target_args is None else tuple(self.target_args),
-            theirs.kwargs if self.target_kwargs is None else dict(self.target_kwargs),
+        theirs = tuple(self.args), dict(self.kwargs or {})
+        ours = (
+            theirs[0] if self.target_args is None else tuple(self.target_args),
+            theirs[1] if self.target_kwargs is None else dict(self.target_kwargs),
         )
+        theirs, ours = with_arrays((theirs, ours))
+        return Inputs(*theirs), Inputs(*ours)
 
 
 def subject_of(source: Model, target: Model, example: Example, mode: str) -> Subject:

@@ -1,0 +1,56 @@
+"""An operator that has no lowering, in terms of others, by PyTorch's own decompositions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from bridge._backends.torch.exporting import tracing
+from bridge._backends.torch.schemas import Operator
+
+_graphs: dict[Hashable, torch.fx.GraphModule | None] = {}
+
+
+def _definition(operator: Operator) -> Callable[..., Any] | None:
+    if operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        return operator.decompose
+    return decomposition_table.get(operator)
+
+
+def decomposed(
+    operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> torch.fx.GraphModule | None:
+    """A graph that takes the values of the nodes among the arguments, in their order."""
+    nodes: list[torch.fx.Node] = []
+    torch.fx.map_arg((args, kwargs), nodes.append)  # type: ignore[arg-type]
+    likes = [node.meta.get("val") for node in nodes]
+    definition = _definition(operator)
+    if definition is None or not all(isinstance(like, torch.Tensor) for like in likes):
+        return None
+    specs = tuple((tuple(x.shape), x.stride(), x.dtype) for x in likes)  # type: ignore[union-attr]
+    key = operator, specs, repr(torch.fx.map_arg((args, kwargs), lambda _: ...))  # type: ignore[arg-type]
+
+    def call(*given: torch.Tensor) -> Any:
+        remaining = iter(given)
+        filled: Any = torch.fx.map_arg((args, kwargs), lambda _: next(remaining))  # type: ignore[arg-type]
+        return definition(*filled[0], **filled[1])
+
+    if key not in _graphs:
+        with tracing():
+            with FakeTensorMode(
+                allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
+            ):
+                example = [torch.empty_strided(*spec[:2], dtype=spec[2]) for spec in specs]
+            try:
+                graph = make_fx(call, tracing_mode="fake")(*example)
+            except Exception:  # It covers only some arguments, or needs their values.
+                graph = None
+        is_circular = graph is not None and any(n.target is operator for n in graph.graph.nodes)
+        _graphs[key] = None if is_circular else graph
+    return _graphs[key]

@@ -1,0 +1,99 @@
+"""Convolutions. They are worked out with the channels last, which XLA is fastest at."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from bridge._backends.torch.operators.table import Array, Site, lowers
+
+Sizes = Sequence[int]
+
+
+def for_each_axis(sizes: Sizes, count: int) -> tuple[int, ...]:
+    return tuple(sizes) * count if len(sizes) == 1 else tuple(sizes)
+
+
+@lowers("convolution")
+def _convolution(
+    site: Site,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    is_transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Array:
+    count, is_batched = weight.ndim - 2, x.ndim == weight.ndim
+    stride, dilation = for_each_axis(stride, count), for_each_axis(dilation, count)
+    reaches = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
+    if isinstance(padding, str):
+        widths = [(r // 2, r - r // 2) if padding == "same" else (0, 0) for r in reaches]
+    else:
+        widths = [(p, p) for p in for_each_axis(padding, count)]
+    spread = (1,) * count
+    if is_transposed:  # An ordinary one over the spread-out input, with the kernel reversed.
+        by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+        weight = jnp.flip(by_group.reshape(-1, *by_group.shape[2:]), range(2, weight.ndim))
+        extras = for_each_axis(output_padding, count)
+        widths = [(r - p, r - p + e) for r, (p, _), e in zip(reaches, widths, extras, strict=True)]
+        stride, spread = spread, stride
+    data = (0, count + 1, *range(1, count + 1))
+    y = lax.conv_general_dilated(
+        jnp.moveaxis(site.cast(x if is_batched else x[None]), 1, -1),
+        site.cast(weight),
+        stride,
+        widths,
+        spread,
+        dilation,
+        lax.ConvDimensionNumbers(data, tuple(range(weight.ndim)), data),
+        groups,
+    )
+    y = jnp.moveaxis(y if bias is None else y + site.cast(bias), -1, 1)
+    return y if is_batched else y[0]
+
+
+@lowers("conv1d conv2d conv3d")
+def _forward(
+    site: Site,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+) -> Array:
+    return _convolution(site, x, weight, bias, stride, padding, dilation, False, (0,), groups)
+
+
+@lowers("conv_transpose1d conv_transpose2d conv_transpose3d")
+def _transposed(
+    site: Site,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Sizes,
+    padding: Sizes,
+    extra: Sizes,
+    groups: int,
+    dilation: Sizes,
+) -> Array:
+    return _convolution(site, x, weight, bias, stride, padding, dilation, True, extra, groups)
+
+
+@lowers("convolution_backward")
+def _backward(
+    site: Site, gradient: Array, x: Array, weight: Array, bias_sizes: Sizes | None, *rest: Sizes
+) -> list[Array]:
+    site = dataclasses.replace(site, dtype=x.dtype)
+    settings = rest[:-1]  # The last says which results are wanted.
+    _, pull = jax.vjp(lambda x, w: _convolution(site, x, w, None, *settings), x, weight)  # type: ignore[arg-type]
+    return [*pull(gradient), jnp.sum(gradient, (0, *range(2, gradient.ndim)))]

@@ -1,0 +1,192 @@
+"""One exported call of a module, as a JAX function."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from torch.export.graph_signature import InputKind
+
+from bridge._backends.torch import integers, tensors
+from bridge._backends.torch.exporting import Observed, Request, export, run_module
+from bridge._backends.torch.interpreter import Interpreter, Keys, read
+from bridge._backends.torch.memory import Cell
+from bridge._backends.torch.operators.table import Array, cast
+from bridge._backends.torch.schemas import has_effects
+from bridge._backends.torch.shell import Shell
+from bridge._core.errors import BridgeValueError, BridgeWarning, listing
+from bridge._core.leaves import is_traced, spec_of
+from bridge._core.rehearsing import natively
+
+
+class Outcome(NamedTuple):
+    """What the graph gives.
+
+    Attributes:
+        outputs: The output's computed leaves, perhaps padded.
+        sizes: For each, the real size of every padded axis.
+        written: The new value of each weight that changed, by position.
+        overflows: For each output that was worked out in 64 bits, whether it needed them.
+    """
+
+    outputs: list[Array]
+    sizes: list[dict[int, Array]]
+    written: dict[int, Array]
+    overflows: list[Array]
+
+
+class Program:
+    def __init__(self, shell: Shell, request: Request) -> None:
+        self._shell, self._request = shell, request
+        exported, self._observed = export(shell, request)
+        self._graph = exported.graph_module
+        for graph in self._graph.modules():
+            graph.graph.eliminate_dead_code(has_effects)  # type: ignore[union-attr]
+        lifted = [s for s in exported.graph_signature.input_specs if s.kind != InputKind.USER_INPUT]
+        self._lifted = [self._literal(exported.constants.get(spec.target)) for spec in lifted]  # type: ignore[arg-type]
+        self._inputs = self._graph.graph.find_nodes(op="placeholder")[len(lifted) :]
+        self._likes = [
+            node.meta["val"] if isinstance(node, torch.fx.Node) else node
+            for node in self._graph.graph.output_node().args[0]
+        ]
+        self._compiled = jax.jit(self._interpret)
+        self._warn_of_lost_state(self._observed.attributes)
+
+    def _literal(self, value: Any) -> np.ndarray:
+        if type(value) is not torch.Tensor or value.is_meta:
+            raise BridgeValueError(
+                f"The model reads a {type(value).__name__} that is not inside it, such as a "
+                "global variable's parameter. Make that an attribute of the module."
+            )
+        return tensors.to_constant(value).copy()
+
+    def __call__(
+        self, weights: Sequence[Array], data: Sequence[Array], key: jax.Array | None
+    ) -> tuple[Any, dict[int, Array]]:
+        """The output, and the weights that changed."""
+        outcome = self._compiled(list(weights), list(data), key)
+        if any(not is_traced(each) and each for each in outcome.overflows):
+            tensors.check_fits("The output", np.array(2**31))
+        outputs = [_unpadded(*each) for each in zip(outcome.outputs, outcome.sizes, strict=True)]
+        if natively.get():
+            specs = list(map(spec_of, outputs))
+            outputs = jax.pure_callback(
+                lambda *args: self._eager(specs, *args),
+                specs,
+                weights,
+                data,
+                vmap_method="sequential",
+            )
+        tree, fixed, remaining = self._observed.tree, self._observed.fixed, iter(outputs)
+        leaves = [fixed[i] if i in fixed else next(remaining) for i in range(tree.num_leaves)]
+        return tree.unflatten(leaves), outcome.written
+
+    def _interpret(self, weights: list[Array], data: list[Array], key: jax.Array | None) -> Outcome:
+        slots, observed = self._shell.slots, self._observed
+        if observed.custom_gradients:
+            weights, data = _without_gradient(observed.custom_gradients)((weights, data))
+        given = [
+            w if slot.requires_grad else jax.lax.stop_gradient(w)
+            for slot, w in zip(slots, weights, strict=True)
+        ]
+        cells = [Cell(x) for x in (*given, *self._constants(), *data)]
+        interpreter = Interpreter(Keys(key))
+        results = read(interpreter.run(self._graph, [*map(Cell, self._lifted), *cells]))
+        count = len(results) - len(observed.replaced)
+        written = {i: cell.read() for i, cell in enumerate(cells) if cell.writes}
+        written.update(zip(observed.replaced, results[count:], strict=True))
+        self._warn_of_lost_state(
+            [
+                constant.slot.name
+                for i, constant in enumerate(self._shell.constants, len(slots))
+                if i in written and self._inputs[i].users
+            ]
+        )
+        overflows = []
+
+        def narrowed(value: Array) -> Array:
+            if integers.is_wide(value) and integers.is_narrow():
+                value, overflow = integers.narrowed(value)
+                overflows.append(overflow)
+            return value
+
+        return Outcome(
+            [narrowed(each) for each in results[:count]],
+            [interpreter.padding.real_sizes(like) for like in self._likes[:count]],
+            {i: narrowed(value) for i, value in written.items() if i < len(slots)},
+            overflows,
+        )
+
+    def _constants(self) -> list[Array | None]:
+        constants, inputs = self._shell.constants, self._inputs[len(self._shell.slots) :]
+        pairs = zip(constants, inputs, strict=False)
+        if unknown := [c.slot.name for c, node in pairs if c.values is None and node.users]:
+            raise BridgeValueError(
+                f"The model reads {listing(unknown)}, which has no values, since it is on the meta "
+                "device and not in the state_dict. Put only the weights on meta, as "
+                "accelerate.init_empty_weights() does, or assign that tensor its values."
+            )
+        return [None if c.values is None else tensors.as_constant(c.values) for c in constants]
+
+    def _warn_of_lost_state(self, names: Sequence[str]) -> None:
+        if names:
+            warnings.warn(
+                f"The call changes {listing(names)}, which is not in the state_dict, so every "
+                "call starts from the value that it had when it was viewed. To keep it, make it "
+                "a persistent buffer.",
+                BridgeWarning,
+                stacklevel=2,
+            )
+
+    def _eager(
+        self, results: Sequence[jax.ShapeDtypeStruct], weights: list[Array], data: list[Array]
+    ) -> list[np.ndarray]:
+        """The outputs as PyTorch itself computes them."""
+        shell, specs, cpu = self._shell, self._request.specs, torch.device("cpu")
+        given = [
+            slot.holding(tensors.lent(array, spec.dtype))
+            if slot.is_parameter
+            else tensors.to_tensor(array, spec.dtype, cpu)
+            for slot, array, spec in zip(shell.slots, weights, specs, strict=False)
+        ]
+        given += [constant.tensor(cpu) for constant in shell.constants]
+        given += [
+            tensors.lent(x, spec.dtype) for x, spec in zip(data, specs[len(given) :], strict=True)
+        ]
+        try:
+            with torch.no_grad(), torch.random.fork_rng([]):
+                found = run_module(shell, self._request, given, Observed())
+        except (IndexError, RuntimeError):  # Outside its domain, as NaN would say in JAX.
+            return [np.full(like.shape, cast(np.nan, like.dtype)) for like in results]
+        return [
+            tensors.to_numpy(torch.as_tensor(value)).astype(like.dtype)
+            for value, like in zip(found, results, strict=False)
+        ]
+
+
+def _unpadded(output: Array, sizes: dict[int, Array]) -> Array:
+    if any(map(is_traced, sizes.values())):
+        raise BridgeValueError(
+            "The shape of the model's output depends on values, so it cannot be traced. Call it "
+            "outside jit, or return a mask beside an output of fixed shape."
+        )
+    return output[tuple(slice(sizes.get(i)) for i in range(output.ndim))] if sizes else output
+
+
+def _without_gradient(causes: Sequence[str]) -> Any:
+    """The identity, but an error to differentiate."""
+
+    def refuse(*args: Any) -> Any:
+        raise BridgeValueError(
+            f"The model's gradient depends on {listing(dict.fromkeys(causes), 3)}, which "
+            "torch.export leaves out. Write it with ordinary operators: `x + (f(x) - x).detach()` "
+            "has the value of f(x) and the gradient of x."
+        )
+
+    identity = jax.custom_jvp(lambda tree: tree)
+    identity.defjvp(refuse)
+    return identity

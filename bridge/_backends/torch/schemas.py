@@ -1,0 +1,86 @@
+"""What an operator's schema says of one call of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+Operator = torch._ops.OpOverload
+# These say where a tensor lives, or what the result's own type shows.
+_PLACEMENT = frozenset(
+    {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
+)
+# These update running statistics, although their schemas do not say so.
+_WRITE_UNANNOUNCED = ("batch_norm", "native_batch_norm", "instance_norm")
+
+
+def name_of(operator: Operator) -> str:
+    """Without its overload, or the underscore of an operator that works in place."""
+    name: str = operator.overloadpacket.__name__
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def bound(
+    operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments as a lowering takes them."""
+    positional, keywords = [], {}
+    for i, parameter in enumerate(operator._schema.arguments):
+        value = args[i] if i < len(args) else kwargs.get(parameter.name, parameter.default_value)
+        if parameter.N and isinstance(value, int):
+            value = [value] * parameter.N
+        if not parameter.kwarg_only:
+            positional.append(value)
+        elif parameter.name not in _PLACEMENT:
+            keywords[parameter.name] = value
+    return positional, keywords
+
+
+def named(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument by its name, with defaults."""
+    parameters = operator._schema.arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False))
+    return {each.name: each.default_value for each in parameters} | given | dict(kwargs)
+
+
+def destinations(operator: Operator) -> list[str]:
+    """The arguments that get the results: the first, or those such as `out=`."""
+    parameters = operator._schema.arguments
+    if torch.Tag.inplace_view in operator.tags:  # It changes how memory is seen, not what it holds.
+        return []
+    if outs := [each.name for each in parameters if each.is_out]:
+        return outs
+    return [each.name for each in parameters[:1] if each.alias_info and each.alias_info.is_write]
+
+
+@functools.cache
+def out_of_place(operator: Operator) -> Operator:
+    """The twin that returns what `operator` writes to its destinations, if there is one."""
+
+    def inputs(each: Operator) -> list[str]:
+        return [str(a.type) for a in each._schema.arguments if not a.is_out]
+
+    if not destinations(operator) and torch.Tag.inplace_view not in operator.tags:
+        return operator
+    name = name_of(operator)
+    name = f"__{name[3:]}" if name.startswith("__i") else name
+    namespace = getattr(torch.ops, operator.namespace)
+    for packet in (getattr(namespace, each, None) for each in (name, f"{name}_functional")):
+        for twin in (getattr(packet, each) for each in (packet.overloads() if packet else ())):
+            if not twin._schema.is_mutable and inputs(twin)[: len(inputs(operator))] == inputs(
+                operator
+            ):
+                return twin  # type: ignore[no-any-return]
+    return operator
+
+
+def has_effects(node: torch.fx.Node) -> bool:
+    """Whether the node matters even if nothing reads it. Assertions are taken to hold."""
+    if node.op in ("placeholder", "output"):
+        return True
+    if isinstance(node.target, Operator):
+        return node.target._schema.is_mutable or name_of(node.target) in _WRITE_UNANNOUNCED
+    return isinstance(node.target, torch._ops.HigherOrderOperator)

@@ -1,0 +1,171 @@
+"""What stands for a module while its weights are JAX's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bridge._backends.torch import tensors
+from bridge._backends.torch.blueprint import take_apart
+from bridge._backends.torch.exporting import Request, Spec
+from bridge._backends.torch.program import Program
+from bridge._backends.torch.shell import Shell, shell_of
+from bridge._backends.torch.tensors import Array
+from bridge._core.backend import entry_point
+from bridge._core.errors import BridgeTypeError
+from bridge._core.leaves import is_array, is_key, shape_of
+
+# A decoding loop has a new shape at each step, so old programs must go.
+_MOST_PROGRAMS = 64
+
+
+class StandIn:
+    """A shell and its arrays. Calling it runs the module in JAX, and updates its buffers."""
+
+    def __init__(self, shell: Shell, arrays: Sequence[Array]) -> None:
+        self._shell, self._arrays = shell, list(arrays)
+
+    def __call__(self, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) -> Any:
+        return run(self, None, args, kwargs, key)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _member(self, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stand_in, (module_of(self),)
+
+
+class _Member:
+    """A method or a submodule."""
+
+    def __init__(self, owner: StandIn, path: str) -> None:
+        self._owner, self._path = owner, path
+
+    def __call__(self, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) -> Any:
+        return run(self._owner, self._path, args, kwargs, key)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _member(self._owner, f"{self._path}.{name}")
+
+    def __getitem__(self, key: int | str) -> Any:
+        module = _resolved(self._owner._shell.hollow()[0], self._path)
+        return _member(
+            self._owner,
+            f"{self._path}.{list(module._modules)[key] if isinstance(key, int) else key}",
+        )
+
+
+def _resolved(module: torch.nn.Module, path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), module)
+
+
+def _member(owner: StandIn, path: str) -> Any:
+    module, weights = owner._shell.hollow()
+    found = _resolved(module, path)
+    if isinstance(found, torch.Tensor):
+        own = (a for a, weight in zip(owner._arrays, weights, strict=True) if weight is found)
+        return next(own) if any(w is found for w in weights) else tensors.to_array(path, found)
+    return _Member(owner, path) if callable(found) else found
+
+
+def stand_in(module: torch.nn.Module | StandIn) -> StandIn:
+    if isinstance(module, StandIn):
+        return module
+    shell, weights = shell_of(module)
+    pairs = zip(shell.slots, weights, strict=True)
+    return StandIn(shell, [tensors.to_array(slot.name, weight) for slot, weight in pairs])  # type: ignore[misc]
+
+
+def module_of(model: StandIn) -> torch.nn.Module:
+    return model._shell.module(model._arrays)
+
+
+class _Noticing(TorchDispatchMode):
+    """Notices whether any tensor is computed with."""
+
+    saw_an_operator = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.saw_an_operator = True
+        return func(*args, **(kwargs or {}))
+
+
+def in_mode(model: StandIn, mode: str) -> StandIn:
+    """By the module's own `train`, which may keep layers frozen."""
+    module, weights = model._shell.hollow()
+    noticing = _Noticing()
+    try:
+        with noticing:
+            module.train(mode == "train")
+    except Exception:
+        if not noticing.saw_an_operator:
+            raise
+    if noticing.saw_an_operator:  # It works on the weights, as when it merges an adapter into them.
+        module = module_of(model)
+        module.train(mode == "train")
+        return stand_in(module)
+    shell, order = shell_of(module)
+    by_identity = {id(weight): array for weight, array in zip(weights, model._arrays, strict=True)}
+    return StandIn(shell, [by_identity[id(weight)] for weight in order])
+
+
+def _argument(value: Any) -> tuple[Array, Spec]:
+    if isinstance(value, torch.Tensor):
+        array: Any = tensors.to_array("An argument", value)
+        # Floats are as wide as JAX keeps them, and so as the weights are.
+        dtype = tensors.argument_type(array) if array.dtype.kind in "fc" else value.dtype
+    elif is_key(value):
+        raise BridgeTypeError("A PyTorch model takes its random key as key=, not as an argument.")
+    else:
+        array, dtype = value, tensors.argument_type(value)
+        if isinstance(value, np.ndarray | np.generic):
+            tensors.check_fits("An argument", np.asarray(value))
+    return array, Spec(shape_of(array), dtype, dtype.is_floating_point or dtype.is_complex)
+
+
+def _weight_spec(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> Spec:
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return Spec(shape, dtype, False)
+    return Spec(shape, tensors.torch_type(tensors.jax_type(dtype)), requires_grad)
+
+
+def run(
+    model: StandIn,
+    method: str | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    key: jax.Array | None,
+) -> Any:
+    shell, arrays = model._shell, model._arrays
+    blueprint, given = take_apart((args, kwargs), lambda x: torch.is_tensor(x) or is_array(x))
+    arguments = list(map(_argument, given))
+    specs = (
+        *(
+            _weight_spec(shape_of(a), s.type_for(a), s.requires_grad)
+            for s, a in zip(shell.slots, arrays, strict=True)
+        ),
+        *(_weight_spec(each.shape, each.slot.dtype, False) for each in shell.constants),
+        *(spec for _, spec in arguments),
+    )
+    request = Request(method, blueprint, specs)
+    program = shell.programs.pop(request, None)
+    if program is None:
+        entry_point(shell.hollow()[0], method)
+        program = Program(shell, request)
+    shell.programs[request] = program  # The latest to be used comes last.
+    if len(shell.programs) > _MOST_PROGRAMS:
+        del shell.programs[next(iter(shell.programs))]
+    output, written = program(arrays, [array for array, _ in arguments], key)
+    for position, value in written.items():
+        arrays[position] = value
+    return output

@@ -1,0 +1,82 @@
+"""What `torch.export` would lose: exact lines, `.data`, and custom gradients."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.fx.traceback
+
+from bridge._backends.torch.lines import Line, at, users_line
+
+_GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # type: ignore[attr-defined]
+# Its backward pass computes the forward one again, and so gives the usual gradient.
+_CHECKPOINT = "CheckpointFunction"
+
+
+def line_of(node: torch.fx.Node) -> Line | None:
+    return node.meta.get("custom", {}).get("line")  # type: ignore[no-any-return]
+
+
+def is_detached(node: torch.fx.Node) -> bool:
+    """Whether the operator ran in inference mode, which the graph has no node for."""
+    return bool(node.meta.get("custom", {}).get("inference"))
+
+
+class Watcher(torch.overrides.TorchFunctionMode):
+    """Notes on each node where it was made.
+
+    Attributes:
+        hooks: Descriptions of the hooks that the code has put on gradients.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hooks: list[str] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # Inside `torch.cond` and its kin.
+            return func(*args, **(kwargs or {}))
+        line = users_line(traceback.walk_stack(sys._getframe(1)))
+        notes = {"line": line, "inference": torch.is_inference_mode_enabled()}
+        with torch.fx.traceback.annotate(notes):
+            # The export would take `x.data` for a constant.
+            if func == _GET_DATA:
+                return args[0].detach()
+            if func == _SET_DATA:
+                return self._set_data(*args)
+            if func is torch.Tensor.register_hook:
+                self.hooks.append(f"a hook on a gradient{at(line)}")
+            return func(*args, **(kwargs or {}))
+
+    @staticmethod
+    def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+        if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+            raise RuntimeError("assigning to .data changes the tensor's shape or type")
+        tensor.detach().copy_(value.detach())
+
+
+def custom_gradients(outputs: Iterable[object]) -> list[str]:
+    """The `torch.autograd.Function`s behind the outputs. Only their forward half is exported."""
+    pending = [each.grad_fn for each in outputs if isinstance(each, torch.Tensor)]
+    seen, found = set(), []
+    while pending:
+        step = pending.pop()
+        if step is None or step in seen:
+            continue
+        seen.add(step)
+        pending += [earlier for earlier, _ in step.next_functions]
+        kind = getattr(step, "_forward_cls", None)
+        if kind is not None and kind.__name__ != _CHECKPOINT:
+            code = kind.backward.__code__
+            found.append(f"{kind.__name__}.backward at {code.co_filename}:{code.co_firstlineno}")
+    return found
