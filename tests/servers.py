@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import http.server
+import importlib.util
 import itertools
 import json
 import os
@@ -98,6 +99,8 @@ def s3_port(tmp_path_factory):
     weed = os.environ.get("BRIDGE_WEED") or shutil.which("weed")
     if not weed:
         pytest.skip("needs SeaweedFS; see docs/storage.md")
+    if not importlib.util.find_spec("s3fs"):
+        pytest.fail('SeaweedFS is there, but not its client: pip install ".[s3]"')
     folder = tmp_path_factory.mktemp("s3")
     credentials = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
     identity = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
@@ -150,6 +153,16 @@ class Bucket:
         }
 
 
+def _wait_until_writable(files, bucket):
+    """SeaweedFS takes connections before it has made room for a bucket's data."""
+    for _ in range(20):
+        with contextlib.suppress(OSError):
+            files.pipe_file(f"{bucket}/first", bytes(2**16))
+            return files.rm_file(f"{bucket}/first")
+        time.sleep(1)
+    pytest.fail("SeaweedFS takes no data")
+
+
 @pytest.fixture
 def s3(s3_port, monkeypatch):
     """An empty bucket. No client of this process, or of one it starts, can reach another store."""
@@ -178,6 +191,7 @@ def s3(s3_port, monkeypatch):
         monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)  # A cut line stays cut.
         files = s3fs.S3FileSystem(**s3_options(f"http://{HOST}:{s3_port}"))
         files.mkdir(name := f"bucket-{next(_buckets)}")
+        _wait_until_writable(files, name)
         yield Bucket(f"s3://{name}", line, files)
 
 

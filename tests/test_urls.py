@@ -223,7 +223,7 @@ def test_wherever_the_line_drops_a_whole_checkpoint_is_left(old, new, s3):
     bridge.save(url, weights(1, 16), max_shard_size=new)
     total = s3.line.uploaded + s3.line.downloaded - start
     expected = set(s3.contents())
-    for passed in np.linspace(0, total + 4096, 12):
+    for passed in (*np.linspace(0, total, 11), np.inf):
         bridge.save(url, weights(0, 16), max_shard_size=old)
         s3.line.cut_after(passed)
         try:

@@ -129,9 +129,12 @@ def assembled(
     tiled, chunked = [], {}
     for i, (array, box) in enumerate(requests):
         origin = array.origin
-        if origin is None or not all(box) or repeats[origin, box] > 1:
-            tiled.append(i)
-        elif uses[origin] > 1 and not is_whole_chunks(origin, box):
+        if (
+            origin is None
+            or not all(box)
+            or repeats[origin, box] > 1
+            or (uses[origin] > 1 and not is_whole_chunks(origin, box))
+        ):
             tiled.append(i)
         elif ahead and origin.chunk is not None:
             chunked[i] = origin, box

@@ -30,6 +30,22 @@ class HubUrl(Url):
         if not self.is_pinned:
             super()._forget()
 
+    def on_the_web(self) -> tuple[str, dict[str, str]]:
+        """Its address and the headers to send, for a client that knows nothing of the hub."""
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers
+
+        with self.asking("read"):
+            at = self.system.resolve_path(self.key)
+            address = hf_hub_url(
+                at.repo_id,
+                at.path_in_repo,
+                repo_type=at.repo_type,
+                revision=at.revision,
+                endpoint=self.system.endpoint,
+            )
+            return address, build_hf_headers(token=self.system.token)
+
     def fetch(self, start: int, stop: int, version: Version) -> bytes:
         with self.asking("read"):  # By default, it would read 5 MB ahead.
             return bytes(self.system.cat_file(self.key, start, stop, cache_type="none"))

@@ -9,7 +9,7 @@ import urllib.request
 
 from bridge._core.errors import BridgeImportError, BridgeValueError, printable
 from bridge._core.hub import HubUrl
-from bridge._core.urls import Url, without_secrets
+from bridge._core.urls import Url, shown
 from bridge._core.web import WebUrl
 
 FilePath = str | os.PathLike[str]
@@ -27,7 +27,7 @@ def is_url(path: FilePath | Url) -> bool:
 def name_of(path: FilePath | Url) -> str:
     """`path` as a message may show it."""
     text = str(path) if isinstance(path, Url) else os.fspath(path)
-    return printable(without_secrets(text) if is_url(text) else text)
+    return printable(shown(text) if is_url(text) else text)
 
 
 def _url(scheme: str, rest: str) -> Url:

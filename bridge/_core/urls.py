@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import dataclasses
 import errno
+import hashlib
 import pathlib
 import re
 import secrets
@@ -24,12 +26,18 @@ if TYPE_CHECKING:
 # What tells one content of a file from the next, in the words of each of fsspec's file systems.
 _STAMPS = ("generation", "ETag", "etag", "blob_id", "mtime", "last_modified", "created")
 _BUCKETS = ("s3", "s3a", "gs", "gcs")  # An upload to one appears whole or not at all.
+_MAX_SINGLE_UPLOAD = 2**27  # s3fs sends more in parts, which count only once all are there.
 _SECRETS = re.compile(r"(\w://)(?:[^/@\s]*:[^/@\s]*@)?([^\s?]*)(?:\?[^\s'\"]*)?")
 
 
 def without_secrets(text: str) -> str:
     """`text` without the passwords and queries of its URLs, as a query may hold a signature."""
     return _SECRETS.sub(r"\1\2", text)
+
+
+def shown(address: str) -> str:
+    """Likewise for one URL, which may have spaces in it."""
+    return without_secrets(address.partition("?")[0])
 
 
 def _status_of(error: BaseException) -> object:
@@ -85,7 +93,7 @@ class Url:
     key: str = dataclasses.field(compare=False, repr=False)
 
     def __str__(self) -> str:
-        return without_secrets(self.address)
+        return shown(self.address)
 
     @property
     def scheme(self) -> str:
@@ -189,7 +197,7 @@ class Url:
         """Make `file` the content of this URL, in one step."""
         with self.asking("write"):
             if self.scheme in _BUCKETS:
-                self.system.put_file(str(file), self.key)
+                self.system.put_file(str(file), self.key, **_digest_for(self, file))
                 return
             hidden = self.with_name(hidden_name(self.name))
             try:
@@ -212,6 +220,15 @@ class Url:
         except FileNotFoundError:
             if not missing_ok:
                 raise
+
+
+def _digest_for(url: Url, file: pathlib.Path) -> dict[str, str]:
+    """Some S3 stores keep what came of a request that was cut, unless its digest is wrong."""
+    if not url.scheme.startswith("s3") or file.stat().st_size > _MAX_SINGLE_UPLOAD:
+        return {}
+    with open(file, "rb") as opened:
+        digest = hashlib.file_digest(opened, lambda: hashlib.md5(usedforsecurity=False))
+    return {"ContentMD5": base64.b64encode(digest.digest()).decode()}
 
 
 def hidden_name(name: str) -> str:

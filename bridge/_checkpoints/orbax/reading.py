@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from bridge._checkpoints import metadata
-from bridge._checkpoints.orbax.folder import AGGREGATE, INDEX, STEP, WHAT, Folder
+from bridge._checkpoints.orbax.drivers import explained
+from bridge._checkpoints.orbax.folder import AGGREGATE, INDEX, MANIFEST, STEP, WHAT, Folder
 from bridge._checkpoints.orbax.index import Names, index_of
 from bridge._checkpoints.orbax.steps import items_in
 from bridge._checkpoints.orbax.stores import Stores, tensorstore
@@ -21,13 +22,13 @@ from bridge._checkpoints.stored import Stored, checked_shape, dtype_named, readi
 from bridge._core import boxes
 from bridge._core.boxes import Box
 from bridge._core.buffers import aligned_empty
-from bridge._core.errors import BridgeWarning, listing
+from bridge._core.errors import BridgeError, BridgeWarning, listing
 from bridge._core.garbage import uncollected
 from bridge._core.lazy import Lazy, Origin
 from bridge._core.path import Keys
 from bridge._core.places import Place, name_of
 from bridge._core.reader import Reader
-from bridge._core.urls import replaced
+from bridge._core.urls import Url, replaced
 
 
 class Tree:
@@ -36,16 +37,20 @@ class Tree:
     def __init__(self, place: Place) -> None:
         self._folder = folder = Folder(place)
         # Every save replaces this file. One that is under way may have removed it.
-        mark = place / (INDEX if folder.has(INDEX) else AGGREGATE)
-        self._mark = Reader(mark) if folder.undo is None else None
+        marks = [INDEX if folder.has(INDEX) else AGGREGATE]
+        if isinstance(place, Url):  # A store tells versions by content, and that one's may recur.
+            marks += filter(folder.has, (STEP, MANIFEST))
+        self._marks = [Reader(place / name) for name in marks if folder.undo is None]
         self._index = index_of(folder)
         self._stores = Stores(folder, self._index.settings)
 
     def _check_current(self) -> None:
-        if self._mark is None:
+        if not self._marks:
             is_current = Folder(self._folder.place).undo is not None
         else:
-            is_current = not self._folder.is_being_replaced() and self._mark.is_current()
+            is_current = not self._folder.is_being_replaced() and all(
+                mark.is_current() for mark in self._marks
+            )
         if not is_current:
             raise replaced(name_of(self._folder.place))
 
@@ -54,8 +59,10 @@ class Tree:
         with reading(self._folder.place, WHAT):
             try:
                 yield
-            except ValueError:
+            except ValueError as error:
                 self._check_current()
+                if isinstance(self._folder.place, Url) and not isinstance(error, BridgeError):
+                    raise explained(self._folder.place, error) from None
                 raise
 
     def _stored(self, keys: Names, array: Any) -> Stored:

@@ -14,9 +14,10 @@ import jax
 import numpy as np
 
 from bridge._checkpoints import metadata, processes
+from bridge._checkpoints.orbax.drivers import on_disk
 from bridge._checkpoints.orbax.folder import COMMITTED, STEP
 from bridge._checkpoints.orbax.reading import Tree
-from bridge._checkpoints.orbax.stores import files_at, tensorstore
+from bridge._checkpoints.orbax.stores import tensorstore
 from bridge._checkpoints.stored import Stored
 from bridge._checkpoints.streaming import Advance, assembled
 from bridge._checkpoints.tiling import chunks_of, grids_of
@@ -158,7 +159,7 @@ class Staging:
 def _write_chunks(folder: pathlib.Path, arrays: Mapping[str, Lazy], advance: Advance) -> None:
     """Put `arrays` in the place of their stand-ins, since Orbax itself takes only whole arrays."""
     context = tensorstore().Context({"cache_pool#index": {"total_bytes_limit": 2**24}})
-    spec = {"driver": "ocdbt", "base": files_at(folder), "cache_pool": "cache_pool#index"}
+    spec = {"driver": "ocdbt", "base": on_disk(folder), "cache_pool": "cache_pool#index"}
     database = tensorstore().KvStore.open(spec, context=context).result()
     requests, stores = [], []
     for (name, array), chunks in zip(arrays.items(), grids_of(list(arrays.values())), strict=True):

@@ -75,9 +75,9 @@ def _latest(steps: list[Place]) -> Place:
     for step in steps:
         if not step.is_dir():
             return step
-        if not Folder(step).is_unfinished():
-            if not isinstance(step, Url) or Folder(step).has(COMMITTED):
-                return step
+        folder = Folder(step)
+        if not folder.is_unfinished() and (not isinstance(step, Url) or folder.has(COMMITTED)):
+            return step
     # They were copied there from a disk, or none is whole.
     return steps[0]
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import pathlib
 import posixpath
 from typing import Any
 
+from bridge._checkpoints.orbax.drivers import RETRIES, Spec, files_at
 from bridge._checkpoints.orbax.folder import MANIFEST, Folder
-from bridge._core.places import Place
 from bridge._core.registry import require
 
-Spec = dict[str, Any]
 _MAX_INDEX_BYTES = 2**28  # What is kept of a database's index. The arrays' chunks are not kept.
 
 
@@ -19,18 +17,14 @@ def tensorstore() -> Any:
     return require("tensorstore", "orbax")
 
 
-def files_at(place: Place) -> Spec:
-    return {"driver": "file", "path": f"{os.path.realpath(str(place))}/"}
-
-
 class Stores:
     """The arrays of one tree, by Orbax's names for them. `index` is its `_METADATA`, or empty."""
 
     def __init__(self, folder: Folder, index: dict[str, Any]) -> None:
         self._folder, self._index = folder, index
-        self._files = files_at(folder.place)
+        self._files = files_at(folder.place, self)
         self._context = tensorstore().Context(
-            {"cache_pool#index": {"total_bytes_limit": _MAX_INDEX_BYTES}}
+            {"cache_pool#index": {"total_bytes_limit": _MAX_INDEX_BYTES}, **RETRIES}
         )
         self._opened: dict[str, Any] = {}
         self._plain = tensorstore().KvStore.open(self._files, context=self._context).result()
