@@ -39,7 +39,7 @@ def repeated(depth):
 BAD = {
     "empty": lambda: b"",
     "Git LFS": lambda: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
-    "PyTorch": lambda: zipped("archive/data.pkl", b""),
+    "pytorch.*truncated": lambda: zipped("archive/data.pkl", b""),
     "truncated": lambda: (2**31).to_bytes(8, "little") + b'{"a":',
     "bytes are claimed": lambda: safetensors(
         b'{"a":{"dtype":"F32","shape":[99],"data_offsets":[0,396]}}'

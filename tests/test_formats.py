@@ -43,7 +43,8 @@ def arrays(names):
     rng = np.random.default_rng(0)
     values = {name: rng.uniform(0.5, 4, (4, 4)) * (rng.random((4, 4)) > 0.2) for name in names}
     values = {name: v * (1 + 2j) if "complex" in name else v for name, v in values.items()}
-    return {name: v.astype(getattr(ml_dtypes, name, name)) for name, v in values.items()}
+    with np.errstate(invalid="ignore"):
+        return {name: v.astype(getattr(ml_dtypes, name, name)) for name, v in values.items()}
 
 
 def bits(tree):

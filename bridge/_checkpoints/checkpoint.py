@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from bridge._checkpoints import msgpack, npy, orbax, pickles, safetensors
+from bridge._checkpoints import formats, orbax, safetensors
 from bridge._checkpoints.stored import Source, Stored, reading
 from bridge._checkpoints.trees import as_paths
 from bridge._core.errors import BridgeValueError, listing, printable
@@ -17,16 +17,8 @@ from bridge._core.layout import Entry, Layout
 from bridge._core.places import FilePath, Place, children_of, name_of, place_of
 from bridge._core.urls import Url
 
-_USUAL_NAME = "model.safetensors"
+_USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 _SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5,})-of-(?P<count>\d{5,})(?P<suffix>\.\w+)")
-READERS: dict[str, Callable[[Source], list[Stored]]] = {
-    "safetensors": safetensors.read,
-    "sharded safetensors": safetensors.read_sharded,
-    "msgpack": msgpack.read,
-    "npz": npy.read_npz,
-    "eqx": npy.read_eqx,
-    "pickle": pickles.read,
-}
 
 
 class Checkpoint(Mapping[str, np.ndarray]):
@@ -58,58 +50,15 @@ class Checkpoint(Mapping[str, np.ndarray]):
         return f"<{self.format} checkpoint {self.name} of {len(self)} arrays>"
 
 
-def _recognise(start: bytes, size: int) -> str:
-    """Raises `ValueError` with what the file is instead."""
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
-    if not start:
-        raise ValueError("it is empty")
-    if npy.MAGIC.startswith(start):  # The first four of those bytes are also valid msgpack.
-        raise ValueError("it is truncated")
-    if start.startswith(b"version https://git-lfs"):
-        raise ValueError("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
-    if start[8:9] == b"{" and (
-        start[4:8] == bytes(4) or (start[9:10] == b'"' and b"data_offsets" in start)
-    ):
-        return "safetensors"
-    if start.startswith(b"PK"):
-        return "npz"
-    if start.startswith(npy.MAGIC) or start.partition(b"\n")[2].startswith(npy.MAGIC):
-        return "eqx"
-    if b'"weight_map"' in start.replace(b"\0", b""):
-        return "sharded safetensors"
-    if (start[0] == 0x80 and size > 1) or start.startswith(
-        (b"(d", b"(l", b"((", b"}q", b"]q", b"(}", b"ccopy_reg")
-    ):
-        return "pickle"
-    if 0x80 <= start[0] <= 0x9F or start[0] in (0xC7, 0xC8, 0xC9, 0xDC, 0xDD, 0xDE, 0xDF):
-        return "msgpack"
-    known = {
-        b"\x1f\x8b": "compressed with gzip; unpack it first",
-        b"<": "a web page, so its download failed",
-        b"{": "JSON, not weights",
-    }
-    what = next((what for magic, what in known.items() if text.startswith(magic)), None)
-    raise ValueError(
-        f"it is {what or 'not safetensors, msgpack, npz, a pickle or .eqx, or is truncated'}"
-    )
-
-
-def _format_of(source: Source) -> str:
-    start = source.file.read(4096)
-    try:
-        return _recognise(start, source.size)
-    except ValueError:  # An index or an .eqx file may start with a long stretch of JSON.
-        return _recognise(start + source.file.read(2**20), source.size)
-    finally:
-        source.file.seek(0)
-
-
 def _file_in(folder: Place) -> Place:
     files = [child for child, is_folder in children_of(folder).items() if not is_folder]
     if not files and isinstance(folder, Url):  # A web server lists nothing.
-        usual = folder / _USUAL_NAME
-        files = [file for file in (safetensors.index_of(usual), usual) if file.is_file()]
-    for suffix in (".safetensors.index.json", ".safetensors"):
+        names = (name + end for name in _USUAL_NAMES for end in (".index.json", ""))
+        files = [folder / name for name in names if (folder / name).is_file()]
+    # Transformers prefers safetensors too. Other `.bin` files beside a model are not weights.
+    has_safetensors = any(".safetensors" in file.name.lower() for file in files)
+    ending = ".safetensors" if has_safetensors else "pytorch_model.bin"
+    for suffix in (f"{ending}.index.json", ending):
         if len(found := [file for file in files if file.name.lower().endswith(suffix)]) == 1:
             _check_indexed(found[0], has_index=False)
             return found[0]
@@ -117,7 +66,8 @@ def _file_in(folder: Place) -> Place:
         _check_indexed(file, has_index=False)
     raise BridgeValueError(
         f"{name_of(folder)} is neither a finished Orbax checkpoint nor a folder of one "
-        f"safetensors model. Name the file to read. It holds: {listing(f.name for f in files)}."
+        f"safetensors or PyTorch model. Name the file to read. It holds: "
+        f"{listing(file.name for file in files)}."
     )
 
 
@@ -153,7 +103,6 @@ def open_checkpoint(path: FilePath | Url) -> Checkpoint:
         elif safetensors.index_of(place).is_file():
             place = safetensors.index_of(place)
         source = Source(place, "a checkpoint")
-    with reading(place, source.what):
-        source.what = _format_of(source)
-    with reading(place, source.what):
-        return Checkpoint(str(place), source.what, as_paths(READERS[source.what](source)))
+    format, items = formats.read(source)
+    with reading(place, format):
+        return Checkpoint(str(place), format, as_paths(items))

@@ -293,7 +293,7 @@ def load(
 
     Args:
         path: A safetensors file, index or folder, a Flax msgpack, an Orbax directory, an npz, a
-            pickle or an `.eqx` file.
+            pickle, an `.eqx` file, or a PyTorch file, index or folder. It may be a URL.
         into: A `Model`, or what `view` takes alone; it may be abstract. The result is a filled
             copy of that kind, placed as it is. Without it, the result is a lazy mapping from
             paths to NumPy arrays.

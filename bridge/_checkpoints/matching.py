@@ -224,7 +224,12 @@ class Match:
         for is_exact in (True, False):
             for collection, offer in chosen.items():
                 for i, names in (offer.exact if is_exact else offer.alike).items():
-                    names = [name for name in dict.fromkeys(names) if name not in taken]
+                    # A tie of the file fills each of its paths, if the model does not tie them.
+                    names = [
+                        name
+                        for name in dict.fromkeys(names)
+                        if name not in taken or (is_exact and stored[name].aliases)
+                    ]
                     same = [n for n in names if (stored[n].collection or "params") == collection]
                     if names and i not in self.found:
                         self.found[i] = same or names
@@ -249,7 +254,8 @@ class Match:
                 parts[words[:cut]].append((name, words[cut:]))
         found = set()
         for part in parts.values():
-            ends = {words[cut:] for _, words in part for cut in range(len(words))}
+            arrays = [w for name, w in part if self._checkpoint.stored[name].collection != NUMBERS]
+            ends = {words[cut:] for words in arrays for cut in range(len(words))}
             starts = {words[:cut] for words in ends for cut in range(len(words))}
             # More arrays of the model's own modules are state that the model lacks.
             if ends & paths or not starts & modules:

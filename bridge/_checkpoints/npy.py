@@ -7,8 +7,6 @@ import io
 import json
 import math
 import re
-import shutil
-import tempfile
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -22,7 +20,6 @@ from bridge._checkpoints.stored import (
     Source,
     Stored,
     check_count,
-    check_inflation,
     checked_shape,
     dtype_named,
 )
@@ -102,22 +99,14 @@ def _keys(name: str) -> Keys:
     return parse_leniently(name)[0]
 
 
-def _unpickled(member: Any, keys: Keys, source: Source) -> list[Stored]:
-    with tempfile.NamedTemporaryFile() as copy:
-        shutil.copyfileobj(member, copy)
-        copy.flush()
-        inner = Source(copy.name, "a pickle in an npz")
-    inner.name = source.name
-    return pickles.read(inner, () if keys == ("arr_0",) else keys, required=False)
-
-
 def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, source: Source) -> list[Stored]:
     keys = _keys(info.filename.removesuffix(".npy"))
     with archive.open(info) as member:
         shape, fortran, dtype = _header(member)
-        if dtype.hasobject:
-            return _unpickled(member, keys, source)
         start = member.tell()
+    if dtype.hasobject:
+        inner = zips.extracted(source, archive, info, start)
+        return pickles.read(inner, () if keys == ("arr_0",) else keys, required=False)
     if start + math.prod(shape) * dtype.itemsize != info.file_size:
         raise ValueError(
             f"{info.filename} has {info.file_size - start:,} bytes, which is not "
@@ -128,14 +117,8 @@ def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, source: Source) -> 
 
 
 def read_npz(source: Source) -> list[Stored]:
-    # zipfile would report a failure to fetch the archive's end as "not a zip file".
-    source.read_at(source.size - (last := min(source.size, 22)), memoryview(bytearray(last)))
-    archive = zipfile.ZipFile(source.file)
+    archive = zips.archive_in(source)
     members = [info for info in archive.infolist() if not info.is_dir()]
-    if any(info.filename.endswith("data.pkl") for info in members):
-        raise ValueError(pickles.TORCH)
-    check_count(len(members))
-    check_inflation(sum(info.file_size for info in members), source.size)
     is_ours = archive.comment.startswith(b'{"version"')
     extras = NO_EXTRAS
     if is_ours:
@@ -143,8 +126,6 @@ def read_npz(source: Source) -> list[Stored]:
         extras = metadata.extras_in(document)
     found = []
     for info in members:
-        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise ValueError(f"{info.filename} is compressed in a way that NumPy does not use")
         record = json.loads(info.comment) if is_ours else None
         found += [metadata.restored(item, record) for item in _member(archive, info, source)]
     return [dataclasses.replace(item, extras=extras) for item in found]

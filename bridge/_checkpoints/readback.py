@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bridge._checkpoints.checkpoint import READERS
+from bridge._checkpoints.formats import READERS
 from bridge._checkpoints.stored import Source, Stored, reading
 from bridge._checkpoints.streaming import assembled
 from bridge._core.boxes import Box

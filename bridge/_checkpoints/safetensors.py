@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import pathlib
 import re
 from collections.abc import Mapping
 from typing import Any, BinaryIO
@@ -17,14 +16,12 @@ from bridge._checkpoints.stored import (
     check_count,
     checked_shape,
     dtype_named,
-    reading,
 )
 from bridge._checkpoints.streaming import Advance, fill
 from bridge._core.files import parse_json
 from bridge._core.lazy import Lazy
 from bridge._core.path import Keys, parse_leniently
 from bridge._core.places import Place, children_of
-from bridge._core.urls import replaced
 
 SHARD_NOTE = "bridge_shard"  # In a shard's metadata, so that a later save knows what it may remove.
 _INDEX_NAME = re.compile(r"[^.].*\.index(\.\w+)?\.json", re.IGNORECASE)
@@ -81,7 +78,7 @@ def _array(source: Source, keys: Keys, offset: int, count: int, entry: Any) -> S
     return pairs.holding(nibbles.unpacked(pairs.data, shape, dtype))
 
 
-def _read_named(source: Source) -> dict[str, Stored]:
+def read_named(source: Source) -> dict[str, Stored]:
     header = read_header(source)
     start, notes = source.file.tell(), header.pop("__metadata__", None)
     # Transformers takes a file with no metadata for PyTorch's, but a copy has bridge's metadata.
@@ -108,31 +105,7 @@ def _read_named(source: Source) -> dict[str, Stored]:
 
 
 def read(source: Source) -> list[Stored]:
-    return list(_read_named(source).values())
-
-
-def read_sharded(source: Source) -> list[Stored]:
-    weight_map = weight_map_of(source)
-    check_count(len(weight_map))
-    folder, found = source.path.parent, {}
-    for shard in dict.fromkeys(weight_map.values()):
-        parts = pathlib.PureWindowsPath(shard)
-        if parts.anchor or ".." in parts.parts:
-            raise ValueError(f"the shard name {shard!r} leaves its folder")
-        if not (folder / shard).is_file():
-            raise ValueError(f"the shard {shard!r} is missing")
-        with reading(folder / shard, "safetensors"):
-            opened = Source(folder / shard, "safetensors")
-            if opened.file.peek(24).startswith(b"version https://git-lfs"):
-                raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
-            for name, item in _read_named(opened).items():
-                if weight_map.get(name, shard) == shard:
-                    found[name] = item
-    if not source.is_current():  # Some of the shards may be those of the next save.
-        raise replaced(source.name)
-    if absent := [name for name in weight_map if name not in found]:
-        raise ValueError(f"the shard {weight_map[absent[0]]!r} lacks {absent[0]!r}")
-    return list(found.values())
+    return list(read_named(source).values())
 
 
 def by_names_in_file(items: Mapping[str, Stored]) -> dict[str, Stored]:

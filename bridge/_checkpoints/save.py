@@ -51,10 +51,17 @@ _WRITERS: dict[str, Callable[[BinaryIO, Mapping[str, Stored], Advance], None]] =
     "eqx": npy.write_eqx,
 }
 FORMATS = (*_WRITERS, "orbax")
+_PYTORCH = ("pt", "pth", "bin", "ckpt", "pytorch", "torch")
 
 
 def format_for(path: FilePath, format: str | None) -> str:
     chosen = (format or place_of(path).suffix or "orbax").lower().lstrip(".")
+    if chosen in _PYTORCH:
+        raise BridgeValueError(
+            f"Cannot write {name_of(path)} as {chosen!r}: bridge reads PyTorch's files, but does "
+            "not write them. Name a .safetensors file, which safetensors.torch.load_file and "
+            "Transformers read."
+        )
     if chosen not in FORMATS:
         raise BridgeValueError(
             f"Cannot write {name_of(path)} as {chosen!r}. Use one of {listing(FORMATS)} as its "

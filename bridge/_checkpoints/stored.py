@@ -84,6 +84,10 @@ class Stored:
         return cls(keys, Lazy.of(array), **facts)
 
 
+class Unsupported(ValueError):
+    """A whole file of a kind that is not read. The message has the remedy."""
+
+
 @contextlib.contextmanager
 def reading(path: FilePath | Url, what: str) -> Iterator[None]:
     """Whatever goes wrong with a file's contents becomes one error that names the file."""
@@ -92,6 +96,8 @@ def reading(path: FilePath | Url, what: str) -> Iterator[None]:
             yield
         except (BridgeError, FileNotFoundError, PermissionError):
             raise
+        except Unsupported as error:
+            raise BridgeValueError(f"Cannot read {name_of(path)}: {printable(error)}.") from None
         except Exception as error:
             cause = printable(str(error)[:400] or type(error).__name__).rstrip(".")
             raise BridgeValueError(

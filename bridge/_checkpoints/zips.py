@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import tempfile
 import threading
 import zipfile
 import zlib
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from typing import IO, BinaryIO
 
 from bridge._checkpoints import linear
-from bridge._checkpoints.stored import Source
+from bridge._checkpoints.stored import Source, check_count, check_inflation
 
 MAX_COMMENT_BYTES = 2**16 - 1
 
@@ -27,6 +28,37 @@ class _Checksum:
             self.value, self.done = self._first, 0
         if offset == self.done:
             self.value, self.done = zlib.crc32(data, self.value), self.done + len(data)
+
+
+def archive_in(source: Source) -> zipfile.ZipFile:
+    # zipfile would report a failure to fetch the archive's end as "not a zip file".
+    source.read_at(source.size - (last := min(source.size, 22)), memoryview(bytearray(last)))
+    try:
+        archive = zipfile.ZipFile(source.file)
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"it starts as a zip archive, but is truncated ({error})") from None
+    members = archive.infolist()
+    check_count(len(members))
+    check_inflation(sum(info.file_size for info in members), source.size)
+    for info in members:
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{info.filename} is compressed with something other than deflate")
+    return archive
+
+
+def extracted(
+    source: Source, archive: zipfile.ZipFile, info: zipfile.ZipInfo, start: int = 0
+) -> Source:
+    """A member from byte `start` on, as a temporary file."""
+    read, size = member_reader(source, archive, info, start), info.file_size - start
+    with tempfile.NamedTemporaryFile() as copy:
+        for at in range(0, size, linear.BLOCK_BYTES):
+            read(at, memoryview(block := bytearray(min(linear.BLOCK_BYTES, size - at))))
+            copy.write(block)
+        copy.flush()
+        inner = Source(copy.name, source.what)
+    inner.name = source.name
+    return inner
 
 
 def member_reader(
@@ -68,7 +100,8 @@ def _plain_reader(source: Source, info: zipfile.ZipInfo, start: int) -> linear.A
         source.read_at(first + start + offset, data)
         with lock:
             checksum.update(offset, data)
-            if start + checksum.done == info.file_size and checksum.value != info.CRC:
+            # PyTorch can be told to leave the checksums out, and then writes zeros.
+            if start + checksum.done == info.file_size and info.CRC not in (0, checksum.value):
                 raise ValueError(f"the checksum of {info.filename} is wrong")
 
     return read
