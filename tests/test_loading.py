@@ -166,6 +166,34 @@ def test_a_root_is_also_a_submodule(tmp_path, suffix):
     same(nnx.state(bridge.load(path, into=norm(0), root="b")), nnx.state(norm(2)))
 
 
+@pytest.mark.parametrize("suffix", ["safetensors", "msgpack", "npz", "orbax"])
+@pytest.mark.parametrize("rest", [{}, {"step": 3}, {"opt": optax.adam(1.0).init(mlp(3))}])
+def test_the_root_params_is_that_key_alone(tmp_path, suffix, rest):
+    bridge.save(path := tmp_path / f"m.{suffix}", {"params": mlp(1), "ema": mlp(2), **rest})
+    for root, seed in (("params", 1), ("ema", 2)):
+        same(
+            dict(bridge.load(path, root=root)), flax.traverse_util.flatten_dict(mlp(seed), sep=".")
+        )
+        same(bridge.load(path, into=mlp(0), root=root), mlp(seed))
+        same(dict(bridge.load(path, root=f"{root}.dense_1")), mlp(seed)["dense_1"])
+
+
+@formats
+def test_a_root_is_not_also_a_submodule_of_its_name(tmp_path, format):
+    tree = {"params": {"ema": mlp(1)}, "ema": mlp(3)}
+    same(bridge.load(written(tmp_path, tree, format), into=mlp(0), root="ema"), mlp(3))
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "msgpack"])
+@pytest.mark.parametrize("rest", [{}, {"step": 3}])
+def test_roots_that_each_hold_linens_variables(tmp_path, suffix, rest):
+    tree = {"params": {"params": mlp(1)}, "ema": {"params": mlp(2)}, **rest}
+    bridge.save(path := tmp_path / f"m.{suffix}", tree)
+    for root, seed in (("params", 1), ("params.params", 1), ("ema", 2), ("ema.params", 2)):
+        assert len(bridge.load(path, root=root)) == 4
+        same(bridge.load(path, into=mlp(0), root=root), mlp(seed))
+
+
 def trained(steps):
     state = train_state.TrainState.create(apply_fn=None, params=mlp(0), tx=optax.adam(0.1))
     for step in range(steps):

@@ -40,18 +40,43 @@ def _below(keys: Keys, root: Words) -> Keys | None:
     return None
 
 
-def _rerooted(item: Stored, root: Words) -> Stored | None:
+def _by_path(item: Stored, root: Words) -> Stored | None:
     below = (_below(keys, root) for keys in (item.keys, *item.aliases))
-    if paths := [keys for keys in below if keys is not None]:
-        keys, aliases = paths[0], tuple(paths[1:])
-        if item.collection is None:
-            return dataclasses.replace(item, keys=keys, aliases=aliases, spelling=())
-        outer = item.spelling[:1] if item.spelling[:1] == (item.collection,) else ()
-        return dataclasses.replace(item, keys=keys, aliases=aliases, spelling=(*outer, *keys))
-    for written in (item.spelling, (item.collection or "", *item.keys)):
-        if (found := _below(written, root)) is not None:
-            return dataclasses.replace(item, keys=found, collection=None, spelling=())
-    return None
+    if not (paths := [keys for keys in below if keys is not None]):
+        return None
+    keys, aliases = paths[0], tuple(paths[1:])
+    if item.collection is None:
+        return dataclasses.replace(item, keys=keys, aliases=aliases, spelling=())
+    outer = item.spelling[:1] if _is_under_collection(item) else ()
+    return dataclasses.replace(item, keys=keys, aliases=aliases, spelling=(*outer, *keys))
+
+
+def _is_under_collection(item: Stored) -> bool:
+    """Whether the file has its collection's name before its path."""
+    return item.spelling[: len(item.keys) + 1] == (item.collection, *item.keys)
+
+
+def _as_written(item: Stored, root: Words) -> Stored | None:
+    if not _is_under_collection(item) and (found := _by_path(item, root)):
+        return found
+    if (keys := _below(item.spelling, root)) is None:
+        return None
+    return dataclasses.replace(item, keys=keys, collection=None, spelling=())
+
+
+def _by_collection(item: Stored, root: Words) -> Stored | None:
+    below = (_below((item.collection or "", *keys), root) for keys in (item.keys, *item.aliases))
+    if not (paths := [keys for keys in below if keys is not None]):
+        return None
+    return dataclasses.replace(
+        item, keys=paths[0], aliases=tuple(paths[1:]), collection=None, spelling=()
+    )
+
+
+def _has_copies(items: list[Stored], collection: str) -> bool:
+    """Whether other collections repeat the paths of that one, which is then what was meant."""
+    own = {item.keys for item in items if item.collection == collection}
+    return any(item.keys in own and item.collection != collection for item in items)
 
 
 def words_of_root(root: str | int) -> Words:
@@ -64,12 +89,14 @@ def split_at(checkpoint: Checkpoint, root: str | int) -> tuple[Checkpoint, Check
         raise BridgeValueError(
             f"{checkpoint.name} is an .eqx file, which has no names to choose by."
         )
-    words, inside, outside = words_of_root(root), [], []
-    for item in checkpoint.stored.values():
-        if found := _rerooted(item, words):
-            inside.append(found)
-        else:
-            outside.append(item)
+    words, items = words_of_root(root), list(checkpoint.stored.values())
+    # One meaning for the whole file: `params` may be a key, and the collection of its neighbours.
+    for rerooted in (_as_written, _by_path, _by_collection):
+        found = [rerooted(item, words) for item in items]
+        inside = [item for item in found if item is not None]
+        if inside and not _has_copies(inside, "".join(words[:1])):
+            break
+    outside = [item for item, moved in zip(items, found, strict=True) if moved is None]
     if not inside:
         raise BridgeValueError(
             f"{checkpoint.name} has nothing under {printable(root)!r}. Its roots are "
