@@ -13,6 +13,7 @@ nav:
   - training.md
   - wrapping.md
   - checkpoints.md
+  - storage.md
   - devices.md
   - Writing models: [context.md, param.md, struct.md, stateful.md]
   - reference.md
