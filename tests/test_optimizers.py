@@ -219,7 +219,7 @@ def test_another_optimizer_is_refused(plan_of):
         plan.apply_optimizer(state, into=optax.adam(0.1))
 
 
-@each(sorted(OPTIMIZERS.keys() - {"lookahead", "flatten", "contrib.dpsgd", "measure_with_ema"}))
+@each(sorted(OPTIMIZERS.keys() - {"lookahead", "flatten", "contrib.dpsgd"}))
 def test_what_is_assumed_of_a_class_is_what_its_optimizer_does(plan_of, name):
     tx, old = OPTIMIZERS[name](optax), {"w": normal(0, 4, 4)}
     side = Parameters(plan_of(old, old, {"w": source("w")})._entries.targets)
@@ -232,9 +232,54 @@ def test_what_is_assumed_of_a_class_is_what_its_optimizer_does(plan_of, name):
         if np.array_equal(first, old["w"]):
             assert (part.owner, part.node.key) in laws._WEIGHTS
         elif (start := declared.start(part, "w")) is not None:
-            assert (first == start).all(), part.name
+            # Yogi has Adam's class, and starts at 1e-6 where Adam starts at 0.
+            assert np.abs(first - start).max() <= (2e-6 if name == "yogi" else 0), part.name
         try:
             if observed.holds_weights(part, "w"):
                 assert declared.holds_weights(part, "w") is not False, part.name
         except Unobservable as error:
             pytest.fail(str(error))
+
+
+def by_path(params):
+    return jax.tree.map_with_path(lambda path, _: path[-1].key != "b", params)
+
+
+def after_adam(transformation):
+    return optax.chain(optax.scale_by_adam(), transformation, optax.scale(-0.01))
+
+
+THRESHOLDS = {
+    "adam, block 0.5": (after_adam(optax.clip_by_block_rms(0.5)), True, False),
+    "adam, block 2": (after_adam(optax.clip_by_block_rms(2.0)), True, False),
+    "adam, masked block": (
+        after_adam(optax.masked(optax.clip_by_block_rms(0.5), by_path)),
+        True,
+        False,
+    ),
+    "block 100": (optax.chain(optax.clip_by_block_rms(100.0), optax.sgd(0.1, 0.9)), True, False),
+    "unit 0.05": (optax.chain(optax.adaptive_grad_clip(0.05), optax.sgd(0.1, 0.9)), False, True),
+    "unit 50": (optax.chain(optax.adaptive_grad_clip(50.0), optax.adam(0.1)), False, True),
+    "global": (optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1)), False, False),
+    "global, masked": (
+        optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1, mask=by_path)),
+        False,
+        False,
+    ),
+    "element": (optax.chain(optax.clip(1.0), optax.sgd(0.1, 0.9)), False, False),
+}
+
+
+@pytest.mark.parametrize("name", THRESHOLDS)
+def test_clipping_is_seen_wherever_its_threshold_is(plan_of, name):
+    tx, minds_joins, minds_transposes = THRESHOLDS[name]
+    old = {"q": normal(0, 4, 4), "k": normal(1, 4, 4), "b": normal(2, 4)}
+    state = stepped(tx, old, [drawn(1, old)])[1]
+    fused = {"qk": normal(0, 4, 8), "b": old["b"]}
+    joined = [{"op": "concatenate", "axis": 1, "inputs": [source("q"), source("k")]}]
+    plan = plan_of(old, fused, {"qk": joined, "b": source("b")})
+    said = carried(plan, state, into=tx.init(fused), optimizer=tx)[1]
+    assert "joins or splits qk" in said if minds_joins else not said
+    plan = plan_of(old, old, {"q": source("q", TRANSPOSE), "k": source("k"), "b": source("b")})
+    said = carried(plan, state, into=tx.init(old), optimizer=tx)[1]
+    assert "laid out, so q will" in said if minds_transposes else not said

@@ -260,3 +260,29 @@ def test_a_script_s_arrays_load_back(tmp_path, suffix):
         else:
             save_file(arrays, path)
         close(bridge.load(path, into=target)(X), old(params, X))
+
+
+def test_the_state_is_found_under_any_root(tmp_path):
+    run, path = Nnx(), tmp_path / "run.msgpack"
+    run.train(range(3))
+    plan, resumed = moved(run, Linen)
+    fresh, bare = resumed.state, run.state.opt_state
+    expected = plan.apply_optimizer(run.state, into=fresh)
+    for contents in ({"optimizer": run.state}, {"a": {"b": run.state}}, {"optim": bare}):
+        bridge.save(path, {"model": run.model, **contents})
+        found = plan.apply_optimizer(bridge.load(path), into=fresh)
+        close((found.step, found.opt_state), (3, expected.opt_state))
+    for contents in ({"a": run.state, "b": Nnx().state}, {"a": bare}):
+        bridge.save(path, {"model": run.model, **contents})
+        with refuses(r'bridge.load\(path, root="a"\)'):
+            plan.apply_optimizer(bridge.load(path), into=fresh)
+        found = plan.apply_optimizer(bridge.load(path, root="a"), into=fresh)
+        close(found.opt_state, expected.opt_state)
+
+
+def test_a_file_of_an_optimizer_without_state_gives_its_step(tmp_path):
+    model, path = NnxNet(), tmp_path / "run.msgpack"
+    old, new = (nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param) for _ in range(2))
+    old.update(model, nnx.state(model, nnx.Param))
+    bridge.save(path, {"model": model, "optimizer": old})
+    assert plan_between(Nnx, Nnx).apply_optimizer(bridge.load(path), into=new).step[...] == 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,25 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from bridge._core.arrays import get_arrays
-from bridge._core.errors import BridgeValueError, listing, nearest, printable
-from bridge._core.files import FilePath, parse_json, read_bytes, write_text
+from bridge._core.errors import BridgeValueError, listing, nearest
+from bridge._core.files import FilePath, write_text
 from bridge._core.leaves import describe, dtype_of, is_key, is_traced, shape_of, to_host
-from bridge._core.places import name_of
 from bridge._core.table import text_table
 from bridge._plan import steps as recipes
+from bridge._plan.devices import on_devices, unpinned
 from bridge._plan.entries import Entries, Requirement, Slot
 from bridge._plan.inverse import invert
 from bridge._plan.script import as_script
 from bridge._plan.steps import Steps
+from bridge._plan.storing import as_text, read_plan
 from bridge._plan.training.labels import carry_labels
 from bridge._plan.training.probe import Transformation
 from bridge._plan.training.state import carry_state
-
-# Version 2 adds the step `constant`. A plan without one is written as version 1.
-VERSION = 2
-_SINCE_VERSION_2 = {"constant", "if_zero"}
-_FORMAT = "bridge-plan"
-_MAX_BYTES = 256 * 2**20
 
 
 class Plan:
@@ -110,9 +104,9 @@ class Plan:
         on_device = [value for value in values.values() if isinstance(value, jax.Array)]
         if not on_device:
             return np.asarray(recipes.run(steps, lambda name: to_host(values[name]), np))
-        return _on_devices(
+        return on_devices(
             lambda: recipes.run(
-                steps, {k: _unpinned(v) for k, v in values.items()}.__getitem__, jnp
+                steps, {k: unpinned(v) for k, v in values.items()}.__getitem__, jnp
             ),
             on_device[0],
         )
@@ -190,66 +184,17 @@ class Plan:
         """A standalone NumPy script whose `convert(arrays)` does what `apply` does."""
         return as_script(self._entries)
 
-    def _text(self) -> str:
-        def block(items: list[str], brackets: str, depth: int) -> str:
-            inside = ",\n".join("  " * (depth + 1) + item for item in items)
-            return f"{brackets[0]}\n{inside}\n{'  ' * depth}{brackets[1]}" if items else brackets
-
-        def recipe(steps: Steps, depth: int) -> str:
-            def line(step: dict[str, Any]) -> str:
-                plain = json.dumps({k: v for k, v in step.items() if k != "inputs"})
-                if "inputs" not in step:
-                    return plain
-                inputs = block(
-                    [recipe(inner, depth + 2) for inner in step["inputs"]], "[]", depth + 1
-                )
-                return f'{plain[:-1]}, "inputs": {inputs}}}'
-
-            return block(list(map(line, steps)), "[]", depth)
-
-        sources = [f"{json.dumps(n)}: {json.dumps(s._asdict())}" for n, s in self._sources.items()]
-        targets = [
-            f'{json.dumps(name)}: {json.dumps(self._targets[name]._asdict())[:-1]}, "steps": '
-            f"{recipe(steps, 2)}}}"
-            for name, steps in self._steps.items()
-        ]
-        required = [
-            f'{{"value": {value!r}, "steps": {recipe(steps, 2)}}}'
-            for steps, value in self._requirements
-        ]
-        every = [*self._steps.values(), *(steps for steps, _ in self._requirements)]
-        ops = {step["op"] for steps in every for step in recipes.walk(steps)}
-        sections = [
-            f'"format": "{_FORMAT}"',
-            f'"version": {2 if ops & _SINCE_VERSION_2 else 1}',
-            f'"targets": {block(targets, "{}", 1)}',
-        ]
-        sections += [
-            f'"requires": {block(required, "[]", 1)}',
-            f'"sources": {block(sources, "{}", 1)}',
-        ]
-        return block(sections, "{}", 0) + "\n"
-
     def save(self, path: FilePath) -> None:
         """Write the plan as JSON, one step to a line."""
-        write_text(path, self._text())
+        write_text(path, as_text(self._entries))
 
     @classmethod
     def load(cls, path: FilePath) -> Plan:
         """Read and check a plan file. It runs no code."""
-        name = name_of(path)
-        data = parse_json(read_bytes(path, _MAX_BYTES), name)
-        if not isinstance(data, dict) or data.get("format") != _FORMAT:
-            raise BridgeValueError(f'{name} is not a plan: it lacks "format": "{_FORMAT}".')
-        if type(data.get("version")) is not int or not 1 <= data["version"] <= VERSION:
-            raise BridgeValueError(
-                f"{name} is a plan of version {printable(data.get('version'))}, but this bridge "
-                f"reads up to version {VERSION}. Upgrade jax-bridge."
-            )
-        return _from_data(data, name)
+        return Plan(*read_plan(path))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Plan) and self._text() == other._text()
+        return isinstance(other, Plan) and as_text(self._entries) == as_text(other._entries)
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -268,97 +213,3 @@ def _is_flat(arrays: Any) -> bool:
     return isinstance(arrays, Mapping) and (
         is_lazy or all(hasattr(v, "shape") or np.isscalar(v) for v in arrays.values())
     )
-
-
-def _unpinned(value: Any) -> Any:
-    """With explicit mesh axes, JAX refuses most reshapes and slices of a sharded axis."""
-    sharding = None if is_traced(value) else getattr(value, "sharding", None)
-    if isinstance(sharding, jax.sharding.NamedSharding) and sharding.mesh.explicit_axes:
-        return jax.device_put(
-            value, jax.sharding.NamedSharding(_automatic(sharding.mesh), sharding.spec)
-        )
-    return value
-
-
-def _automatic(mesh: Any) -> Any:
-    return jax.sharding.Mesh(
-        mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
-    )
-
-
-def _on_devices(compute: Callable[[], Any], like: Any) -> Any:
-    sharding = None if is_traced(like) else like.sharding
-    if not isinstance(sharding, jax.sharding.NamedSharding) or not sharding.mesh.explicit_axes:
-        return jax.block_until_ready(compute())  # One array at a time bounds the memory in flight.
-    with jax.set_mesh(_automatic(sharding.mesh)):
-        result = jax.block_until_ready(compute())
-    spec = getattr(result.sharding, "spec", jax.sharding.PartitionSpec())
-    return jax.device_put(result, jax.sharding.NamedSharding(sharding.mesh, spec))
-
-
-def _fields(item: Any, *names: str) -> list[Any]:
-    if type(item) is not dict or set(item) != set(names):
-        raise ValueError(f"it must have exactly the keys {listing(names)}")
-    return [item[name] for name in names]
-
-
-def _slot(shape: Any, dtype: Any, collection: Any) -> Slot:
-    if type(shape) is not list or not all(type(n) is int and n >= 0 for n in shape):
-        raise ValueError("shape must be a list of sizes")
-    if type(collection) is not str or type(dtype) is not str:
-        raise ValueError("dtype and collection must be strings")
-    if not dtype.startswith("key<") and not (
-        dtype == "bool" or jnp.issubdtype(jnp.dtype(dtype), jnp.number)
-    ):
-        raise ValueError(f"{dtype} is not a numeric dtype")
-    return Slot(tuple(shape), dtype, collection)
-
-
-def _shape_of_result(steps: Any, sources: Mapping[str, Slot]) -> tuple[int, ...]:
-    recipes.check(steps)
-    names = recipes.sources_of(steps)
-    if unknown := [name for name in names if name not in sources]:
-        raise ValueError(
-            f"{listing(unknown)} is not among the sources. {nearest(unknown[0], sources)[:-1]}"
-        )
-    specs = {name: jax.ShapeDtypeStruct(sources[name].shape, "float32") for name in names}
-    return tuple(
-        jax.eval_shape(lambda given: recipes.run(steps, given.__getitem__, jnp), specs).shape
-    )
-
-
-def _from_data(data: dict[str, Any], file: str) -> Plan:
-    plan, entry = Plan({}, {}, {}, []), "its top level"
-    try:
-        *_, sources, targets, required = _fields(
-            data, "format", "version", "sources", "targets", "requires"
-        )
-        for name, item in sources.items():
-            entry = f"the source {name!r}"
-            plan._sources[name] = _slot(*_fields(item, *Slot._fields))
-        for name, item in targets.items():
-            entry = f"the entry {name!r}"
-            *slot, plan._steps[name] = _fields(item, *Slot._fields, "steps")
-            plan._targets[name] = _slot(*slot)
-            if (shape := _shape_of_result(item["steps"], plan._sources)) != plan._targets[
-                name
-            ].shape:
-                raise ValueError(
-                    f"its steps give the shape {shape}, not {plan._targets[name].shape}"
-                )
-        for number, item in enumerate(required):
-            entry = f"requirement {number + 1}"
-            steps, value = _fields(item, "steps", "value")
-            _shape_of_result(steps, plan._sources)
-            recipes.check([{"op": "full", "shape": [], "value": value}])
-            plan._requirements.append(Requirement(steps, float(value)))
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        ArithmeticError,
-        SyntaxError,
-    ) as error:
-        raise BridgeValueError(f"{file}: {entry} is wrong: {printable(error)}.") from None
-    return plan

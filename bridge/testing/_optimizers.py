@@ -72,7 +72,9 @@ OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
     "inject_hyperparams": lambda o: o.inject_hyperparams(o.adamw)(o.linear_schedule(_RATE, 0, 8)),
     "lookahead": lambda o: o.lookahead(o.adam(_RATE), 2, 0.5),
     "masked": lambda o: o.chain(o.masked(o.scale_by_adam(), _matrices), o.scale(-_RATE)),
-    "measure_with_ema": _before_adam(lambda o: o.measure_with_ema(lambda g: {"mean": g}, 0.9)),
+    "measure_with_ema": _before_adam(
+        lambda o: o.monitor({"mean": o.measure_with_ema(lambda g: g, 0.9)})
+    ),
     "named_chain": lambda o: o.named_chain(("clip", o.clip(1.0)), ("step", o.adam(_RATE))),
     "partition": lambda o: o.partition(
         {"matrix": o.adam(_RATE), "vector": o.sgd(_RATE, 0.9)}, _groups

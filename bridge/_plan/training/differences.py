@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from bridge._core.errors import listing
 from bridge._plan.training.pairing import Part
-from bridge._plan.training.probe import Probe, Run, is_near
-from bridge._plan.training.routes import Route, copies
+from bridge._plan.training.probe import EXTREMES, Probe, Regime, Run, Unobservable, is_near
+from bridge._plan.training.routes import Route, Shape, copies
 from bridge._plan.training.trees import Words
 
 # Above float32's rounding, also after Muon's iterations. A decay of 1e-4 is found apart.
@@ -96,10 +96,13 @@ class Comparison:
 
     @functools.cached_property
     def _in_source_layout(self) -> Run:
+        return self._laid_out_as_source(self._sized)
+
+    def _laid_out_as_source(self, probe: Probe) -> Run:
         def edit(name: str, *values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             return self._as_source(name, values[0]), self._as_source(name, values[1])
 
-        return self._sized.edited({n: functools.partial(edit, n) for n in self._rearranged})
+        return probe.edited({n: functools.partial(edit, n) for n in self._rearranged})
 
     def is_elementwise(self, keys: Words, name: str) -> bool:
         """False if a field has its parameter's shape, but does not follow its elements."""
@@ -153,11 +156,17 @@ class Comparison:
     def _moved_otherwise(self) -> list[str]:
         if not self._rearranged:
             return []
-        ours, theirs = self._sized.plain.moved, self._in_source_layout.moved
+        runs = [(Regime(), self._sized.plain, self._in_source_layout)]
+        for probe in _extremes(self._sized):
+            with contextlib.suppress(Unobservable):
+                runs.append((probe.regime, probe.plain, self._laid_out_as_source(probe)))
         return [
             name
             for name in self._rearranged
-            if not is_near(self._as_source(name, ours[name]), theirs[name], _SAME)
+            if any(
+                _differ(self._as_source(name, ours.moved[name]), theirs.moved[name], regime)
+                for regime, ours, theirs in runs
+            )
         ]
 
     def _idle(self, probe: Probe, shapes: dict[str, tuple[int, ...]], at: float = 1.0) -> Run:
@@ -183,25 +192,32 @@ class Comparison:
         return list(found)
 
     def _coupled(self) -> list[str]:
-        """The regrouped parameters whose first element moves otherwise when the rest change."""
-        shapes = self._small.shapes
-        names = [n for n, r in self._routes.items() if r.is_regrouped and math.prod(shapes[n]) > 1]
-
-        def edit(weight: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            others = np.arange(weight.size).reshape(weight.shape) > 0
-            return np.where(others, 3 * weight, weight), np.where(others, gradient / 4, gradient)
-
-        if not names:
+        """The regrouped parameters that move otherwise in pieces than as a whole."""
+        small = self._small
+        cuts = {
+            name: axes
+            for name, route in self._routes.items()
+            if route.is_regrouped and (axes := _seams(route))
+        }
+        if not cuts:
             return []
-        before = self._small.plain.moved
-        found = []
-        # Some optimizers couple all the arrays, which no regrouping changes. The rest show that.
-        for half in (names[::2], names[1::2]):
-            after = self._small.edited(dict.fromkeys(half, edit)).moved
-            change = {n: _change(before[n].flat[0], after[n].flat[0]) for n in shapes}
-            common = max((change[n] for n in shapes if n not in half), default=0.0)
-            found += [name for name in half if change[name] > _SAME + 4 * common]
-        return [name for name in names if name in found]
+        can_cut, found = self._can_cut(list(cuts)), set()
+        for probe in (small, *_extremes(small)):
+            with contextlib.suppress(Unobservable):
+                if not can_cut:
+                    found |= _swayed(probe, list(cuts))
+                    continue
+                whole, cut = probe.plain.moved, small.varied(probe.regime, cuts).plain.moved
+                found |= {name for name in cuts if _differ(whole[name], cut[name], probe.regime)}
+        return [name for name in cuts if name in found]
+
+    def _can_cut(self, names: list[str]) -> bool:
+        """A mask that reads paths may fail on a list of pieces, or pick others."""
+        try:
+            listed = self._small.varied(Regime(), dict.fromkeys(names, ())).plain
+        except Unobservable:
+            return False
+        return all(is_near(listed.moved[n], self._small.plain.moved[n], 1e-6) for n in names)
 
     def _offset(self) -> list[str]:
         names = [name for name, route in self._routes.items() if "shift" in route.ops]
@@ -215,6 +231,48 @@ class Comparison:
             for name in names
             if _moves(idle[name]) or not is_near(after[name], probe.plain.moved[name], _SAME)
         ]
+
+
+def _extremes(probe: Probe) -> Iterator[Probe]:
+    for regime in EXTREMES:
+        with contextlib.suppress(Unobservable):
+            yield probe.varied(regime)
+
+
+def _differ(ours: np.ndarray, theirs: np.ndarray, regime: Regime) -> bool:
+    if regime != Regime():
+        # Some optimizers overflow out here, and some take an update as a difference of weights.
+        gap = np.abs(ours - theirs).max(initial=0)
+        if not np.isfinite(gap) or gap < 1e-6 * regime.weights:
+            return False
+    return not is_near(ours, theirs, _SAME)
+
+
+def _seams(route: Route) -> Shape:
+    """The axes along which a parameter is joined or split; all, if it is rearranged too."""
+    long = tuple(axis for axis, size in enumerate(route.shape) if size > 1)
+    shapes = route.sources.values()
+    is_plain = route.ops <= {"source", "concatenate", "part", "scale", "shift"}
+    if not is_plain or any(len(shape) != len(route.shape) for shape in shapes):
+        return long
+    return tuple(i for i in long if any(shape[i] != route.shape[i] for shape in shapes)) or long
+
+
+def _swayed(probe: Probe, names: list[str]) -> set[str]:
+    """The parameters whose first element moves otherwise when the rest change."""
+
+    def edit(weight: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        others = np.arange(weight.size).reshape(weight.shape) > 0
+        return np.where(others, 3 * weight, weight), np.where(others, 0, gradient)
+
+    before, found = probe.plain.moved, set()
+    # Some optimizers couple all the arrays, which no regrouping changes. The rest show that.
+    for half in filter(None, (names[::2], names[1::2])):
+        after = probe.edited(dict.fromkeys(half, edit)).moved
+        change = {n: _change(before[n].flat[0], after[n].flat[0]) for n in probe.shapes}
+        common = max((change[n] for n in probe.shapes if n not in half), default=0.0)
+        found |= {name for name in half if change[name] > _SAME + 4 * common}
+    return found
 
 
 def _moves(update: np.ndarray) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +22,7 @@ from bridge._plan.training.trees import Node, Parameters, Words, tree_of
 # Small enough that clipping stays idle, and far above any usual epsilon.
 _GRADIENT = 5e-3
 # Gradient accumulation moves nothing for a while.
-_MOST_STEPS = 130
+MOST_STEPS = 130
 _MOVES = 2
 
 Values = dict[str, np.ndarray]
@@ -37,6 +39,19 @@ class Transformation(Protocol):
 
 class Unobservable(Exception):
     """The optimizer does not run on made-up values."""
+
+
+class Regime(NamedTuple):
+    """Factors on the usual gradients and weights, and the steps that accumulators have counted."""
+
+    gradients: float = 1.0
+    weights: float = 1.0
+    age: int = 0
+
+
+# A threshold may be anywhere, and may be on a gradient, on a weight or on their ratio. Adam's
+# update is largest when its accumulators are old and were idle.
+EXTREMES = (Regime(1e3), Regime(1e7, 1e-3, age=10_000), Regime(1e-4, 1e2))
 
 
 @dataclasses.dataclass
@@ -70,6 +85,28 @@ def _loss(tree: Any, **_: Any) -> Any:
     return sum(jnp.sum(leaf**4) for leaf in jax.tree.leaves(tree)) * _GRADIENT
 
 
+def _cut(value: np.ndarray, axes: Shape) -> list[np.ndarray]:
+    """The first slice along each axis in turn, and what is left."""
+    if not axes:
+        return [value]
+    first, rest = np.split(value, [1], axes[0])
+    return [first, *_cut(rest, axes[1:])]
+
+
+def _joined(pieces: list[jax.Array], axes: Shape) -> np.ndarray:
+    first = np.asarray(pieces[0], float)
+    return np.concatenate([first, _joined(pieces[1:], axes[1:])], axes[0]) if axes else first
+
+
+@contextlib.contextmanager
+def observing() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"), jax.disable_jit():
+            yield
+    except Exception as error:  # It is the user's code, on values that it may not expect.
+        raise Unobservable(f"{type(error).__name__}: {error}") from error
+
+
 class Probe:
     """An optimizer, on a tree that is shaped as the target's parameters are."""
 
@@ -78,7 +115,8 @@ class Probe:
     ) -> None:
         self._optimizer, self._tree, self._side = optimizer, tree, side
         self._places = side.places(tree)
-        self.is_shrunk = is_shrunk
+        self.is_shrunk, self.regime = is_shrunk, Regime()
+        self._cuts: Mapping[str, Shape] = {}
         self.shapes = {name: self.sized(side.slots[name].shape) for name in self._places.values()}
 
     def sized(self, shape: Shape) -> Shape:
@@ -95,22 +133,63 @@ class Probe:
     def edited(self, edits: Mapping[str, Edit]) -> Run:
         return self._run(edits, self.plain.steps)
 
+    def varied(self, regime: Regime, cuts: Mapping[str, Shape] | None = None) -> Probe:
+        """For as many steps. A parameter in `cuts` is a list of pieces, cut along those axes."""
+        other = copy.copy(self)
+        other.regime, other._cuts = regime, cuts or {}
+        other.plain = other._run({}, self.plain.steps)
+        return other
+
+    def tree(self, values: Values) -> Any:
+        """The parameters' tree, with these values."""
+        leaves: dict[Node, Any] = {}
+        for node, name in self._places.items():
+            value = np.asarray(values[name], "float32")
+            pieces = list(map(jnp.asarray, _cut(value, self._cuts.get(name, ()))))
+            leaves[node] = pieces if name in self._cuts else pieces[0]
+        return self._tree.rebuilt(leaves)
+
+    def values(self, tree: Any) -> Values:
+        """The inverse of `tree`."""
+        return {
+            name: _joined(node.value, self._cuts[name])
+            if name in self._cuts
+            else np.asarray(node.value, float)
+            for node, name in self._side.places(tree_of(tree)).items()
+        }
+
     def _inputs(self, edits: Mapping[str, Edit], step: int) -> tuple[Any, Any]:
         weights, gradients = {}, {}
-        for number, (node, name) in enumerate(self._places.items()):
+        for number, name in enumerate(self._places.values()):
             shape = self.shapes[name]
             start, now = (np.random.default_rng(seed) for seed in ([number], [number, step + 1]))
             signs = start.choice([-1.0, 1.0], shape)
             weight = signs * start.uniform(0.5, 1.5, shape) + 0.01 * now.uniform(-1, 1, shape)
             gradient = _GRADIENT * start.choice([-1.0, 1.0], shape) * now.uniform(1, 2, shape)
+            if self.regime != Regime() and gradient.size > 1:
+                gradient.flat[0] = 0  # Or after Adam, every piece of an array has the same norm.
             if name in edits:
                 weight, gradient = edits[name](np.asarray(weight), np.asarray(gradient))
-            weights[node], gradients[node] = (
-                jnp.asarray(np.asarray(each, "float32")) for each in (weight, gradient)
-            )
-        return self._tree.rebuilt(weights), self._tree.rebuilt(gradients)
+            weights[name] = weight * self.regime.weights
+            gradients[name] = gradient * self.regime.gradients
+        return self.tree(weights), self.tree(gradients)
 
-    def _update(self, weights: Any, gradients: Any, state: Any) -> tuple[Any, Any]:
+    def init(self, weights: Any) -> Any:
+        state = self._optimizer.init(weights)
+        if not self.regime.age:
+            return state
+        tree = tree_of(state)
+        # A schedule's count has no arrays beside it, and stays: later, its rate may be 0.
+        counts = {
+            leaf: leaf.value + self.regime.age
+            for node in tree.walk()
+            if any(child.has_arrays and not child.is_array for child in node.children)
+            for leaf in node.children
+            if leaf.key in ("count", "step") and leaf.is_array and not leaf.shape
+        }
+        return tree.rebuilt(counts)
+
+    def update(self, weights: Any, gradients: Any, state: Any) -> tuple[Any, Any]:
         try:
             return self._optimizer.update(gradients, state, weights)
         except (TypeError, ValueError):  # Line searches and their kin ask for the loss too.
@@ -124,22 +203,18 @@ class Probe:
         """`count` steps, or as many as it takes to move the weights."""
         moved: Values = {}
         steps = moves = 0
-        try:
-            with warnings.catch_warnings(action="ignore"), jax.disable_jit():
-                state = self._optimizer.init(self._inputs(edits, 0)[0])
-                while steps < count if count is not None else moves <= _MOVES:
-                    if steps == _MOST_STEPS:
-                        raise ValueError(f"it moves no weight in {steps} steps")
-                    updates, state = self._update(*self._inputs(edits, steps), state)
-                    found = self._side.places(tree_of(updates))
-                    now = {name: np.asarray(node.value, float) for node, name in found.items()}
-                    moved = {name: moved.get(name, 0) + value for name, value in now.items()}
-                    steps, moves = steps + 1, moves + any(value.any() for value in now.values())
-                return Run(steps, moved, self._fields(state))
-        except Exception as error:  # It is the user's code, on values that it may not expect.
-            raise Unobservable(f"{type(error).__name__}: {error}") from error
+        with observing():
+            state = self.init(self._inputs(edits, 0)[0])
+            while steps < count if count is not None else moves <= _MOVES:
+                if steps == MOST_STEPS:
+                    raise ValueError(f"it moves no weight in {steps} steps")
+                updates, state = self.update(*self._inputs(edits, steps), state)
+                now = self.values(updates)
+                moved = {name: moved.get(name, 0) + value for name, value in now.items()}
+                steps, moves = steps + 1, moves + any(value.any() for value in now.values())
+            return Run(steps, moved, self.fields(state))
 
-    def _fields(self, state: Any) -> dict[Words, dict[str, dict[Words, np.ndarray]]]:
+    def fields(self, state: Any) -> dict[Words, dict[str, dict[Words, np.ndarray]]]:
         parts = paired(tree_of(state), None, (self._side, self._side)).walk()
         return {
             part.keys: {
@@ -153,21 +228,18 @@ class Probe:
     def counters(self) -> dict[Words, int]:
         """The numbers that go up by one at every step, with their first values."""
         far = math.factorial(10) + 1  # A number that goes round in a cycle does not stay there.
-        try:
-            with warnings.catch_warnings(action="ignore"), jax.disable_jit():
-                inputs = self._inputs({}, 0)
-                state = tree_of(self._optimizer.init(inputs[0]))
-                numbers = {
-                    words: leaf
-                    for words, leaf in state.leaves()
-                    if leaf.is_array
-                    and not leaf.shape
-                    and jnp.issubdtype(leaf.read().dtype, jnp.integer)
-                }
-                late = state.rebuilt({leaf: leaf.read() * 0 + far for leaf in numbers.values()})
-                after = dict(tree_of(self._update(*inputs, late)[1]).leaves())
-        except Exception as error:
-            raise Unobservable(f"{type(error).__name__}: {error}") from error
+        with observing():
+            inputs = self._inputs({}, 0)
+            state = tree_of(self._optimizer.init(inputs[0]))
+            numbers = {
+                words: leaf
+                for words, leaf in state.leaves()
+                if leaf.is_array
+                and not leaf.shape
+                and jnp.issubdtype(leaf.read().dtype, jnp.integer)
+            }
+            late = state.rebuilt({leaf: leaf.read() * 0 + far for leaf in numbers.values()})
+            after = dict(tree_of(self.update(*inputs, late)[1]).leaves())
         return {
             words: int(leaf.value)
             for words, leaf in numbers.items()

@@ -78,6 +78,11 @@ class Node:
             return self.children[0].unboxed()
         return self
 
+    def walk(self) -> Iterator[Node]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
     def leaves(self, above: Words = ()) -> Iterator[tuple[Words, Node]]:
         if not self.children:
             yield above, self

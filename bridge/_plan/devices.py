@@ -1,0 +1,36 @@
+"""Running a recipe on sharded arrays, where they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from bridge._core.leaves import is_traced
+
+
+def unpinned(value: Any) -> Any:
+    """With explicit mesh axes, JAX refuses most reshapes and slices of a sharded axis."""
+    sharding = None if is_traced(value) else getattr(value, "sharding", None)
+    if isinstance(sharding, jax.sharding.NamedSharding) and sharding.mesh.explicit_axes:
+        return jax.device_put(
+            value, jax.sharding.NamedSharding(_automatic(sharding.mesh), sharding.spec)
+        )
+    return value
+
+
+def _automatic(mesh: Any) -> Any:
+    return jax.sharding.Mesh(
+        mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
+    )
+
+
+def on_devices(compute: Callable[[], Any], like: Any) -> Any:
+    sharding = None if is_traced(like) else like.sharding
+    if not isinstance(sharding, jax.sharding.NamedSharding) or not sharding.mesh.explicit_axes:
+        return jax.block_until_ready(compute())  # One array at a time bounds the memory in flight.
+    with jax.set_mesh(_automatic(sharding.mesh)):
+        result = jax.block_until_ready(compute())
+    spec = getattr(result.sharding, "spec", jax.sharding.PartitionSpec())
+    return jax.device_put(result, jax.sharding.NamedSharding(sharding.mesh, spec))
