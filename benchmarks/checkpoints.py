@@ -1,4 +1,6 @@
-"""Checkpoint speed and memory beside each format's library: checkpoints.py [FORMAT ...] [MEGABYTES ...]
+"""Checkpoint speed and memory beside each format's library.
+
+    checkpoints.py [FORMAT ...] [MEGABYTES ...]
 
 Each load and save runs in a process of its own, with the file in the page cache.
 """
@@ -14,7 +16,7 @@ from measure import cost, ratio, result_of, show, start
 
 ARRAYS = 20
 FORMATS = ("safetensors", "msgpack", "npz", "orbax")
-REPEATS = {"safetensors": 3, "orbax": 5}
+REPEATS = {"safetensors": 3, "orbax": 6}
 
 
 def measure(task, suffix, megabytes, folder):
@@ -75,7 +77,11 @@ def compare(suffix, megabytes, folder):
     run("prepare")
     size, label = int(megabytes) * 1e6, f"{megabytes} MB {suffix}"
     for task in ("save", "load")[suffix != "safetensors" :]:
-        pairs = [(run(task), run(f"their {task}")) for _ in range(REPEATS.get(suffix, 1))]
+        # Each goes first in turn, so that neither always finds the machine as the other left it.
+        pairs = [
+            (run(task), run(f"their {task}")) if i % 2 else (run(f"their {task}"), run(task))[::-1]
+            for i in range(REPEATS.get(suffix, 1))
+        ]
         show(
             f"{label}: {task} time / its library's",
             statistics.median(a[0] / b[0] for a, b in pairs),

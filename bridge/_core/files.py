@@ -80,8 +80,8 @@ def staging_beside(final: Place) -> Iterator[pathlib.Path]:
     """The local folder to write in: that of `final`, or a temporary one if `final` is a URL."""
     if isinstance(final, Url):
         final.check_writable()
-        with tempfile.TemporaryDirectory(prefix="bridge-") as folder:
-            yield pathlib.Path(folder)
+        with tempfile.TemporaryDirectory(prefix="bridge-") as temporary:
+            yield pathlib.Path(temporary)
         return
     made = [folder for folder in final.parents if not folder.exists()]
     try:
