@@ -156,6 +156,14 @@ class BaseBackend(Generic[M]):
         """The `tree.Rule` that walks this framework's objects where they are inside any tree."""
         return None
 
+    def _step_counts(self, model: M) -> Collection[str]:
+        """The paths of arrays that only count training steps, which a port has no need to fill."""
+        return ()
+
+    def _unbiased_variances(self, model: M) -> Collection[str]:
+        """The paths of running variances that training updates with the unbiased estimate."""
+        return ()
+
     def _as_array(self, value: Any) -> Any:
         """`value` as an array, if it is this framework's own kind of tensor; else `None`."""
         return None

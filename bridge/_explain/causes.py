@@ -139,6 +139,7 @@ def _state(theirs: Reading, ours: Reading) -> Explanation:
 
     sentence = (
         f"a training step writes other state. The momentum is {momentum(theirs)} in the source "
-        f"and {momentum(ours)} in the target; if those agree, the statistic itself differs"
+        f"and {momentum(ours)} in the target; if those agree, the statistic itself differs, as "
+        "PyTorch's unbiased running variance does from the others'"
     )
     return Explanation(Cause.STATE, sentence, theirs.nodes[-1], ours.nodes[-1])

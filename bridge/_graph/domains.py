@@ -12,6 +12,7 @@ import numpy as np
 from bridge._graph import kernels
 from bridge._graph.evaluate import stored
 from bridge._graph.examples import Examples
+from bridge._graph.function import Inputs
 from bridge._graph.nodes import (
     Graph,
     Kind,
@@ -190,20 +191,38 @@ def domains_of(examples: Examples, source: Graph, target: Graph) -> dict[int, Do
     """The domain of each of the source's inputs that can be varied, by its position."""
     consumers = consumers_in(ancestors([*source.roots, *target.roots]))
     longest = max((size for node in source.inputs for size in node.shape), default=1)
-    found = {}
+    all_uses = {}
     for position in examples.shared:
         twins = [target.inputs[i] for i, link in examples.links.items() if link.source == position]
-        uses = _Uses([source.inputs[position], *twins], consumers)
+        all_uses[position] = _Uses([source.inputs[position], *twins], consumers)
+    found, first = {}, _main_input(examples, all_uses)
+    for position, uses in all_uses.items():
         example = stored(examples.arrays[0][position])
         if any(leaf.dtype == bool for leaf in uses.leaves):
             domain: Domain | None = _mask(example.astype(bool))
         elif all(leaf.is_float for leaf in uses.leaves):
-            domain = _of_floats(example, uses, position == 0)
+            domain = _of_floats(example, uses, position == first)
         else:
-            domain = _of_integers(example, uses, position == 0, longest)
+            domain = _of_integers(example, uses, position == first, longest)
         if domain is not None and example.size:
             found[position] = domain
     return found
+
+
+def _main_input(examples: Examples, uses: Mapping[int, _Uses]) -> int:
+    """The input that is data even if the example holds only ones: the first positional one.
+
+    Keywords arrive sorted by name, so of those it is one that cannot be a mask, or else the one
+    that the caller wrote first.
+    """
+    call = examples.given[0]
+    if Inputs(call.args, {}).arrays():
+        return 0
+    for position, array in enumerate(examples.arrays[0]):
+        if position in uses and (uses[position].table_lengths() or not _is_binary(stored(array))):
+            return position
+    written = Inputs(tuple(call.kwargs.values()), {}).arrays()
+    return next((i for i, array in enumerate(call.arrays()) if array is written[0]), 0)
 
 
 def _mask(example: np.ndarray) -> Domain:

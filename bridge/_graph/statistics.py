@@ -10,6 +10,7 @@ import numpy as np
 from bridge._core.backend import RunningStatistic
 from bridge._core.leaves import dtype_of, is_abstract, shape_of, to_host
 from bridge._core.model import Model
+from bridge._core.registry import active_backends
 from bridge._plan import operations
 
 # So many updates that no start-up correction is left, whatever the momentum.
@@ -45,3 +46,12 @@ def settled(model: Model, arrays: Sequence[Any]) -> list[Any]:
 def aligned(count: tuple[int, ...], value: tuple[int, ...]) -> list[int]:
     """The shape in which a stack's counters broadcast against its averages."""
     return [*count, *[1] * (len(value) - len(count))] if count else []
+
+
+def step_counts(model: Model) -> set[str]:
+    """Every backend is asked, since a model may hold another framework's."""
+    return {path for backend in active_backends() for path in backend._step_counts(model)}
+
+
+def has_unbiased_variance(model: Model) -> bool:
+    return any(backend._unbiased_variances(model) for backend in active_backends())

@@ -9,6 +9,7 @@ import numpy as np
 from bridge._core.errors import listing
 from bridge._core.leaves import is_abstract, to_host
 from bridge._graph.nodes import first_uses
+from bridge._graph.statistics import step_counts
 from bridge._match import crossing, statistics
 from bridge._match.attempt import Attempt, names_of
 from bridge._match.derive import Derivation
@@ -177,7 +178,7 @@ class Outcome:
             yield f"The target never reads a part of {listing(derived.padded)}, which is all zero."
         if empty := [path for path in derived.kept if is_abstract(self._task.arrays[1][path])]:
             yield f"{listing(empty)} may hold anything, and is all zero. Initialise it to train it."
-        known = {*derived.steps, *derived.kept}
+        known = {*derived.steps, *derived.kept, *step_counts(self._target)}
         rest = {path: slot for path, slot in self._slots[1].items() if path not in known}
         if state := [p for p, slot in rest.items() if slot.collection not in ("rngs", "params")]:
             yield (

@@ -6,7 +6,7 @@ from typing import Any
 
 from bridge._core.leaves import is_abstract, shape_of, to_host
 from bridge._core.model import Model
-from bridge._graph.statistics import SETTLED, aligned, statistics_of
+from bridge._graph.statistics import SETTLED, aligned, has_unbiased_variance, statistics_of
 from bridge._plan import steps as recipes
 from bridge._plan.steps import Steps
 
@@ -88,5 +88,12 @@ def complete(recipes_by_path: dict[str, Steps], source: Model, target: Model) ->
             "The source corrects its running statistics for the few updates that they have had, "
             "and the target does not. They are equal now, and drift apart a little in further "
             "training."
+        )
+    is_carried = any(target[name].collection == "batch_stats" for name in raw)
+    if is_carried and has_unbiased_variance(source) != has_unbiased_variance(target):
+        notes.append(
+            "In training, PyTorch updates a running variance with the unbiased estimate, n / (n - "
+            "1) times what the other model uses for n values. The statistics are equal now, and "
+            "drift apart by up to that factor in further training."
         )
     return list(dict.fromkeys(notes))

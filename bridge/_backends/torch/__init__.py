@@ -39,6 +39,11 @@ def _walk_tensor(walker: Walker, tensor: torch.Tensor, path: Keys, scope: Scope)
     return build
 
 
+def _statistics_named(model: Model, name: str) -> list[str]:
+    entries = zip(model.paths(), model._layout.entries, strict=True)
+    return [path for path, entry in entries if entry.path[-1:] == (name,)]
+
+
 class TorchBackend(Backend):
     name = "torch"
     _stores_mode = True
@@ -76,6 +81,12 @@ class TorchBackend(Backend):
 
     def _arrays_if_unchanged(self, native: Native) -> Sequence[Any]:
         return native[0]._arrays  # type: ignore[no-any-return]
+
+    def _step_counts(self, model: Model) -> list[str]:
+        return _statistics_named(model, "num_batches_tracked")
+
+    def _unbiased_variances(self, model: Model) -> list[str]:
+        return _statistics_named(model, "running_var")
 
     def _as_array(self, value: Any) -> Any:
         return tensors.to_array("A tensor", value) if isinstance(value, torch.Tensor) else None

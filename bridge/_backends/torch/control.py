@@ -1,4 +1,4 @@
-"""PyTorch's operators for branches and loops."""
+"""PyTorch's operators for branches and loops, which take graphs or functions."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from bridge._backends.torch import integers
 from bridge._backends.torch.operators import Unsupported
-from bridge._backends.torch.operators.table import Array
+from bridge._backends.torch.operators.table import Array, as_index
 from bridge._backends.torch.schemas import name_of
 
 Run = Callable[[GraphModule, Sequence[Array]], list[Array]]
@@ -62,7 +62,7 @@ def _is_random(graph: GraphModule) -> bool:
     return any(not name_of(n.target).endswith("dropout") or n.args[2] for n in operators)
 
 
-def lower(name: str, run: Run, args: list[Any]) -> list[Array]:
+def lower(name: str, run: Run, args: list[Any]) -> Array | list[Array]:
     def narrow(value: Any) -> Any:  # Every branch and step must give the same types.
         is_wide = integers.is_wide(value) and integers.is_narrow()
         return integers.narrowed(value)[0] if is_wide else value
@@ -70,6 +70,8 @@ def lower(name: str, run: Run, args: list[Any]) -> list[Array]:
     def run_narrow(graph: GraphModule, arrays: Sequence[Array]) -> list[Array]:
         return [narrow(each) for each in run(graph, arrays)]
 
+    if name == "flat_apply" and args[2].endswith(".ModIndex"):  # PyTorch's indexing under vmap.
+        return jnp.asarray(args[3]).at[tuple(map(as_index, args[4:]))].get(mode="fill")
     if name == "cond":
         return _cond(run_narrow, *args)  # type: ignore[no-any-return]
     if name not in _LOOPS:

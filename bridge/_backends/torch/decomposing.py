@@ -39,7 +39,8 @@ def decomposed(
     def call(*given: torch.Tensor) -> Any:
         remaining = iter(given)
         filled: Any = torch.fx.map_arg((args, kwargs), lambda _: next(remaining))  # type: ignore[arg-type]
-        return definition(*filled[0], **filled[1])
+        result = definition(*filled[0], **filled[1])
+        return list(result) if isinstance(result, tuple) else result
 
     if key not in _graphs:
         with tracing():

@@ -137,17 +137,20 @@ def export(shell: Shell, request: Request) -> tuple[torch.export.ExportedProgram
     with tracing(), torch.fx.traceback.preserve_node_meta():
         with FakeTensorMode(allow_non_fake_inputs=True):
             example = tuple(
-                torch.empty(
-                    spec.shape, dtype=spec.dtype, device="cpu", requires_grad=spec.requires_grad
-                )
-                for spec in request.specs
+                torch.empty(shape, dtype=dtype, device="cpu", requires_grad=requires_grad)
+                for shape, dtype, requires_grad in request.specs
             )
         try:
             return torch.export.export(entry, example, strict=False), entry.observed()
         except BridgeError:
             raise
         except Exception as error:
-            raise _refusal(type(shell.hollow()[0]).__name__, error) from error
+            count = len(shell.slots)
+            plain = tuple(spec._replace(requires_grad=False) for spec in request.specs[count:])
+            # Some operators refuse an argument that could have a gradient, such as a loss's target.
+            if "not differentiable" not in str(error) or plain == request.specs[count:]:
+                raise _refusal(type(shell.hollow()[0]).__name__, error) from error
+    return export(shell, request._replace(specs=request.specs[:count] + plain))
 
 
 def _refusal(model: str, error: Exception) -> BridgeValueError:

@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-import operator as python
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
-from jax import lax
 from torch.fx import GraphModule, Node
 
-from bridge._backends.torch import control, integers, schemas, tensors
-from bridge._backends.torch.decomposing import decomposed
-from bridge._backends.torch.lines import Line, at, caller_at
-from bridge._backends.torch.memory import Cell, View, with_gradient_of
-from bridge._backends.torch.operators import Site, Unsupported, lowering_of
-from bridge._backends.torch.operators.table import Array, cast
-from bridge._backends.torch.padding import Padding, is_padded
-from bridge._backends.torch.schemas import Operator
-from bridge._backends.torch.views import update_for
-from bridge._backends.torch.watching import is_detached, line_of
-from bridge._core.errors import BridgeError, BridgeValueError, MissingKeyError
+from bridge._backends.torch import control, tensors, watching
+from bridge._backends.torch.applying import Application, Setting, Value
+from bridge._backends.torch.lines import at, caller_at
+from bridge._backends.torch.memory import Cell, read
+from bridge._backends.torch.operators import Unsupported
+from bridge._backends.torch.operators.table import Array
+from bridge._backends.torch.schemas import VMAP_END, VMAP_START, Operator, mapped
+from bridge._core.errors import BridgeError, BridgeValueError
 
-# A node's value is a `Cell`, a list of values, a graph, or a constant.
-Value = Any
+Values = dict[Node, Value]
 # What Python does with numbers that were read from tensors, where its own operators cannot.
 _ON_NUMBERS: dict[Any, Callable[..., Any]] = {
     torch.sym_float: lambda x: jnp.asarray(x, float),
@@ -42,230 +38,96 @@ _ON_NUMBERS: dict[Any, Callable[..., Any]] = {
     torch.sym_sqrt: jnp.sqrt,
     torch.sym_sum: sum,
 }
-_NUMBER_TYPES = {
-    torch.SymInt: torch.int64,
-    torch.SymFloat: torch.float64,
-    torch.SymBool: torch.bool,
-    int: torch.int64,
-    float: torch.float64,
-    bool: torch.bool,
-}
 
 
-class Keys:
-    """A new key for each random operator."""
-
-    def __init__(self, key: jax.Array | None) -> None:
-        self._key, self._count = key, 0
-
-    def draw(self, line: Line | None) -> jax.Array:
-        if self._key is None:
-            raise MissingKeyError(
-                f"The model draws random numbers{at(line)}, but has no key for them. Pass "
-                "key=jax.random.key(0), or use model.eval() if the randomness is dropout."
-            )
-        self._count += 1
-        return jax.random.fold_in(self._key, self._count)
-
-
-def read(values: Any) -> Any:
-    return jax.tree.map(lambda each: each.read() if isinstance(each, Cell) else each, values)
-
-
-def _like(node: Node) -> Any:
-    return node.meta.get("val")
-
-
-def _type_of(like: Any) -> torch.dtype:
-    return like.dtype if isinstance(like, torch.Tensor) else _NUMBER_TYPES[type(like)]
-
-
-def _mapped(function: Callable[[Node], Any], arguments: Any) -> Any:
-    """With plain lists, which JAX can look into."""
-    if isinstance(arguments, Node):
-        return function(arguments)
-    if isinstance(arguments, list | tuple):
-        return [_mapped(function, each) for each in arguments]
-    if isinstance(arguments, Mapping):
-        return {name: _mapped(function, each) for name, each in arguments.items()}
-    return arguments
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", "")
 
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """Runs graphs. Each node gets a copy that knows its line, and whether gradients pass."""
-
-    keys: Keys
-    padding: Padding = dataclasses.field(default_factory=Padding)
-    line: Line | None = None
-    is_detached: bool = False
+    setting: Setting
 
     def run(self, graph: GraphModule, inputs: Sequence[Value]) -> Value:
-        values: dict[Node, Value] = {}
-        remaining = iter(inputs)
-        for node in graph.graph.nodes:
-            if node.op == "placeholder":
-                values[node] = next(remaining)
-            elif node.op == "get_attr":
-                found = python.attrgetter(node.target)(graph)
-                values[node] = Cell(tensors.to_constant(found)) if torch.is_tensor(found) else found
-            elif node.op == "output":
-                return _mapped(values.__getitem__, node.args[0])
+        """The value of the graph's output."""
+        values: Values = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in graph.graph.find_nodes(op="get_attr"):
+            found = operator.attrgetter(node.target)(graph)
+            values[node] = Cell(tensors.to_constant(found)) if torch.is_tensor(found) else found
+        self._run_nodes((each for each in graph.graph.nodes if each.op == "call_function"), values)
+        return mapped(values.__getitem__, graph.graph.output_node().args[0])
+
+    def _with(self, **changes: Any) -> Interpreter:
+        known = {name: value for name, value in changes.items() if value is not None}
+        return Interpreter(dataclasses.replace(self.setting, **known))
+
+    def _run_nodes(self, nodes: Iterable[Node], values: Values) -> None:
+        remaining = iter(nodes)
+        for node in remaining:
+            here = self._with(line=watching.line_of(node), is_detached=watching.is_detached(node))
+            if _name(node) == VMAP_START:
+                step = functools.partial(here._vmap, node, list(_inside_vmap(remaining)), values)
             else:
-                here = dataclasses.replace(
-                    self,
-                    line=line_of(node) or self.line,
-                    is_detached=self.is_detached or is_detached(node),
-                )
-                values[node] = here._checked(node, values)
-        raise AssertionError("A graph ends with its output.")
+                step = functools.partial(here._call, node, values)
+            try:
+                values[node] = caller_at(here.setting.line)(step)
+            except BridgeError:
+                raise
+            except Exception as error:
+                is_expected = isinstance(error, Unsupported)
+                name = str(node.target) if isinstance(node.target, Operator) else _name(node)
+                detail = str(error) if is_expected else "with these arguments"
+                raise BridgeValueError(
+                    f"bridge cannot run {f'{name} {detail}'.strip()} in JAX. The model uses it"
+                    f"{at(here.setting.line)}. Write that line with other operators."
+                ) from (None if is_expected else error)
 
-    def _checked(self, node: Node, values: Mapping[Node, Value]) -> Value:
-        try:
-            return caller_at(self.line)(lambda: self._call(node, values))
-        except BridgeError:
-            raise
-        except Exception as error:
-            detail = str(error) if isinstance(error, Unsupported) else "with these arguments"
-            operator = " ".join(filter(None, (str(node.target), detail)))
-            raise BridgeValueError(
-                f"bridge cannot run {operator} in JAX. The model uses it{at(self.line)}. Write "
-                "that line with other operators."
-            ) from (None if isinstance(error, Unsupported) else error)
-
-    def _call(self, node: Node, values: Mapping[Node, Value]) -> Value:
+    def _call(self, node: Node, values: Values) -> Value:
         target: Any = node.target
         if isinstance(target, Operator):
-            return self._operator(node, target, values)
-        args = _mapped(values.__getitem__, node.args)
-        if target is python.getitem:
+            return Application(node, values, self.setting, self.run).result()
+        args = mapped(values.__getitem__, node.args)
+        if target is operator.getitem:
             return args[0][args[1]]
         if not isinstance(target, torch._ops.HigherOrderOperator):
+            if target not in _ON_NUMBERS and getattr(operator, _name(node), None) is not target:
+                raise Unsupported
             return Cell(_ON_NUMBERS.get(target, target)(*read(args)))
         if target.name() == "wrap_with_set_grad_enabled":
-            return dataclasses.replace(self, is_detached=not args[0]).run(args[1], args[2:])
+            return self._with(is_detached=not args[0]).run(args[1], args[2:])
         if target.name() == "wrap_with_autocast":  # Each result's type says what it did.
             return self.run(args[4], args[5:])
-        return [Cell(x) for x in control.lower(target.name(), self._run_on_arrays, read(args))]
+        return jax.tree.map(Cell, control.lower(target.name(), self._run_on_arrays, read(args)))
 
     def _run_on_arrays(self, graph: GraphModule, arrays: Sequence[Array]) -> list[Array]:
         cells = [Cell(x) if hasattr(x, "dtype") else x for x in arrays]
-        return jax.tree.leaves(read(self.run(graph, cells)))  # type: ignore[no-any-return]
+        return jax.tree.leaves(read(self.run(graph, cells)))
 
-    def _operator(self, node: Node, operator: Operator, values: Mapping[Node, Value]) -> Value:
-        given = schemas.named(operator, node.args, node.kwargs)
-        cells = {each: values[each] for each in node.all_input_nodes}
-        arrays, twin = read(list(cells.values())), schemas.out_of_place(operator)
-        arrays = dict(zip(cells, arrays, strict=True))
-        result = self._evaluate(node, twin, arrays, cells)
-        if destinations := [cells[given[name]] for name in schemas.destinations(operator)]:
-            for cell, new in zip(destinations, jax.tree.leaves(result), strict=True):
-                self._write(cell, new)
-            return destinations if isinstance(result, list) else destinations[0]
+    def _vmap(self, start: Node, nodes: list[tuple[Node, bool]], values: Values) -> None:
+        """`torch.vmap` leaves its body in the graph, between nodes that add and remove the axis."""
+        size, randomness = start.args
+        if randomness == "different":
+            raise Unsupported("with different random numbers for each example")
+        own = [node for node, is_own in nodes if is_own]
+        inputs: list[Any] = [node for node in own if _name(node) == "_add_batch_dim"]
+        outputs: list[Any] = [node for node in own if _name(node) == "_remove_batch_dim"]
+        body = [node for node, _ in nodes if node not in inputs and node not in outputs]
 
-        def cell(position: int | None, value: Array, like: Any) -> Cell | None:
-            base = next((each for each in cells if _shares_memory(_like(each), like)), None)
-            if base is None:
-                return None if value is None else Cell(value)
+        def one(*arrays: Array) -> list[Array]:
+            inner = {**values, **dict(zip(inputs, map(Cell, arrays), strict=True))}
+            self._run_nodes(body, inner)
+            return [inner[node.args[0]].read() for node in outputs]
 
-            def look(array: Array) -> Array:
-                again = self._evaluate(node, twin, {**arrays, base: array}, cells, array.dtype)
-                return again if position is None else again[position]
-
-            args = schemas.bound(twin, *_mapped(arrays.__getitem__, (node.args, node.kwargs)))[0]
-            return View(cells[base], value, look, update_for(twin, args, _like(base), like))
-
-        if isinstance(result, list):
-            return [cell(i, x, _like(node)[i]) for i, x in enumerate(result)]
-        return cell(None, result, _like(node))
-
-    def _write(self, cell: Cell, new: Array) -> None:
-        is_hidden = self.is_detached and jnp.issubdtype(new.dtype, jnp.inexact)
-        cell.write(with_gradient_of(new, cell.read()) if is_hidden else new)
-
-    def _evaluate(
-        self,
-        node: Node,
-        operator: Operator,
-        arrays: Mapping[Node, Any],
-        cells: Mapping[Node, Value],
-        dtype: Any = None,
-    ) -> Array | list[Array]:
-        """The operator's results, in the types that PyTorch gives them, unless `dtype` is given."""
-        args, kwargs = schemas.bound(
-            operator, *_mapped(arrays.__getitem__, (node.args, node.kwargs))
-        )
-        likes = schemas.bound(operator, *_mapped(_like, (node.args, node.kwargs)))[0]
-        is_several = isinstance(_like(node), list | tuple)
-        results = list(_like(node)) if is_several else [_like(node)]
-        present = [like for like in results if like is not None]
-        if not present:
-            if is_several:
-                return []
-            raise Unsupported
-        if is_padded((likes, results)):
-            if schemas.name_of(operator) == "sym_size":
-                return self.padding.real_sizes(likes[0]).get(args[1] % likes[0].ndim)
-            self.padding.measure(operator, args, results)
-            dim = schemas.named(operator, node.args, node.kwargs).get("dim")
-            args = self.padding.prepared(operator, args, likes, _mapped(_like, dim), results)
-        shapes = [self.padding.shape(like) for like in results]
-        types = [None if x is None else dtype or tensors.jax_type(_type_of(x)) for x in results]
-        is_wide = integers.needs_64_bits(operator, [args, kwargs], _type_of(present[0]))
-        if is_wide and _type_of(present[0]) == torch.int64 and dtype is None:
-            types[0] = jnp.dtype("int64")
-        first_type = next(each for each in types if each is not None)
-        if not is_wide:
-            args = jax.tree.map(lambda x: integers.for_floats(operator, x, first_type), args)
-        site = Site(shapes, first_type, likes, lambda: self.keys.draw(self.line))
-        with integers.context(is_wide):
-            found = self._lowered(node, operator, site, args, kwargs, arrays)
-            found = list(found) if is_several else [found]
-            found = [
-                None if to is None else self._finished(x, shape, to)
-                for x, shape, to in zip(found, shapes, types, strict=True)
-            ]
-        for position, new in site.written.items():
-            cell = cells[schemas.bound(operator, node.args, node.kwargs)[0][position]]
-            cell.write(cast(new, cell.read().dtype))
-        return found if is_several else found[0]
-
-    def _lowered(
-        self,
-        node: Node,
-        operator: Operator,
-        site: Site,
-        args: list[Any],
-        kwargs: dict[str, Any],
-        arrays: Mapping[Node, Any],
-    ) -> Any:
-        if not any(map(math.prod, site.shapes)):
-            nothing = [jnp.zeros(shape, site.dtype) for shape in site.shapes]
-            return nothing if isinstance(_like(node), list | tuple) else nothing[0]
-        if (lowering := lowering_of(operator)) is not None:
-            try:
-                return lowering(site, *args, **kwargs)
-            except Unsupported as error:
-                if error.args:
-                    raise
-        outs = schemas.destinations(node.target) if node.target is not operator else []  # type: ignore[arg-type]
-        given = node.args, {name: x for name, x in node.kwargs.items() if name not in outs}
-        graph = None if is_padded(site.likes) else decomposed(operator, *given)
-        if graph is None:
-            raise Unsupported
-        inputs: list[Cell] = []
-        _mapped(lambda each: inputs.append(Cell(arrays[each])), given)
-        result = read(self.run(graph, inputs))
-        is_boxed = isinstance(result, list) and not isinstance(_like(node), list | tuple)
-        return result[0] if is_boxed else result
-
-    def _finished(self, value: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-        value = cast(value, dtype)
-        if value.shape != shape:
-            raise ValueError(f"The result has shape {value.shape}, and PyTorch's has {shape}.")
-        return lax.stop_gradient(value) if self.is_detached else value
+        axes = tuple(node.args[1] for node in inputs), [node.args[3] for node in outputs]
+        results = jax.vmap(one, *axes, axis_size=size)(*(values[n.args[0]].read() for n in inputs))  # type: ignore[arg-type]
+        values.update(zip(outputs, map(Cell, results), strict=True))
 
 
-def _shares_memory(a: Any, b: Any) -> bool:
-    are_tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
-    return are_tensors and a.untyped_storage() is b.untyped_storage()
+def _inside_vmap(nodes: Iterator[Node]) -> Iterator[tuple[Node, bool]]:
+    """The nodes up to the end of a vmap, and whether each is outside any inner one."""
+    depth = 0
+    for node in nodes:
+        depth += (_name(node) == VMAP_START) - (_name(node) == VMAP_END)
+        if depth < 0:
+            return
+        yield node, depth == 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +59,10 @@ class View(Cell):
     def _scatter(self, base: Array, value: Array) -> Array:
         positions = self._look(jnp.arange(base.size).reshape(base.shape))
         return jnp.ravel(base).at[positions].set(value).reshape(base.shape)
+
+
+def read(values: Any) -> Any:
+    return jax.tree.map(lambda each: each.read() if isinstance(each, Cell) else each, values)
 
 
 @jax.custom_jvp

@@ -100,6 +100,8 @@ class Padding:
     ) -> list[Any]:
         """Arguments with which the padding has no effect on the real rows."""
         name, first = name_of(operator), likes[0]
+        if not is_padded(likes):
+            return args
         if name in _WRITING | _SCATTERING and not is_padded(first):
             position = 1 if name == "index_put" else 2
             return [

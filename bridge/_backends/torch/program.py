@@ -12,10 +12,12 @@ import torch
 from torch.export.graph_signature import InputKind
 
 from bridge._backends.torch import integers, tensors
+from bridge._backends.torch.applying import Keys, Setting
 from bridge._backends.torch.exporting import Observed, Request, export, run_module
-from bridge._backends.torch.interpreter import Interpreter, Keys, read
-from bridge._backends.torch.memory import Cell
+from bridge._backends.torch.interpreter import Interpreter
+from bridge._backends.torch.memory import Cell, read
 from bridge._backends.torch.operators.table import Array, cast
+from bridge._backends.torch.padding import Padding
 from bridge._backends.torch.schemas import has_effects
 from bridge._backends.torch.shell import Shell
 from bridge._core.errors import BridgeValueError, BridgeWarning, listing
@@ -94,7 +96,7 @@ class Program:
             for slot, w in zip(slots, weights, strict=True)
         ]
         cells = [Cell(x) for x in (*given, *self._constants(), *data)]
-        interpreter = Interpreter(Keys(key))
+        interpreter = Interpreter(Setting(Keys(key), padding := Padding()))
         results = read(interpreter.run(self._graph, [*map(Cell, self._lifted), *cells]))
         count = len(results) - len(observed.replaced)
         written = {i: cell.read() for i, cell in enumerate(cells) if cell.writes}
@@ -116,7 +118,7 @@ class Program:
 
         return Outcome(
             [narrowed(each) for each in results[:count]],
-            [interpreter.padding.real_sizes(like) for like in self._likes[:count]],
+            [padding.real_sizes(like) for like in self._likes[:count]],
             {i: narrowed(value) for i, value in written.items() if i < len(slots)},
             overflows,
         )
@@ -184,7 +186,8 @@ def _without_gradient(causes: Sequence[str]) -> Any:
         raise BridgeValueError(
             f"The model's gradient depends on {listing(dict.fromkeys(causes), 3)}, which "
             "torch.export leaves out. Write it with ordinary operators: `x + (f(x) - x).detach()` "
-            "has the value of f(x) and the gradient of x."
+            "has the value of f(x) and the gradient of x. For checkpointing, set "
+            "use_reentrant=False."
         )
 
     identity = jax.custom_jvp(lambda tree: tree)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ _PLACEMENT = frozenset(
 )
 # These update running statistics, although their schemas do not say so.
 _WRITE_UNANNOUNCED = ("batch_norm", "native_batch_norm", "instance_norm")
+VMAP_START, VMAP_END = "_vmap_increment_nesting", "_vmap_decrement_nesting"
 
 
 def name_of(operator: Operator) -> str:
@@ -83,4 +84,21 @@ def has_effects(node: torch.fx.Node) -> bool:
         return True
     if isinstance(node.target, Operator):
         return node.target._schema.is_mutable or name_of(node.target) in _WRITE_UNANNOUNCED
-    return isinstance(node.target, torch._ops.HigherOrderOperator)
+    is_vmap = getattr(node.target, "__name__", "") in (VMAP_START, VMAP_END)
+    return is_vmap or isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def like_of(node: torch.fx.Node) -> Any:
+    """The node's value as PyTorch traced it: a tensor without data, a symbol, or a list of them."""
+    return node.meta.get("val")
+
+
+def mapped(function: Callable[[torch.fx.Node], Any], arguments: Any) -> Any:
+    """`arguments` with `function` applied to each node, in plain lists that JAX can look into."""
+    if isinstance(arguments, torch.fx.Node):
+        return function(arguments)
+    if isinstance(arguments, list | tuple):
+        return [mapped(function, each) for each in arguments]
+    if isinstance(arguments, Mapping):
+        return {name: mapped(function, each) for name, each in arguments.items()}
+    return arguments

@@ -1,4 +1,4 @@
-"""Writing through the commonest views without a scatter."""
+"""Telling views from copies, and writing through the commonest ones without a scatter."""
 
 from __future__ import annotations
 
@@ -15,6 +15,14 @@ from bridge._backends.torch.operators.table import Array
 from bridge._backends.torch.schemas import Operator, name_of
 
 _RESHAPING = {name.partition(".")[0] for name in RESHAPING.split()} | {"dropout"}
+
+
+def shares_memory(a: Any, b: Any) -> bool:
+    are_tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+    # Under `torch.vmap`, a tensor wraps the one that has the memory.
+    return are_tensors and (
+        torch.func.debug_unwrap(a).untyped_storage() is torch.func.debug_unwrap(b).untyped_storage()
+    )
 
 
 def update_for(

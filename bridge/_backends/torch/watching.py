@@ -13,17 +13,15 @@ import torch.fx.traceback
 from bridge._backends.torch.lines import Line, at, users_line
 
 _GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # type: ignore[attr-defined]
-# Its backward pass computes the forward one again, and so gives the usual gradient.
-_CHECKPOINT = "CheckpointFunction"
 
 
 def line_of(node: torch.fx.Node) -> Line | None:
     return node.meta.get("custom", {}).get("line")  # type: ignore[no-any-return]
 
 
-def is_detached(node: torch.fx.Node) -> bool:
-    """Whether the operator ran in inference mode, which the graph has no node for."""
-    return bool(node.meta.get("custom", {}).get("inference"))
+def is_detached(node: torch.fx.Node) -> bool | None:
+    """Whether autograd was off, if that is known. The graph's own switches can be left unpaired."""
+    return node.meta.get("custom", {}).get("detached")  # type: ignore[no-any-return]
 
 
 class Watcher(torch.overrides.TorchFunctionMode):
@@ -47,7 +45,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # Inside `torch.cond` and its kin.
             return func(*args, **(kwargs or {}))
         line = users_line(traceback.walk_stack(sys._getframe(1)))
-        notes = {"line": line, "inference": torch.is_inference_mode_enabled()}
+        notes = {"line": line, "detached": not torch.is_grad_enabled()}
         with torch.fx.traceback.annotate(notes):
             # The export would take `x.data` for a constant.
             if func == _GET_DATA:
@@ -75,8 +73,7 @@ def custom_gradients(outputs: Iterable[object]) -> list[str]:
             continue
         seen.add(step)
         pending += [earlier for earlier, _ in step.next_functions]
-        kind = getattr(step, "_forward_cls", None)
-        if kind is not None and kind.__name__ != _CHECKPOINT:
+        if (kind := getattr(step, "_forward_cls", None)) is not None:
             code = kind.backward.__code__
             found.append(f"{kind.__name__}.backward at {code.co_filename}:{code.co_firstlineno}")
     return found

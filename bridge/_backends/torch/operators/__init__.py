@@ -4,6 +4,7 @@ from bridge._backends.torch.operators import (  # noqa: F401
     convolutions,
     creating,
     indexing,
+    linalg,
     moving,
     norms,
     pointwise,

@@ -72,7 +72,7 @@ def _broadcast_in_dim(site: Site, x: Array, shape: Sequence[int], axes: Sequence
     return lax.broadcast_in_dim(x, site.shape, axes)
 
 
-@lowers("copy fill")
+@lowers("copy fill prims.copy_to")
 def _copy(site: Site, x: Array, source: Array | Number, non_blocking: bool = False) -> Array:
     source = site.cast(source)
     return jnp.broadcast_to(source.reshape(source.shape[max(0, source.ndim - x.ndim) :]), x.shape)

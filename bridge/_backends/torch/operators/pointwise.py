@@ -51,8 +51,9 @@ def _divide(a: Array, b: Array, rounding_mode: str | None = None) -> Array:
         if _is_float(a):  # JAX's own gives NaN for a divisor of zero.
             return lax.stop_gradient(jnp.where(b == 0, jnp.divide(a, b), jnp.floor_divide(a, b)))
         return jnp.floor_divide(a, b)
-    quotient = lax.div(*jnp.broadcast_arrays(a, b))
-    return jnp.trunc(quotient) if rounding_mode and _is_float(a) else quotient
+    if rounding_mode is None:
+        return jnp.divide(a, b)
+    return jnp.trunc(jnp.divide(a, b)) if _is_float(a) else lax.div(*jnp.broadcast_arrays(a, b))
 
 
 def _clamp(x: Array, low: Array | None, high: Array | None) -> Array:

@@ -75,7 +75,7 @@ _extreme("max", jnp.max, lax.argmax)
 _extreme("min", jnp.min, lax.argmin)
 
 
-@lowers("var.correction prims.var")
+@lowers("var.correction")
 def _variance(
     site: Site, x: Array, dims: Dims, correction: float | None, keepdim: bool = False
 ) -> Array:
@@ -85,6 +85,14 @@ def _variance(
     squares = jnp.real(centred * jnp.conj(centred)) if x.dtype.kind == "c" else jnp.square(centred)
     freedom = max(0, count - (1 if correction is None else correction))
     return jnp.sum(squares, axes, keepdims=keepdim) / cast(freedom, squares.dtype)
+
+
+@lowers("var_mean.correction")
+def _variance_and_mean(
+    site: Site, x: Array, dims: Dims, correction: float | None, keepdim: bool
+) -> tuple[Array, Array]:
+    mean = jnp.mean(cast(x, working_type(x.dtype)), axes_of(x, dims), keepdims=keepdim)
+    return _variance(site, x, dims, correction, keepdim), mean
 
 
 def _root(power: float = 2) -> Lowering:
@@ -99,6 +107,12 @@ def _root(power: float = 2) -> Lowering:
 @lowers("std.correction")
 def _deviation(site: Site, x: Array, dims: Dims, correction: float | None, keepdim: bool) -> Array:
     return _root()(_variance(site, x, dims, correction, keepdim))
+
+
+@lowers("std_mean.correction")
+def _deviation_and_mean(site: Site, x: Array, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
+    variance, mean = _variance_and_mean(site, x, *args, **kwargs)
+    return _root()(variance), mean
 
 
 def vector_norm(x: Array, order: float, axes: tuple[int, ...], keepdims: bool = False) -> Array:
@@ -190,3 +204,23 @@ def _top_k(
     else:
         found = tuple(each[..., : k if x.ndim else 1] for each in _sort(site, line, -1, largest))  # type: ignore[assignment]
     return tuple(jnp.moveaxis(each, -1, dim).reshape(site.shape) for each in found)
+
+
+@lowers("kthvalue")
+def _kth(site: Site, x: Array, k: int, dim: int, keepdim: bool) -> list[Array]:
+    ordered = _sort(site, jnp.atleast_1d(x), dim, False)
+    return [jnp.take(each, k - 1, dim).reshape(site.shape) for each in ordered]
+
+
+@lowers("median.dim")
+def _median_along(site: Site, x: Array, dim: int, keepdim: bool) -> list[Array]:
+    """The lower of the two in the middle."""
+    x = jnp.atleast_1d(x)
+    value, position = _kth(site, x, (x.shape[dim] + 1) // 2, dim, keepdim)
+    has_nan = jnp.isnan(x).any(dim).reshape(site.shape)
+    return [jnp.where(has_nan, jnp.max(x, dim).reshape(site.shape), value), position]
+
+
+@lowers("median.default")
+def _median(site: Site, x: Array) -> Array:
+    return _median_along(site, jnp.ravel(x), 0, False)[0]

@@ -16,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from bridge._core.jaxprs import with_64_bits
+
 Array = Any  # A JAX or NumPy array. Their stubs disagree on too many methods for a union.
 Number = bool | int | float | complex
 Lowering = Callable[..., Any]
@@ -94,7 +96,8 @@ def cast(value: Array | Number, dtype: Any) -> Array:
 def as_index(index: Array) -> Array:
     """In 32 bits. An index that does not fit stays out of range."""
     if index.dtype.itemsize > 4:
-        index = jax.lax.clamp(np.int64(-(2**31)), cast(index, np.int64), np.int64(2**31 - 1))
+        with with_64_bits():
+            return cast(jnp.clip(index, -(2**31), 2**31 - 1), np.int32)
     return cast(index, np.int32)
 
 
