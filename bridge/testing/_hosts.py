@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+import numpy as np
 
 import bridge
 
@@ -93,4 +94,26 @@ def _in_equinox(model: bridge.Model, x: Any, seed: int) -> Trained:
     return outputs, bridge.view(module, *state)
 
 
-HOSTS = {"nnx": _in_nnx, "linen": _in_linen, "haiku": _in_haiku, "equinox": _in_equinox}
+def _in_torch(model: bridge.Model, x: Any, seed: int) -> Trained:
+    import torch
+
+    module = bridge.wrap(model, "torch")
+    optimizer, outputs = torch.optim.SGD(module.parameters(), RATE), []
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        for _ in range(STEPS):
+            y = module(torch.tensor(np.asarray(x)))
+            optimizer.zero_grad()
+            loss_of(y).backward()
+            optimizer.step()
+            outputs.append(y.detach().numpy())
+    return outputs, bridge.view(module)
+
+
+HOSTS = {
+    "nnx": _in_nnx,
+    "linen": _in_linen,
+    "haiku": _in_haiku,
+    "equinox": _in_equinox,
+    "torch": _in_torch,
+}
