@@ -168,6 +168,10 @@ class BaseBackend(Generic[M]):
         """`value` as an array, if it is this framework's own kind of tensor; else `None`."""
         return None
 
+    def _optimizer_state(self, optimizer: Any, module: Any) -> Mapping[str, Any] | None:
+        """If `optimizer` is this framework's own: its state, with the names that `module` gives."""
+        return None
+
     def _arrays_if_unchanged(self, native: Native) -> Sequence[Any] | None:
         """After a call: the arrays, if it is quick to see that nothing else has changed."""
         return None

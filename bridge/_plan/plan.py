@@ -139,6 +139,7 @@ class Plan:
         optimizer: Transformation | None = None,
         step: int | None = None,
         missing: str = "error",
+        source: object = None,
     ) -> Any:
         """The source's optimizer state, for the target.
 
@@ -146,12 +147,15 @@ class Plan:
 
         Args:
             opt_state: An Optax state as the source's framework shaped it, an `nnx.Optimizer`, a
-                `TrainState`, or what `bridge.load` returns for a file of one of these.
+                `TrainState`, PyTorch's Adam, AdamW or SGD or its `state_dict`, or what
+                `bridge.load` returns for a file of one of these.
             into: A fresh `nnx.Optimizer`, `TrainState` or Optax state of the target.
             optimizer: The Optax transformation, if neither state holds it as `.tx`. It is run on
                 made-up gradients, to find how each field follows a scale, a shift or a transpose.
             step: For `into.step`, if the source's state does not count its steps.
             missing: `"keep"` leaves as it is in `into` what cannot be carried, with a warning.
+            source: For a PyTorch optimizer, the module that it trains, or else the names of its
+                parameters in its own order.
 
         Returns:
             A filled copy of `into`, step counts included. Without `into`, a state that is keyed
@@ -160,7 +164,9 @@ class Plan:
         Raises:
             ValueError: A field cannot be carried, or the two states are of different optimizers.
         """
-        return carry_state(self._entries, self._run, opt_state, into, optimizer, step, missing)
+        return carry_state(
+            self._entries, self._run, opt_state, into, optimizer, step, missing, source
+        )
 
     def apply_labels(self, tree: Any, *, into: Any = None, default: Any = None) -> Any:
         """A mask or labels of the source's parameters, for the target's.

@@ -13,6 +13,7 @@ require("torch", "torch")
 import torch
 
 from bridge._backends.torch import tensors
+from bridge._backends.torch.optimizers import state_of
 from bridge._backends.torch.stand_in import StandIn, in_mode, module_of, run, stand_in
 from bridge._core.backend import Backend, Call, Native, Parts, entry_point, signature_of
 from bridge._core.errors import BridgeTypeError
@@ -106,6 +107,9 @@ class TorchBackend(Backend):
             return self.unwrap(native) if unwrapping.get() else native[0]
 
         return walker.embed(parts, path, rebuild)
+
+    def _optimizer_state(self, optimizer: Any, module: Any) -> dict[str, Any] | None:
+        return state_of(optimizer, module) if isinstance(optimizer, torch.optim.Optimizer) else None
 
     def _methods(self, native: Native) -> list[str]:
         names = super()._methods((native[0]._shell.hollow()[0],))

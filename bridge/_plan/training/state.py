@@ -12,6 +12,8 @@ from bridge._plan.entries import Entries
 from bridge._plan.training.fields import Runner
 from bridge._plan.training.holders import found_in, step_of
 from bridge._plan.training.probe import Transformation
+from bridge._plan.training.pytorch.carrying import from_torch
+from bridge._plan.training.pytorch.reading import held_by
 from bridge._plan.training.transfer import Transfer, like
 from bridge._plan.training.trees import Parameters, tree_of
 
@@ -24,10 +26,15 @@ def carry_state(
     optimizer: Transformation | None,
     step: int | None,
     missing: str,
+    module: object,
 ) -> Any:
     if missing not in ("error", "keep"):
         raise BridgeValueError('missing is "error" or "keep".')
-    if into is None and (missing == "keep" or step is not None or hasattr(opt_state, "stored")):
+    held = held_by(opt_state, module)
+    if held is None and module is not None:
+        raise BridgeTypeError("source= is for PyTorch's optimizers. An Optax state has its paths.")
+    is_bare = held is not None or hasattr(opt_state, "stored")
+    if into is None and (missing == "keep" or step is not None or is_bare):
         raise BridgeValueError(
             "There is no state to fill. Give into=, an nnx.Optimizer or optimizer.init(params) "
             "for the target."
@@ -35,6 +42,24 @@ def carry_state(
     for role, value in (("opt_state", opt_state), ("into", into)):
         if hasattr(value, "init") and hasattr(value, "update"):
             raise BridgeTypeError(f"{role} takes a state, which optimizer.init(params) makes.")
+    if held is None:
+        result, remarks = _from_optax(plan, run, opt_state, into, optimizer, step, missing)
+    else:
+        result, remarks = from_torch(plan, run, held, module, into, optimizer, step, missing)
+    for remark in remarks:
+        warnings.warn(f"{remark}.", BridgeWarning, stacklevel=3)
+    return result
+
+
+def _from_optax(
+    plan: Entries,
+    run: Runner,
+    opt_state: Any,
+    into: Any,
+    optimizer: Transformation | None,
+    step: int | None,
+    missing: str,
+) -> tuple[Any, list[str]]:
     source, target = tree_of(opt_state), None if into is None else tree_of(into)
     source, root = found_in(source, target, (Parameters(plan.sources), Parameters(plan.targets)))
     theirs, ours = root.source, root.target
@@ -49,6 +74,4 @@ def carry_state(
             step = int(own.read()) if own else transfer.steps_taken()
         if step is not None:
             values[counter] = like(np.asarray(step), counter.value)
-    for remark in transfer.remarks:
-        warnings.warn(f"{remark}.", BridgeWarning, stacklevel=3)
-    return (target or theirs).rebuilt(values)
+    return (target or theirs).rebuilt(values), transfer.remarks

@@ -62,12 +62,12 @@ class Transfer:
             if part.theirs is None and part.source.is_array and math.prod(part.source.shape) <= 4
         )
         self._laws: Laws = Declared()
-        self._probe: Probe | None = None
+        self.probe: Probe | None = None
         self._comparison: differences.Comparison | None = None
         self._kept: dict[str, list[str]] = defaultdict(list)
         self._regrouped: dict[str, None] = {}
         self._narrowed: dict[str, None] = {}
-        self._unobserved: str | None = None
+        self.unobserved: str | None = None
         self.remarks: list[str] = []
 
     def observe(self, optimizer: Transformation, is_stated: bool) -> bool:
@@ -91,10 +91,10 @@ class Transfer:
             if not wanted <= set(small.plain.fields):
                 raise Unobservable("its state is not that of into=")
         except Unobservable as error:
-            self._unobserved = self._unobserved or printable(str(error)[:200])
+            self.unobserved = self.unobserved or printable(str(error)[:200])
             return False
         self.remarks += remarks
-        self._laws, self._probe, self._comparison = Observed(small), small, comparison
+        self._laws, self.probe, self._comparison = Observed(small), small, comparison
         return True
 
     def values(self) -> dict[Node, Any]:
@@ -138,7 +138,7 @@ class Transfer:
             "into": "Give into=, the target's fresh state, with values and not only shapes.",
             "optimizer": "Give optimizer=, so that bridge can run it and find out.",
         }
-        is_tried = error.needs == "optimizer" and (self._probe or self._unobserved)
+        is_tried = error.needs == "optimizer" and (self.probe or self.unobserved)
         remedy = "" if is_tried or error.needs is None else f"{remedies[error.needs]} "
         raise BridgeValueError(
             f"The optimizer's {part.name} cannot follow {name}: {error}. {remedy}With into= and "
@@ -219,9 +219,9 @@ class Transfer:
             if part.theirs is None and part.source.unboxed().is_array
         }
         starts = {words: 0 for words in leaves if words[-1:] == ("count",)}
-        if self._probe:
+        if self.probe:
             try:
-                starts = self._probe.counters()
+                starts = self.probe.counters()
             except Unobservable:
                 starts = {}
         counts = [int(leaves[words].read()) - n for words, n in starts.items() if words in leaves]
@@ -250,11 +250,11 @@ class Transfer:
             )
         if self._root.target is not None:
             self.remarks += differences.of_the_plan(self._routes)
-        if self._probe is None:
+        if self.probe is None:
             self.remarks += differences.of_the_state(self._root, self._routes)
-            if self._unobserved and any(route.is_regrouped for route in self._routes.values()):
+            if self.unobserved and any(route.is_regrouped for route in self._routes.values()):
                 self.remarks.append(
-                    f"The optimizer does not run on made-up gradients ({self._unobserved}), so it "
+                    f"The optimizer does not run on made-up gradients ({self.unobserved}), so it "
                     "is unchecked whether it trains joined or split arrays as it did"
                 )
 

@@ -1,0 +1,1 @@
+"""The state of PyTorch's Adam, AdamW and SGD, as the source of an Optax state."""
