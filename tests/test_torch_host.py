@@ -318,3 +318,23 @@ def test_a_view_of_a_larger_module_has_the_weights_but_does_not_run():
     close(bridge.get_arrays(model), {k: array(v) for k, v in net.state_dict().items()})
     with pytest.raises(bridge.BridgeError, match="holds a wrapped JAX model"):
         model(X)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_pytorch_s_other_transforms_are_refused():
+    module, x, forward = hosted(), tensor(X), torch.autograd.forward_ad
+    for transformed in (torch.func.vmap(module), torch.func.grad(lambda x: module(x).sum())):
+        with refuses("supports only backward", TypeError):
+            transformed(x)
+    with forward.dual_level(), refuses("supports only backward", TypeError):
+        module(forward.make_dual(x, x))
+    with refuses("exported or traced", TypeError):
+        torch.jit.trace(module, x)
+
+
+@pytest.mark.slow
+def test_a_compiled_parent_runs_it():
+    nets = [torch.nn.Sequential(Native(), middle, Native()) for middle in (hosted(), Native())]
+    for net in nets:
+        torch.compile(net, backend="aot_eager")(tensor(X)).sum().backward()
+    close(*(array(net[0].w.grad) for net in nets))

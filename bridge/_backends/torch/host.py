@@ -204,6 +204,13 @@ def _input(name: str, value: Any) -> Any:
     if not torch.is_tensor(value):
         return value
     tensors.check_dense(name, value)
+    plain = value.detach()  # Under a transform, even a plain tensor's view belongs to it.
+    is_transformed = torch.func.debug_unwrap(plain, recurse=False) is not plain
+    if is_transformed or torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+        raise BridgeTypeError(
+            f"{name} is under a transform of torch.func or has a forward gradient, and a wrapped "
+            "model supports only backward(). Use jax.vmap, jax.grad or jax.jvp on a view of it."
+        )
     if value.is_meta:
         raise BridgeValueError(
             f"{name} is on the meta device, so the model cannot run. Fill it with "
@@ -229,7 +236,7 @@ class Weights(torch.nn.Module):
 
 def _hold(module: torch.nn.Module, children: dict[Key, Any], above: Keys) -> dict[int, Keys]:
     """Register a tree of numbered tensors. Returns the attributes that lead to each."""
-    places = {}
+    places: dict[int, Keys] = {}
     for key, child in children.items():
         name = str(key).replace(".", "_")
         while not name or hasattr(module, name) or (name != str(key) and name in children):
@@ -295,11 +302,12 @@ class TorchWrapper(torch.nn.Module):
         arrays = [tensors.to_array(name, tensor.detach().clone()) for name, tensor in pairs]
         return self._runner.model(arrays, self._mode())
 
+    @torch.compiler.disable  # `torch.compile` then compiles around the wrapper.
     def _run(self, method: str | None, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
-        if torch.compiler.is_exporting():
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
             raise BridgeTypeError(
-                "A module that holds a wrapped JAX model cannot be exported, so a view of it "
-                "cannot run. View the wrapper and the PyTorch layers apart, and join them in JAX."
+                "A module that holds a wrapped JAX model cannot be exported or traced, so a view "
+                "of it cannot run. View the wrapper and the other layers apart; join them in JAX."
             )
         runner, stored = self._runner, self._stored()
         arguments, given = take_apart(
