@@ -75,6 +75,7 @@ OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
     "measure_with_ema": _before_adam(
         lambda o: o.monitor({"mean": o.measure_with_ema(lambda g: g, 0.9)})
     ),
+    "monitor": _before_adam(lambda o: o.monitor({"norm": o.tree.norm})),
     "named_chain": lambda o: o.named_chain(("clip", o.clip(1.0)), ("step", o.adam(_RATE))),
     "partition": lambda o: o.partition(
         {"matrix": o.adam(_RATE), "vector": o.sgd(_RATE, 0.9)}, _groups

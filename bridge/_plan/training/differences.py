@@ -178,7 +178,8 @@ class Comparison:
         return probe.edited({name: functools.partial(edit, name) for name in shapes})
 
     def _decayed_otherwise(self) -> list[str]:
-        probe, found = self._sized, {}
+        probe = self._sized
+        found: dict[str, None] = {}
         theirs = {
             name: sorted(set(route.sources.values()) - {route.shape})
             for name, route in self._routes.items()

@@ -218,14 +218,15 @@ class Carrier:
         """SM3 keeps, for each axis, the maximum over the others."""
         if self.route.axes is None:
             raise Uncarried("it holds maxima over rows and columns, and the plan regroups those")
-        theirs, result = (self.part.theirs or {})[self.route.source], {}
+        theirs = (self.part.theirs or {})[self.route.source]
+        result: dict[Words, Array] = {}
         for i, axis in enumerate(self.route.axes):
             if axis is None:
                 value = self._summary(next(iter(theirs.values())).read().max().reshape(1))
             else:
                 value = self._reordered(theirs[str(axis),].read(), [axis], [i])
             result[str(i),] = value
-        return dict(result)
+        return result
 
 
 def _is_not_linear(steps: Steps) -> bool:

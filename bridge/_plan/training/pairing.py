@@ -97,6 +97,8 @@ def _children(part: Part, source: Node, target: Node) -> list[tuple[Node, Node]]
         found = spare.pop(child.key, None)
         if found is None and isinstance(target.value, tuple):  # A pickle keeps no field's name.
             found = spare.pop(str(position), None)
+        if classes[1] == "MonitorState" and child.key == "measurements" and not child.has_arrays:
+            continue  # A fresh state has none. Each step writes them anew, and reads none.
         pairs.append((found or Node(child.key, None), child))
     if extra := [key for key, child in spare.items() if child.has_arrays]:
         raise _other_optimizer(part, f"into= has no place for {listing(extra)}")
