@@ -7,6 +7,8 @@ from bridge.testing._conformance import CASES, NotInstalled
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("name", SPECIMENS)
 def test_case(name, case):
+    if "torch" in (name, case.removeprefix("in ")):
+        pytest.importorskip("torch")
     try:
         CASES[case](SPECIMENS[name])
     except NotInstalled as error:

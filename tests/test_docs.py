@@ -16,10 +16,11 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(
-        compile("\n".join(BLOCK.findall(page.read_text())), page.name, "exec", dont_inherit=True),
-        {"__name__": __name__},
-    )
+    names = {"__name__": __name__}
+    for block in BLOCK.findall(page.read_text()):
+        if re.search(r"\b(import|from) .*torch\b", block):  # A page has these after its others.
+            pytest.importorskip("torch")
+        exec(compile(block, page.name, "exec", dont_inherit=True), names)
 
 
 @pytest.mark.filterwarnings("ignore:.*came from beside it")

@@ -11,16 +11,13 @@ torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
 
 import torch_zoo as zoo
+from torch_helpers import close, floats
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::bridge.BridgeWarning")]
 
 
 def arrays(tensors):
     return {name: jnp.asarray(tensor.numpy()) for name, tensor in tensors.items()}
-
-
-def close(found, expected):
-    np.testing.assert_allclose(found, expected.detach().numpy(), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", zoo.ARCHITECTURES)
@@ -51,7 +48,7 @@ def test_an_architecture_runs_under_jit(name):
 def test_gradients_are_autograds(name):
     module, inputs = zoo.build(name), zoo.ARCHITECTURES[name][1]()
     output = module(**inputs)[0]
-    weights = zoo.floats(5, *output.shape)
+    weights = floats(5, *output.shape)
     (output * weights).sum().backward()
     loss = bridge.grad(lambda m: (m(**arrays(inputs))[0] * weights.numpy()).sum())
     found = jax.jit(loss)(bridge.view(module))

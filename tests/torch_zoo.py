@@ -2,6 +2,7 @@
 
 import torch
 import transformers as hf
+from torch_helpers import floats, randomised
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = {**SIZES, "intermediate_size": 32, "vocab_size": 48, "max_position_embeddings": 40}
@@ -34,10 +35,6 @@ def text(seed=0, length=6):
     mask = torch.ones_like(ids)
     mask[1, -2:] = 0
     return {"input_ids": ids, "attention_mask": mask}
-
-
-def floats(seed, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def two_texts(seed=0):
@@ -124,16 +121,6 @@ ARCHITECTURES = {
         spectra,
     ),
 }
-
-
-def randomised(module, seed=0):
-    """With noise on every float, since zeros and ones hide mistakes."""
-    generator = torch.Generator().manual_seed(seed)
-    for name, tensor in module.state_dict().items():
-        if tensor.is_floating_point():
-            noise = torch.randn(tensor.shape, generator=generator) * 0.1
-            tensor += noise.abs() if name.endswith("running_var") else noise
-    return module
 
 
 def build(name, **changes):

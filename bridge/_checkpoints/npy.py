@@ -70,7 +70,7 @@ def _is_at_end(source: Source) -> bool:
 
 
 def read_eqx(source: Source) -> list[Stored]:
-    if not source.file.peek(6).startswith(MAGIC):
+    if source.file.peek(6)[:6] not in (MAGIC, b""):  # A model may have no leaves.
         json.loads(source.readline())  # Hyperparameters, by Equinox's convention.
     found: list[Stored] = []
     while not _is_at_end(source):

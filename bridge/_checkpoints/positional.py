@@ -28,6 +28,11 @@ class Records:
         position = {id(tag): i for i, tag in enumerate(tags)}
         self._treedef: Any
         keyed, self._treedef = jax.tree_util.tree_flatten_with_path(skeleton)
+        if not position.keys() <= {id(leaf) for _, leaf in keyed}:
+            # No pytree, as a PyTorch module is not, so the view gives the order.
+            keyed, self._treedef = jax.tree_util.tree_flatten_with_path(
+                Model(model._structure, tags)
+            )
         if model.backend == "paths":
             keyed.sort(key=lambda item: int(item[0][0].key))
         self._leaves = [leaf for _, leaf in keyed]

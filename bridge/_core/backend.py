@@ -43,6 +43,7 @@ class Backend(BaseBackend[Model]):
                 "a Haiku function, pass it through hk.transform_with_state first."
             )
         walker = Walker()
+        walker.notes["is for a function"] = bool(held)
         return walker.parts(
             [walker.constant(obj), walker.walk(*held)] if held else [walker.walk(obj)]
         )

@@ -17,7 +17,8 @@ def is_array(value: Any) -> bool:
     if type(value) in _ARRAY_TYPES:
         return True
     if isinstance(value, np.ndarray | np.generic):
-        return bool(jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool)
+        is_narrow = value.dtype.type.__module__ == "ml_dtypes"  # JAX may not know the newest.
+        return bool(is_narrow or jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool)
     if found := isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         _ARRAY_TYPES.add(type(value))
     return found

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from bridge import Param, context, stateful, struct
+from bridge.testing import _torch
 from bridge.testing._specimen import Example, Specimen, normal, randomised
 
 
@@ -221,6 +222,7 @@ SPECIMENS = {
     "linen": _specimen("linen", _linen),
     "haiku": _specimen("haiku", _haiku),
     "equinox": _specimen("equinox", _equinox, _equinox_tied),
+    "torch": _specimen("torch", _torch.example, _torch.tied),
     "function": _specimen("function", _function, _function_tied),
     "struct": _specimen("pytree", _struct),
     "context": _specimen("context", _context),

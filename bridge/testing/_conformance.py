@@ -55,6 +55,8 @@ def _is_float(leaf: Any) -> bool:
 
 def _own_gradients(example: Example, weights: Any, train: bool) -> list[Any]:
     """The framework's gradient for each float leaf of `weights`."""
+    if example.gradients is not None:
+        return example.gradients(weights, example.x, train)
     leaves, treedef = jax.tree.flatten(weights)
 
     def loss(floats: list[Any]) -> Any:
@@ -70,11 +72,14 @@ def round_trip(specimen: Specimen) -> None:
         example = make()
         model = example.model()
         require(model.backend == specimen.backend, f"The view's backend is {model.backend}.")
-        back = model.unwrap()
+        back = example.weights_of(model)
         structure: Any = jax.tree.structure
         require(structure(back) == structure(example.weights), "unwrap changed the tree.")
         pairs = zip(arrays_in(back), arrays_in(example.weights), strict=True)
-        require(all(a is b for a, b in pairs), "unwrap copied or moved an array.")
+        if example.as_tree is None:
+            require(all(a is b for a, b in pairs), "unwrap copied or moved an array.")
+        else:
+            assert_close(back, example.weights, 0)
         require(structure(example.model()) == structure(model), "Equal views would compile twice.")
         require(
             all(str(bridge.Path.from_str(p)) == p for p in model), "A path does not parse back."
@@ -98,7 +103,7 @@ def edits(specimen: Specimen) -> None:
     before = np.asarray(model(x))
     for path, array in bridge.get_arrays(model, "params").items():
         edited = bridge.set_arrays(model, {path: array * -2})
-        assert_close(edited(x), example.run(edited.unwrap(), x, False)[0])
+        assert_close(edited(x), example.run(example.weights_of(edited), x, False)[0])
         require(not np.allclose(edited(x), before), f"Setting {path} had no effect.")
         _refuses(partial(bridge.set_arrays, model, {path: array[None]}), "a wrong shape")
     assert_close(example.run(example.weights, x, False)[0], before)
@@ -109,7 +114,9 @@ def gradients(specimen: Specimen) -> None:
     model = example.model().eval()
     found = jax.jit(bridge.grad(lambda m: loss_of(m(example.x))))(model)
     require(set(found) == set(bridge.get_arrays(model, "params")), "Gradient paths differ.")
-    in_place = [x for x in arrays_in(bridge.set_arrays(model, found).unwrap()) if _is_float(x)]
+    in_place = [
+        x for x in arrays_in(example.weights_of(bridge.set_arrays(model, found))) if _is_float(x)
+    ]
     assert_close(in_place, _own_gradients(example, example.weights, False))
 
 
@@ -121,10 +128,10 @@ def state(specimen: Specimen) -> None:
     for step in (bridge.Model.apply, jax.jit(bridge.Model.apply)):
         y, model = step(model, x)
         expected, weights = example.run(weights, x, True)
-        assert_close((y, model.unwrap()), (expected, weights))
-    assert_close(scanned.unwrap(), weights)
+        assert_close((y, example.weights_of(model)), (expected, weights))
+    assert_close(example.weights_of(scanned), weights)
     _, after = bridge.grad(lambda m: (loss_of((r := m.apply(x))[0]), r[1]), has_aux=True)(model)
-    assert_close(after.unwrap(), example.run(weights, x, True)[1])
+    assert_close(example.weights_of(after), example.run(weights, x, True)[1])
 
 
 def modes(specimen: Specimen) -> None:
@@ -154,7 +161,8 @@ def ties(specimen: Specimen) -> None:
     found = bridge.grad(lambda m: loss_of(m(x)))(model)
     assert_close(found[path], jax.grad(lambda w: loss_of(x @ w @ w))(w))
     assert_close(
-        example.run(bridge.set_arrays(model, {path: -w.T}).unwrap(), x, False)[0], x @ w.T @ w.T
+        example.run(example.weights_of(bridge.set_arrays(model, {path: -w.T})), x, False)[0],
+        x @ w.T @ w.T,
     )
 
 
@@ -195,7 +203,7 @@ def sharding(specimen: Specimen) -> None:
     for _ in range(STEPS):
         with jax.transfer_guard("disallow"):
             y, model = step(model, x)
-            weights = model.unwrap()
+            weights = example.weights_of(model)
         seen.append(y)
     assert_close((seen, weights), _own_training(example))
 
@@ -210,14 +218,14 @@ def checkpoint(suffix: str, specimen: Specimen) -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = pathlib.Path(folder, f"model.{suffix}")
             bridge.save(path, example.model())
-            assert_close(bridge.load(path, into=blank).unwrap(), example.weights, 0)
+            assert_close(example.weights_of(bridge.load(path, into=blank)), example.weights, 0)
 
 
 def wrapped(host: str, specimen: Specimen) -> None:
     needs({"nnx": "flax", "linen": "flax"}.get(host, host))
     example = (specimen.stateful or specimen.plain)()
     seen, trained = HOSTS[host](example.model().train(), example.x, 0)
-    assert_close((seen, trained.unwrap()), _own_training(example))
+    assert_close((seen, example.weights_of(trained)), _own_training(example))
     if specimen.random is not None:
         example = specimen.random()
         model = example.model().train()
@@ -232,7 +240,8 @@ def porting(specimen: Specimen) -> None:
     ported = bridge.port(example.model(), blank, example.x).model
     x = example.x[::-1] * 2
     assert_close(
-        example.run(ported.unwrap(), x, False)[0], example.run(example.weights, x, False)[0]
+        example.run(example.weights_of(ported), x, False)[0],
+        example.run(example.weights, x, False)[0],
     )
 
 

@@ -14,7 +14,7 @@ from bridge.testing._assertions import assert_close
 from bridge.testing._specimen import normal, randomised
 
 Settings = dict[str, dict[str, Any]]
-_FLAX = ("linen", "nnx")
+_CHANNELS_FIRST = ("equinox", "torch")
 
 
 class Layer(NamedTuple):
@@ -23,7 +23,7 @@ class Layer(NamedTuple):
     Attributes:
         shape: Of its input, batched and channels last.
         defaults: Where frameworks differ: each setting's value and spelling, by framework.
-        channels_first: Whether Equinox takes the channels first.
+        channels_first: Whether Equinox and PyTorch take the channels first.
     """
 
     shape: tuple[int, ...]
@@ -31,13 +31,13 @@ class Layer(NamedTuple):
     channels_first: bool = False
 
 
-def _by_framework(haiku: Any, flax: Any, equinox: Any) -> dict[str, Any]:
-    return {"haiku": haiku, "linen": flax, "nnx": flax, "equinox": equinox}
+def _by_framework(haiku: Any, flax: Any, equinox: Any, torch: Any) -> dict[str, Any]:
+    return {"haiku": haiku, "linen": flax, "nnx": flax, "equinox": equinox, "torch": torch}
 
 
 _IMAGE, _SEQUENCE = (2, 6, 6, 4), (2, 3, 4)
-_PADDING = {"padding": _by_framework("SAME", "SAME", 0)}
-_EPSILON = {"epsilon": _by_framework(1e-5, 1e-6, 1e-5)}
+_PADDING = {"padding": _by_framework("SAME", "SAME", 0, 0)}
+_EPSILON = {"epsilon": _by_framework(1e-5, 1e-6, 1e-5, 1e-5)}
 LAYERS = {
     "Linear": Layer((2, 4)),
     "Conv 1d": Layer((2, 6, 4), _PADDING, True),
@@ -47,12 +47,20 @@ LAYERS = {
     "ConvTranspose": Layer(_IMAGE, _PADDING, True),
     "Embedding": Layer((2,)),
     "LayerNorm": Layer((2, 4), _EPSILON),
-    "RMSNorm": Layer((2, 4), {**_EPSILON, "use_bias": _by_framework(False, False, True)}),
+    "RMSNorm": Layer(
+        (2, 4),
+        {
+            "epsilon": _by_framework(1e-5, 1e-6, 1e-5, 2**-23),
+            "use_bias": _by_framework(False, False, True, False),
+        },
+    ),
     "GroupNorm": Layer(_IMAGE, _EPSILON, True),
     "BatchNorm": Layer(_IMAGE, {}, True),
     "Max pool": Layer(_IMAGE, {}, True),
-    "Average pool": Layer(_IMAGE, {"count_include_pad": _by_framework(False, True, True)}, True),
-    "Attention": Layer(_SEQUENCE, {"use_bias": _by_framework(True, True, False)}),
+    "Average pool": Layer(
+        _IMAGE, {"count_include_pad": _by_framework(False, True, True, True)}, True
+    ),
+    "Attention": Layer(_SEQUENCE, {"use_bias": _by_framework(True, True, False, True)}),
     "LSTM": Layer(_SEQUENCE),
     "GRU": Layer(_SEQUENCE),
 }
@@ -191,11 +199,52 @@ def _equinox(kind: str, s: dict[str, Any], x: Any) -> Any:
     return bridge.view(*native if kind == "BatchNorm" else native[:1], batched=True)
 
 
+def _torch(kind: str, s: dict[str, Any], x: Any) -> Any:
+    from torch import nn
+
+    class Around(nn.Module):
+        def __init__(self, layer: Any, call: Callable[[Any, Any], Any]) -> None:
+            super().__init__()
+            self.layer, self.call = layer, call
+
+        def forward(self, x: Any) -> Any:
+            return self.call(self.layer, x)
+
+    end = -1 if _padding(s) == "SAME" else None
+    layers: dict[str, Callable[[], Any]] = {
+        "Linear": lambda: nn.Linear(4, 4),
+        "ConvTranspose": lambda: Around(
+            nn.ConvTranspose2d(4, 4, 3, 2), lambda f, x: f(x)[..., :end, :end]
+        ),
+        "Embedding": lambda: nn.Embedding(4, 4),
+        "LayerNorm": lambda: nn.LayerNorm(4, s["epsilon"]),
+        "RMSNorm": lambda: nn.RMSNorm(4, s["epsilon"]),
+        "GroupNorm": lambda: nn.GroupNorm(2, 4, s["epsilon"]),
+        "BatchNorm": lambda: nn.BatchNorm2d(4),
+        "Max pool": lambda: nn.MaxPool2d(2),
+        "Average pool": lambda: nn.AvgPool2d(3, 1, 1, count_include_pad=s["count_include_pad"]),
+        "Attention": lambda: Around(
+            nn.MultiheadAttention(4, 2, bias=s["use_bias"], batch_first=True),
+            lambda f, x: f(x, x, x)[0],
+        ),
+        "LSTM": lambda: Around(nn.LSTM(4, 4, batch_first=True), lambda f, x: f(x)[0]),
+        "GRU": lambda: Around(nn.GRU(4, 4, batch_first=True), lambda f, x: f(x)[0]),
+    }
+
+    def convolution() -> Any:
+        layer = getattr(nn, f"Conv{x.ndim - 2}d")
+        width = 8 if kind == "Depthwise" else 4
+        return layer(4, width, 3, padding=_padding(s).lower(), groups=_GROUPS.get(kind, 1))
+
+    model = bridge.view(layers.get(kind, convolution)())
+    return _drawn(jax.eval_shape(lambda: model))
+
+
 def _drawn(shapes: Any) -> Any:
     return randomised(jax.tree.map(lambda spec: np.zeros(spec.shape, spec.dtype), shapes))
 
 
-BUILDERS = {"haiku": _haiku, "linen": _linen, "nnx": _nnx, "equinox": _equinox}
+BUILDERS = {"haiku": _haiku, "linen": _linen, "nnx": _nnx, "equinox": _equinox, "torch": _torch}
 
 
 def _attempt(kind: str, sides: list[tuple[str, dict[str, Any]]]) -> tuple[str | None, bool]:
@@ -205,7 +254,7 @@ def _attempt(kind: str, sides: list[tuple[str, dict[str, Any]]]) -> tuple[str | 
     def inputs(seed: int) -> list[Any]:
         x = jnp.array([seed, 3]) if kind == "Embedding" else normal(seed, *layer.shape)
         return [
-            jnp.moveaxis(x, -1, 1) if name == "equinox" and layer.channels_first else x
+            jnp.moveaxis(x, -1, 1) if name in _CHANNELS_FIRST and layer.channels_first else x
             for name, _ in sides
         ]
 
@@ -223,7 +272,7 @@ def _attempt(kind: str, sides: list[tuple[str, dict[str, Any]]]) -> tuple[str | 
         for m, x in zip((source, ported.model), inputs(1), strict=True)
     ]
     results = [
-        jnp.moveaxis(y, 1, -1) if name == "equinox" and layer.channels_first else y
+        jnp.moveaxis(y, 1, -1) if name in _CHANNELS_FIRST and layer.channels_first else y
         for y, (name, _) in zip(results, sides, strict=True)
     ]
     assert_close(results[1], results[0], 1e-3)

@@ -23,9 +23,18 @@ from bridge.testing import _layers, _optimizers, _peers
 from bridge.testing._built_in import SPECIMENS
 from bridge.testing._conformance import FEATURES, NotApplicable, NotInstalled, wrapped
 
-FRAMEWORKS = ("haiku", "linen", "nnx", "equinox")
+FRAMEWORKS = ("haiku", "linen", "nnx", "equinox", "torch")
 _DIRECTIONS = list(itertools.permutations(FRAMEWORKS, 2))
-_PACKAGES = ("jax-bridge", "jax", "flax", "dm-haiku", "equinox", "optax", "orbax-checkpoint")
+_PACKAGES = (
+    "jax-bridge",
+    "jax",
+    "flax",
+    "dm-haiku",
+    "equinox",
+    "optax",
+    "orbax-checkpoint",
+    "torch",
+)
 FAILS = "FAILS"
 CORPUS = "## Models from other packages"  # The last section, which benchmarks/corpus writes.
 Cells = dict[tuple[str, str, str], str]  # By table, row and column.
@@ -83,7 +92,7 @@ def _tables() -> list[Table]:
         )
     peers = Table(
         "Wrapping with other bridges",
-        "The same cases. The other eight directions have no such bridge.",
+        "The same cases. The other directions have no such bridge.",
         wrapping.header[:-1],
         [],
     )
@@ -93,7 +102,8 @@ def _tables() -> list[Table]:
         )
     about = (
         "Each layer with both frameworks' defaults and random non-zero weights, then with the "
-        "target's settings changed. A setting has Flax's name; Equinox spells VALID as 0."
+        "target's settings changed. A setting has Flax's name; Equinox and PyTorch spell VALID "
+        "as 0. PyTorch's transposed convolution has no SAME, and gets it by cutting its output."
     )
     porting = [
         Table(

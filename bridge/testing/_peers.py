@@ -5,6 +5,7 @@ Each wrapper is brought to one form: its host's weights and state, and a trainin
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,6 +54,17 @@ def _in_haiku(forward: Callable[[], Any]) -> Hosted:
     net = hk.transform_with_state(forward)
     params, state = net.init(jax.random.key(0))
     return Hosted(params, state, lambda params, state: net.apply(params, state, None))
+
+
+def _in_torch(module: Any, x: Any) -> Hosted:
+    import torch
+
+    def train(params: Any, state: Any) -> Pair:
+        module.load_state_dict({**params, **state})
+        y = module(torch.tensor(np.asarray(x))).detach().numpy()
+        return y, [buffer.numpy() for buffer in module.buffers()]
+
+    return Hosted(dict(module.named_parameters()), dict(module.named_buffers()), train)
 
 
 def _to_nnx(example: Example) -> Hosted:
@@ -118,6 +130,8 @@ def _ours(host: str, example: Example) -> Hosted:
         return _in_linen(wrapper, wrapper.init(jax.random.key(0), x), x)
     if host == "nnx":
         return _in_nnx(wrapper, x)
+    if host == "torch":
+        return _in_torch(wrapper, x)
 
     def train(module: Any, state: Any) -> Pair:
         return module(x, jax.tree.map(lambda leaf: leaf, state))
@@ -143,13 +157,18 @@ def _step(hosted: Hosted, example: Example) -> None:
 
 
 def _viewed(example: Example, weights: Any) -> Any:
+    if example.as_tree is not None:
+        return bridge.set_arrays(example.model(), weights)
     return bridge.view(*weights, backend="haiku") if example.model().backend == "haiku" else weights
 
 
 def _refused(action: Callable[[], Any]) -> str:
+    """An error that this file raised itself is a fault here, and no refusal."""
     try:
         action()
-    except Exception:
+    except Exception as error:
+        if traceback.extract_tb(error.__traceback__)[-1].filename == __file__:
+            raise
         return "refused"
     return "SILENT"
 

@@ -42,6 +42,10 @@ class Example:
             without changing its arguments.
         x: An input whose first axis is a batch of 8.
         options: Keywords for `bridge.view`.
+        as_tree: For a framework whose models are no pytrees: makes one of what `unwrap` returns.
+            `weights` and `run` then have that form.
+        gradients: For one that `jax.grad` cannot see through: `gradients(weights, x, train)` is its
+            own gradient of the output's mean square, for each float leaf of `weights`.
     """
 
     view: tuple[Any, ...]
@@ -49,10 +53,16 @@ class Example:
     run: Callable[[Any, Any, bool], tuple[Any, Any]]
     x: Any = dataclasses.field(default_factory=lambda: normal(1, 8, 4))
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    as_tree: Callable[[Any], Any] | None = None
+    gradients: Callable[[Any, Any, bool], list[Any]] | None = None
 
     def model(self) -> bridge.Model:
         """The example's view."""
         return bridge.view(*self.view, **self.options)
+
+    def weights_of(self, model: bridge.Model) -> Any:
+        """The unwrapped model, in the form of `weights`."""
+        return model.unwrap() if self.as_tree is None else self.as_tree(model.unwrap())
 
 
 @dataclasses.dataclass(frozen=True)

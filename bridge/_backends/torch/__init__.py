@@ -27,6 +27,8 @@ from bridge._core.tree import Builder, Rule, Scope, Walker
 
 def _walk_tensor(walker: Walker, tensor: torch.Tensor, path: Keys, scope: Scope) -> Builder:
     array, dtype, device = tensors.to_array(write(path), tensor), tensor.dtype, tensor.device
+    if walker.notes.get("is for a function"):  # Its call hands back arrays, which must look alike.
+        return walker.walk(array, path, scope)
     walker.key.append((dtype, device))
     walker.array(array, Entry(path, scope.collection or default_collection(array)))
 

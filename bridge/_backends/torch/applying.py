@@ -21,7 +21,7 @@ from bridge._backends.torch.operators import Site, Unsupported, lowering_of
 from bridge._backends.torch.operators.table import Array, cast
 from bridge._backends.torch.padding import Padding, is_padded
 from bridge._backends.torch.schemas import Operator, like_of, mapped
-from bridge._backends.torch.views import shares_memory, update_for
+from bridge._backends.torch.views import is_identity, shares_memory, update_for
 from bridge._core.errors import MissingKeyError
 
 # A node's value is a `Cell`, a list of values, a graph, or a constant.
@@ -95,6 +95,8 @@ class Application:
     def _cell(self, position: int, value: Array | None, arrays: Arrays) -> Cell | None:
         like = self._results[position]
         base = next((each for each in self._cells if shares_memory(like_of(each), like)), None)
+        if is_identity(self._operator, self._arguments[0]):
+            base = self._arguments[0][0]
         if base is None or value is None:
             return None if value is None else Cell(value)
 
@@ -159,7 +161,7 @@ class Application:
                     raise
         outs = schemas.destinations(self._written)
         given = self._arguments[0], {k: v for k, v in self._arguments[1].items() if k not in outs}
-        graph = None if is_padded(site.likes) else decomposed(self._operator, *given)
+        graph = decomposed(self._operator, *given, self._setting.padding)
         if graph is None:
             raise Unsupported
         inputs: list[Cell] = []

@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from bridge._backends.torch.exporting import tracing
+from bridge._backends.torch.padding import Padding, is_padded
 from bridge._backends.torch.schemas import Operator
 
 _graphs: dict[Hashable, torch.fx.GraphModule | None] = {}
@@ -24,7 +25,7 @@ def _definition(operator: Operator) -> Callable[..., Any] | None:
 
 
 def decomposed(
-    operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], padding: Padding
 ) -> torch.fx.GraphModule | None:
     """A graph that takes the values of the nodes among the arguments, in their order."""
     nodes: list[torch.fx.Node] = []
@@ -33,7 +34,7 @@ def decomposed(
     definition = _definition(operator)
     if definition is None or not all(isinstance(like, torch.Tensor) for like in likes):
         return None
-    specs = tuple((tuple(x.shape), x.stride(), x.dtype) for x in likes)  # type: ignore[union-attr]
+    specs = tuple((padding.shape(x), None if is_padded(x) else x.stride(), x.dtype) for x in likes)  # type: ignore[union-attr]
     key = operator, specs, repr(torch.fx.map_arg((args, kwargs), lambda _: ...))  # type: ignore[arg-type]
 
     def call(*given: torch.Tensor) -> Any:
@@ -47,7 +48,12 @@ def decomposed(
             with FakeTensorMode(
                 allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
             ):
-                example = [torch.empty_strided(*spec[:2], dtype=spec[2]) for spec in specs]
+                example = [
+                    torch.empty(shape, dtype=dtype)
+                    if strides is None
+                    else torch.empty_strided(shape, strides, dtype=dtype)
+                    for shape, strides, dtype in specs
+                ]
             try:
                 graph = make_fx(call, tracing_mode="fake")(*example)
             except Exception:  # It covers only some arguments, or needs their values.

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import io
 import logging
+import re
 import threading
 import traceback
 import warnings
@@ -27,6 +28,8 @@ from bridge._core.backend import entry_point
 from bridge._core.errors import BridgeError, BridgeValueError
 
 _lock = threading.RLock()  # The export patches PyTorch's classes while it runs.
+# Autograd is on, to find custom gradients. But some code is only meant to run without it.
+_AUTOGRAD_REFUSES = re.compile("not differentiable|modified inplace|requires? grad")
 
 
 class Spec(NamedTuple):
@@ -145,12 +148,16 @@ def export(shell: Shell, request: Request) -> tuple[torch.export.ExportedProgram
         except BridgeError:
             raise
         except Exception as error:
-            count = len(shell.slots)
-            plain = tuple(spec._replace(requires_grad=False) for spec in request.specs[count:])
-            # Some operators refuse an argument that could have a gradient, such as a loss's target.
-            if "not differentiable" not in str(error) or plain == request.specs[count:]:
+            specs = _with_fewer_gradients(request.specs, len(shell.slots))
+            if specs == request.specs or not _AUTOGRAD_REFUSES.search(str(error)):
                 raise _refusal(type(shell.hollow()[0]).__name__, error) from error
-    return export(shell, request._replace(specs=request.specs[:count] + plain))
+    return export(shell, request._replace(specs=specs))
+
+
+def _with_fewer_gradients(specs: tuple[Spec, ...], weights: int) -> tuple[Spec, ...]:
+    """None for the arguments; if they have none already, none at all."""
+    kept = weights if any(spec.requires_grad for spec in specs[weights:]) else 0
+    return (*specs[:kept], *(spec._replace(requires_grad=False) for spec in specs[kept:]))
 
 
 def _refusal(model: str, error: Exception) -> BridgeValueError:

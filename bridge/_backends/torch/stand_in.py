@@ -25,57 +25,45 @@ from bridge._core.leaves import is_array, is_key, shape_of
 _MOST_PROGRAMS = 64
 
 
-class StandIn:
+class _Member:
+    """A module, a submodule or a method, by its dotted path from the owner."""
+
+    def __init__(self, owner: StandIn, path: tuple[str, ...]) -> None:
+        self._owner, self._path = owner, path
+
+    def __call__(self, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) -> Any:
+        return run(self._owner, ".".join(self._path) or None, args, kwargs, key)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        module, weights = self._owner._shell.hollow()
+        found = functools.reduce(getattr, (*self._path, name), module)
+        if not isinstance(found, torch.Tensor):
+            return _Member(self._owner, (*self._path, name)) if callable(found) else found
+        own = [a for a, weight in zip(self._owner._arrays, weights, strict=True) if weight is found]
+        return own[0] if own else tensors.to_array(name, found)
+
+    def __getitem__(self, key: int | str) -> Any:
+        module = functools.reduce(getattr, self._path, self._owner._shell.hollow()[0])
+        names = [*module._modules, *module._parameters]
+        return getattr(self, names[key] if isinstance(key, int) else key)
+
+
+class StandIn(_Member):
     """A shell and its arrays. Calling it runs the module in JAX, and updates its buffers."""
+
+    _path = ()
 
     def __init__(self, shell: Shell, arrays: Sequence[Array]) -> None:
         self._shell, self._arrays = shell, list(arrays)
 
-    def __call__(self, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) -> Any:
-        return run(self, None, args, kwargs, key)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return _member(self, name)
+    @property
+    def _owner(self) -> StandIn:  # type: ignore[override]
+        return self  # Not an attribute, since a cycle would keep the arrays alive.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return stand_in, (module_of(self),)
-
-
-class _Member:
-    """A method or a submodule."""
-
-    def __init__(self, owner: StandIn, path: str) -> None:
-        self._owner, self._path = owner, path
-
-    def __call__(self, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) -> Any:
-        return run(self._owner, self._path, args, kwargs, key)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return _member(self._owner, f"{self._path}.{name}")
-
-    def __getitem__(self, key: int | str) -> Any:
-        module = _resolved(self._owner._shell.hollow()[0], self._path)
-        return _member(
-            self._owner,
-            f"{self._path}.{list(module._modules)[key] if isinstance(key, int) else key}",
-        )
-
-
-def _resolved(module: torch.nn.Module, path: str) -> Any:
-    return functools.reduce(getattr, path.split("."), module)
-
-
-def _member(owner: StandIn, path: str) -> Any:
-    module, weights = owner._shell.hollow()
-    found = _resolved(module, path)
-    if isinstance(found, torch.Tensor):
-        own = (a for a, weight in zip(owner._arrays, weights, strict=True) if weight is found)
-        return next(own) if any(w is found for w in weights) else tensors.to_array(path, found)
-    return _Member(owner, path) if callable(found) else found
 
 
 def stand_in(module: torch.nn.Module | StandIn) -> StandIn:

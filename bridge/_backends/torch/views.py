@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,6 +24,12 @@ def shares_memory(a: Any, b: Any) -> bool:
     return are_tensors and (
         torch.func.debug_unwrap(a).untyped_storage() is torch.func.debug_unwrap(b).untyped_storage()
     )
+
+
+def is_identity(operator: Operator, args: Sequence[Any]) -> bool:
+    """Idle dropout returns its very argument, although the export shows a copy."""
+    is_dropout = name_of(operator) in ("dropout", "feature_dropout", "alpha_dropout")
+    return is_dropout and not (args[1] and args[2])
 
 
 def update_for(

@@ -11,6 +11,7 @@ import torch
 import torch.fx.traceback
 
 from bridge._backends.torch.lines import Line, at, users_line
+from bridge._core.errors import BridgeValueError
 
 _GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -47,6 +48,11 @@ class Watcher(torch.overrides.TorchFunctionMode):
         line = users_line(traceback.walk_stack(sys._getframe(1)))
         notes = {"line": line, "detached": not torch.is_grad_enabled()}
         with torch.fx.traceback.annotate(notes):
+            if any(type(arg) is torch.nn.Parameter for arg in args):  # The model's own are traced.
+                raise BridgeValueError(
+                    f"The model reads a parameter that is not inside it{at(line)}, as by way of a "
+                    "global variable. Make that layer an attribute of the module."
+                )
             # The export would take `x.data` for a constant.
             if func == _GET_DATA:
                 return args[0].detach()
@@ -73,7 +79,9 @@ def custom_gradients(outputs: Iterable[object]) -> list[str]:
             continue
         seen.add(step)
         pending += [earlier for earlier, _ in step.next_functions]
-        if (kind := getattr(step, "_forward_cls", None)) is not None:
+        kind = getattr(step, "_forward_cls", None)
+        # Those of `torch.cond` and its kin only run autograd on the graphs inside.
+        if kind is not None and not kind.__module__.startswith("torch._higher_order_ops"):
             code = kind.backward.__code__
             found.append(f"{kind.__name__}.backward at {code.co_filename}:{code.co_firstlineno}")
     return found

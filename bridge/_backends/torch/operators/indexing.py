@@ -108,6 +108,15 @@ def _embedding(
     return (rows if is_plain else with_derivative(rows, as_trained))(table, as_index(ids))
 
 
+@lowers("embedding_dense_backward")
+def _embedding_backward(
+    site: Site, gradient: Array, ids: Array, count: int, padding: int, by_frequency: bool
+) -> Array:
+    table = jnp.zeros(site.shape, site.dtype)
+    _, pull = jax.vjp(lambda t: _embedding(site, t, ids, padding, by_frequency, False), table)
+    return pull(gradient)[0]
+
+
 @lowers("embedding_bag _embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(
     site: Site,

@@ -56,7 +56,11 @@ def _extreme(name: str, reduce: Lowering, find: Lowering) -> None:
     @lowers(f"arg{name}")
     def position(site: Site, x: Array, dim: int | None, keepdim: bool) -> Array:
         line = jnp.ravel(x) if dim is None or not x.ndim else x
-        return find(line, axis_of(line, dim or 0), np.int32).reshape(site.shape)
+        axis = axis_of(line, dim or 0)
+        if line.dtype == np.int64:  # JAX's own is lowered after the 64-bit context has ended.
+            is_best = line == reduce(line, axis, keepdims=True)
+            return lax.argmax(is_best, axis, np.int32).reshape(site.shape)
+        return find(line, axis, np.int32).reshape(site.shape)
 
     @lowers(f"{name}.dim")
     def with_position(site: Site, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
@@ -67,7 +71,10 @@ def _extreme(name: str, reduce: Lowering, find: Lowering) -> None:
             positions = jnp.expand_dims(find(x, axis, np.int32), axis)
             return jnp.take_along_axis(x, positions, axis).squeeze(axis)
 
-        values = with_derivative(lambda x: reduce(x, axis), first)(x)
+        def usual(x: Array) -> Array:
+            return reduce(x, axis)
+
+        values = usual(x) if x.dtype.kind in "biu" else with_derivative(usual, first)(x)
         return values.reshape(site.shape), position(site, x, dim, keepdim)
 
 

@@ -1,0 +1,81 @@
+"""PyTorch's specimens. Their weights are `state_dict`s of NumPy arrays."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import jax
+import numpy as np
+
+from bridge.testing._hosts import loss_of
+from bridge.testing._specimen import Example, normal, randomised
+
+Weights = dict[str, np.ndarray]
+
+
+def _as_tree(module: Any) -> Weights:
+    """A tie is listed once, and integers are as wide as JAX keeps them."""
+    tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    arrays = {name: tensor.detach().numpy() for name, tensor in sorted(tensors.items())}
+    return {name: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) for name, x in arrays.items()}
+
+
+def filled(module: Any, weights: Weights) -> Any:
+    import torch
+
+    module = copy.deepcopy(module)
+    tensors = {name: torch.tensor(np.asarray(array)) for name, array in weights.items()}
+    module.load_state_dict(tensors, strict=False)
+    return module
+
+
+def with_noise(module: Any) -> Any:
+    return filled(module, randomised(_as_tree(module)))
+
+
+def _example(blank: Any) -> Example:
+    import torch
+
+    def forward(weights: Weights, x: Any, train: bool) -> tuple[Any, Any]:
+        module = filled(blank, weights).train(train)
+        return module(torch.tensor(np.asarray(x))), module
+
+    def run(weights: Weights, x: Any, train: bool) -> tuple[Any, Weights]:
+        y, module = forward(weights, x, train)
+        return y.detach().numpy(), _as_tree(module)
+
+    def gradients(weights: Weights, x: Any, train: bool) -> list[Any]:
+        y, module = forward(weights, x, train)
+        loss_of(y).backward()
+        found = {name: each.grad.numpy() for name, each in module.named_parameters()}
+        floats = {name: w for name, w in sorted(weights.items()) if w.dtype.kind == "f"}
+        return [found.get(name, np.zeros_like(w)) for name, w in floats.items()]
+
+    module = with_noise(blank)
+    return Example((module,), _as_tree(module), run, as_tree=_as_tree, gradients=gradients)
+
+
+def example(middle: str | None = None) -> Example:
+    from torch import nn
+
+    middles = {None: nn.Identity(), "norm": nn.BatchNorm1d(4), "drop": nn.Dropout(0.5)}
+    layers = [nn.Linear(4, 4), middles[middle], nn.Tanh(), nn.Linear(4, 4)]
+    for seed in (0, 3):  # Not from PyTorch's generator, so that every run is the same.
+        start = {"weight": normal(seed, 4, 4) / 2, "bias": normal(seed + 1, 4) / 2}
+        layers[seed] = filled(layers[seed], start)  # type: ignore[arg-type]
+    return _example(nn.Sequential(*layers))
+
+
+def tied() -> Example:
+    import torch
+
+    class Tied(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.first = self.second = torch.nn.Parameter(torch.tensor(np.asarray(normal(0, 4, 4))))
+
+        def forward(self, x: Any) -> Any:
+            return x @ self.first @ self.second
+
+    return _example(Tied())
