@@ -26,6 +26,8 @@ if _typing.TYPE_CHECKING:
     from bridge._port.compare import compare
     from bridge._port.port import port
     from bridge._port.result import Ported, PortError
+    from bridge._translate.result import Translation, TranslationError
+    from bridge._translate.translate import translate
 
 # Names load on first use, so that `bridge --help` starts without JAX.
 _MODULES = ("context", "param", "stateful", "struct", "testing")
@@ -49,6 +51,8 @@ _NAMES = {
     "_port.port": "port",
     "_port.result": "Ported PortError",
     "_explain.report": "Report",
+    "_translate.result": "Translation TranslationError",
+    "_translate.translate": "translate",
 }
 
 __all__ = [
@@ -66,6 +70,8 @@ __all__ = [
     "Ported",
     "Report",
     "RunningStatistic",
+    "Translation",
+    "TranslationError",
     "compare",
     "context",
     "device_put",
@@ -83,6 +89,7 @@ __all__ = [
     "stateful",
     "struct",
     "testing",
+    "translate",
     "value_and_grad",
     "view",
     "wrap",

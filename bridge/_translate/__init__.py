@@ -1,0 +1,1 @@
+"""`translate`: from a Linen, Haiku or PyTorch model to Flax NNX source."""

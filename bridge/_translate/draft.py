@@ -1,0 +1,88 @@
+"""What a front end hands to verification."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from bridge._core.model import Model
+
+
+class Example(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Problem:
+    """A place in the old source, the code that is there, and what is wrong with it."""
+
+    file: str
+    line: int
+    construct: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: `{self.construct}`: {self.reason}"
+
+
+class Untranslatable(Exception):
+    """Raised inside a front end. It ends as one of the draft's problems."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(str(problem))
+        self.problem = problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """The two models in a configuration that no trace saw.
+
+    Attributes:
+        label: What was changed, for the report.
+        old: The old model. It may be abstract.
+        new: Makes the new one from the imported package and an `nnx.Rngs`.
+        example: An input for both.
+    """
+
+    label: str
+    old: Model
+    new: Callable[[types.ModuleType, Any], Any]
+    example: Example
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The lines of the old source that a written class or function came from."""
+
+    file: str
+    first_line: int
+    lines: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    """Written code that is not yet verified.
+
+    Attributes:
+        files: File name to text. `__init__.py` has `build(rngs)`.
+        problems: What could not be translated. With any, nothing is verified.
+        unreached: Branches that were rewritten, but that no trace ran.
+        origins: By written file and top-level name, so that a failure can name an old line.
+        variants: Other configurations. Each is ported, on probe weights.
+        fresh: The old model with newly initialised weights, from a seed.
+        check_example: Verifies one of the further examples, given the old and the filled new
+            model, and returns whether it did. Otherwise `compare` does.
+        notes: For the report.
+    """
+
+    files: Mapping[str, str]
+    problems: tuple[Problem, ...] = ()
+    unreached: tuple[Problem, ...] = ()
+    origins: Mapping[tuple[str, str], Origin] = dataclasses.field(default_factory=dict)
+    variants: tuple[Variant, ...] = ()
+    fresh: Callable[[int], Model] | None = None
+    check_example: Callable[[Model, Model, Example], bool] | None = None
+    notes: tuple[str, ...] = ()

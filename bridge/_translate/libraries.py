@@ -1,0 +1,76 @@
+"""The libraries that written code imports, where it copies everything else."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import types
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+# Written code may use these names without the old source having imported them.
+STANDARD_IMPORTS = {
+    "nnx": "from flax import nnx",
+    "struct": "from flax import struct",
+    "jax": "import jax",
+    "jnp": "import jax.numpy as jnp",
+    "np": "import numpy as np",
+    "math": "import math",
+    "functools": "import functools",
+    "itertools": "import itertools",
+    "dataclasses": "import dataclasses",
+    "logging": "import logging",
+    "partial": "from functools import partial",
+    "Any": "from typing import Any",
+    "Callable": "from collections.abc import Callable",
+    "Sequence": "from collections.abc import Sequence",
+}
+# They come with Flax.
+_WITH_FLAX = {"jax", "jaxlib", "numpy", "flax", "optax", "scipy", "ml_dtypes", "typing_extensions"}
+# They work on JAX's arrays and know no framework, so an import of one stays.
+OTHERS = {"einops", "chex", "jaxtyping"}
+_PUBLIC = {
+    "jax.nn": "jax.nn",
+    "jax.nn.initializers": "nnx.initializers",
+    "jax.numpy": "jnp",
+    "jax.lax": "jax.lax",
+    "jax.random": "jax.random",
+    "jax.sharding": "jax.sharding",
+    "flax.nnx": "nnx",
+    "numpy": "np",
+    "math": "math",
+}
+
+
+def is_library(module: str | None) -> bool:
+    """Whether written code may import the module of this name."""
+    top = (module or "").partition(".")[0]
+    if (module or "").startswith(("flax.linen", "flax.core.lift", "flax.core.scope")):
+        return False
+    return top in sys.stdlib_module_names or top in _WITH_FLAX or top in OTHERS
+
+
+@functools.cache
+def _public_names() -> dict[int, str]:
+    names: dict[int, str] = {}
+    for module, prefix in _PUBLIC.items():
+        for name, value in sorted(vars(importlib.import_module(module)).items()):
+            if callable(value) and not name.startswith("_"):
+                is_own_name = getattr(value, "__name__", None) == name
+                known = names.get(id(value))
+                if known is None or (is_own_name and known.rpartition(".")[0] == prefix):
+                    names[id(value)] = f"{prefix}.{name}"
+    return names
+
+
+def public_name(value: Any) -> str | None:
+    """How written code names a function, class or dtype of JAX, NumPy or NNX."""
+    if isinstance(value, np.dtype):
+        name = "bool_" if value.name == "bool" else value.name
+        return f"jnp.{name}" if hasattr(jnp, name) else None
+    if isinstance(value, types.ModuleType):
+        return _PUBLIC.get(value.__name__)
+    return _public_names().get(id(value))

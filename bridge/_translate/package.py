@@ -1,0 +1,409 @@
+"""Gathering what a model uses into a package, with a file for each of its source files."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import dataclasses
+import importlib.util
+import inspect
+import logging
+import pathlib
+import re
+import sys
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from bridge._translate import records
+from bridge._translate.draft import Origin, Problem, Untranslatable
+from bridge._translate.edits import bound_names, global_names, replaced
+from bridge._translate.libraries import OTHERS, STANDARD_IMPORTS, is_library, public_name
+from bridge._translate.source import (
+    MISSING,
+    Definition,
+    Source,
+    definition_of,
+    source_of_module,
+)
+from bridge._translate.tidy import tidied
+from bridge._translate.values import Unspellable, is_same, spell
+
+_LAST = 10**9
+
+
+@dataclasses.dataclass
+class File:
+    """One written module. Its statements are kept by name, each with its place in the order."""
+
+    stem: str
+    header: str = ""
+    imports: dict[str, str] = dataclasses.field(default_factory=dict)
+    statements: dict[str, tuple[float, str]] = dataclasses.field(default_factory=dict)
+
+    def has(self, name: str) -> bool:
+        return name in self.imports or name in self.statements
+
+    def text(self) -> str:
+        body = [text for _, text in sorted(self.statements.values(), key=lambda item: item[0])]
+        imports = "\n".join(["from __future__ import annotations", *self.imports.values()])
+        return "\n".join([self.header, imports, "", *body])
+
+
+class Package:
+    """The written package.
+
+    Args:
+        rewrite: The new text of a class, function or constant. It may raise `Untranslatable`.
+            Whatever global names the new text reads are gathered in their turn.
+        is_foreign: Whether a value belongs to the old framework, and so may not be copied.
+    """
+
+    def __init__(
+        self, rewrite: Callable[[Definition], str], is_foreign: Callable[[Any], bool]
+    ) -> None:
+        self.problems: list[Problem] = []
+        self.origins: dict[tuple[str, str], Origin] = {}
+        self.notes: list[str] = []
+        self._rewrite, self._is_foreign = rewrite, is_foreign
+        self._top = File("__init__")
+        self._files: dict[str, File] = {}
+        self._added: dict[ast.stmt, Definition] = {}
+        self._pending: list[Definition] = []
+        self._exports: dict[str, File] = {}
+        self._configurations: dict[type, Any] = {}
+        self._read: set[str] = set()
+
+    def add(self, definition: Definition) -> File:
+        """Have a definition written. Returns the file that it goes in."""
+        file = self._file(definition.source)
+        if definition.node not in self._added:
+            self._added[definition.node] = definition
+            if definition.name in file.statements:
+                reason = "the model uses two definitions of this name. Rename one"
+                self.problems.append(definition.source.problem(definition.node, reason))
+            file.statements[definition.name] = (definition.node.lineno, "")
+            self._pending.append(definition)
+        return file
+
+    def export(self, name: str, source: Source) -> None:
+        """Export a name that the rewriting of something in `source` defines."""
+        self._exports.setdefault(name, self._file(source))
+
+    def helper(self, name: str, text: str, user: Definition | None, stem: str = "layers") -> str:
+        """Write `text`, which defines `name`, into a file of helpers, and import it for `user`."""
+        file = self._files.setdefault(f"<{stem}>", File(self._free_stem(stem, f"<{stem}>")))
+        if name not in file.statements:
+            file.statements[name] = (len(file.statements), text)
+            for used in global_names(text):
+                if used in STANDARD_IMPORTS:
+                    file.imports[used] = STANDARD_IMPORTS[used]
+        into = self._file(user.source) if user else self._top
+        into.imports[name] = f"from .{file.stem} import {name}"
+        return name
+
+    def spell(self, value: Any, user: Definition | None = None) -> str:
+        """Source for a value, in the file of `user`, or else in `build`. Raises `Unspellable`."""
+        return self._spell(value, self._file(user.source) if user else self._top)
+
+    def finish(self, build: Callable[[], str]) -> dict[str, str]:
+        """All files. `build` returns the text of that function; it is asked more than once."""
+        for _ in range(2):  # A configuration's fields are known once all code is written.
+            self._drain()
+            text = build()
+        self._write_configurations()
+        self._drain()
+        top = self._top
+        self._standard(text, top)
+        for name, file in self._exports.items():
+            top.imports.setdefault(name, f"from .{file.stem} import {name}")
+        top.header = '"""The model in Flax NNX."""\n'
+        top.statements["__all__"] = (-1, f"__all__ = {sorted([*self._exports, 'build'])!r}\n")
+        top.statements["build"] = (_LAST, text)
+        files = [top, *sorted(self._files.values(), key=lambda file: file.stem)]
+        return tidied({f"{f.stem}.py": f.text() for f in files if f.statements})
+
+    def _drain(self) -> None:
+        while self._pending:
+            self._write(self._pending.pop(0))
+
+    def _write(self, definition: Definition) -> None:
+        file, node = self._file(definition.source), definition.node
+        if isinstance(node, ast.ClassDef):
+            self._exports.setdefault(definition.name, file)
+        if records.is_configuration(definition.value) and isinstance(node, ast.ClassDef):
+            self._configurations.setdefault(definition.value, None)
+            return
+        try:
+            if records.is_output(definition.value) and isinstance(node, ast.ClassDef):
+                file.statements["Output"] = (-2, records.OUTPUT_BASE)
+                text = records.output_text(definition)
+                self._standard(text, file)
+            else:
+                text = self._rewrite(definition)
+            text = self._gather(_without_notes(text, definition), definition, file)
+        except Untranslatable as error:
+            self.problems.append(error.problem)
+            text = f"# Not translated: {error.problem.reason}.\n{definition.text}"
+        self._read |= records.attributes_read(text)
+        file.statements[definition.name] = (node.lineno, text)
+        lines = definition.source.lines[node.lineno - 1 : node.end_lineno]
+        for name in {definition.name, *re.findall(r"^(?:class|def) (\w+)", text, re.MULTILINE)}:
+            origin = Origin(definition.source.path, node.lineno, lines)
+            self.origins[f"{file.stem}.py", name] = origin
+
+    def _gather(self, text: str, user: Definition, file: File) -> str:
+        """Provide each global name that `text` reads. `module.name` becomes `name` if copied."""
+        tree, names, edits = ast.parse(text), global_names(text), []
+        local = bound_names(tree)
+        inner = {n.value for n in ast.walk(tree) if isinstance(n, ast.Attribute)}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                modules = [getattr(node, "module", None) or alias.name for alias in node.names]
+                if not all(map(is_library, modules)) or getattr(node, "level", 0):
+                    self._refuse(user, ast.unparse(node), "move this import to the top of its file")
+            if not isinstance(node, ast.Attribute) or _root(node) not in names:
+                continue
+            owner, value = user.resolve(node.value), user.resolve(node)
+            if not isinstance(owner, types.ModuleType) or is_library(owner.__name__):
+                continue
+            if file.has(_root(node)) or (isinstance(value, types.ModuleType) and node in inner):
+                if not (isinstance(value, types.ModuleType) and is_library(value.__name__)):
+                    continue
+            if (new := public_name(value)) is None:
+                new = node.attr
+                if new in local or user.namespace.get(new, value) is not value:
+                    new = f"{owner.__name__.rpartition('.')[2]}_{new}".lstrip("_")
+                home = source_of_module(owner)
+                self._provide(new, node.attr, value, home, vars(owner), user, ast.unparse(node))
+            edits.append((node, new))
+        outer = {n.value for n, _ in edits}
+        text = replaced(text, [edit for edit in edits if edit[0] not in outer])
+        defined = {getattr(node, "name", None) for node in tree.body}
+        for name in global_names(text):
+            if name in defined or file.has(name):
+                continue
+            value = user.namespace.get(name, MISSING)
+            if name in STANDARD_IMPORTS and (value is MISSING or self._is_foreign(value)):
+                file.imports[name] = STANDARD_IMPORTS[name]
+            elif value is not MISSING and not name.startswith("__"):
+                self._provide(name, name, value, user.source, user.namespace, user, name)
+            elif not hasattr(builtins, name) and not name.startswith("__"):
+                self._refuse(user, name, "this name is not defined when the model runs")
+        return text
+
+    def _provide(
+        self,
+        alias: str,
+        name: str,
+        value: Any,
+        source: Source | None,
+        namespace: Mapping[str, Any],
+        user: Definition,
+        construct: str,
+    ) -> None:
+        """Make `alias` mean, in the file of `user`, what `name` means in `source`."""
+        file = self._file(user.source)
+        if file.has(alias):
+            return
+        found = _binding(name, value, source, namespace)
+        if isinstance(found, tuple):
+            module, member = found
+            if (top := module.partition(".")[0]) in OTHERS:
+                self.notes.append(f"The written code imports {top}, as the old code does.")
+            line = f"from {module} import {member}" if member else f"import {module}"
+            is_plain = alias == (member or top)
+            file.imports[alias] = line if is_plain else f"{line} as {alias}"
+        elif found is not None and not self._is_foreign(found.value):
+            home = self.add(found)
+            if home is not file:
+                rename = "" if alias == found.name else f" as {alias}"
+                file.imports[alias] = f"from .{home.stem} import {found.name}{rename}"
+            elif alias != found.name:
+                file.statements[alias] = (found.node.lineno + 0.5, f"{alias} = {found.name}\n")
+        elif self._is_foreign(value):
+            self._refuse(user, construct, "it has no translation to NNX")
+        else:
+            try:
+                text = f"{alias} = {self._spell(value, file)}\n"
+                is_plain = all(n in STANDARD_IMPORTS for n in global_names(text))
+                file.statements[alias] = (0 if is_plain else user.node.lineno - 0.5, text)
+            except Unspellable as error:
+                self._refuse(user, construct, str(error))
+
+    def _refuse(self, user: Definition, construct: str, reason: str) -> None:
+        nodes = [n for n in ast.walk(user.node) if isinstance(n, ast.expr | ast.stmt)]
+        same = [n for n in nodes if n.end_lineno == n.lineno and ast.unparse(n) == construct]
+        line = min((n.lineno for n in same), default=user.node.lineno)
+        self.problems.append(Problem(user.source.path, line, construct, reason))
+
+    def _spell(self, value: Any, file: File) -> str:
+        def other(item: Any) -> str | None:
+            if records.is_configuration(type(item)):
+                return self._spell_configuration(item, file)
+            if not isinstance(item, type) and not inspect.isfunction(item):
+                return None
+            if self._is_foreign(item):
+                raise Unspellable(f"{item.__name__} has no translation to NNX")
+            if is_library(item.__module__):
+                if "<" in item.__qualname__ or item.__module__ == "builtins":
+                    return None
+                file.imports[item.__name__] = f"from {item.__module__} import {item.__name__}"
+                return item.__name__
+            found = definition_of(item)
+            if isinstance(found.node, ast.Lambda):
+                text = self._gather(self._rewrite(found), found, file)
+                return text.strip()
+            if (home := self.add(found)) is not file:
+                file.imports[found.name] = f"from .{home.stem} import {found.name}"
+            return found.name
+
+        text = spell(value, other)
+        self._standard(text, file)
+        return text
+
+    def _spell_configuration(self, instance: Any, file: File) -> str:
+        if self._configurations.get(type(instance)) is None:
+            self._configurations[type(instance)] = instance
+        default = records.default_of(self._configurations[type(instance)])
+        given = [
+            f"{name}={self._spell(records.frozen(value), file)}"
+            for name, value in records.settings(instance, self._read).items()
+            if not is_same(records.frozen(value), records.frozen(getattr(default, name, MISSING)))
+        ]
+        return f"{self._spell(type(instance), file)}({', '.join(given)})"
+
+    def _write_configurations(self) -> None:
+        for cls, instance in list(self._configurations.items()):
+            definition = definition_of(cls)
+            file = self._file(definition.source)
+            try:
+                text = records.configuration_text(
+                    cls() if instance is None else instance,
+                    self._read,
+                    lambda value, file=file: self._spell(value, file),  # type: ignore[misc]
+                )
+            except (Unspellable, TypeError) as error:
+                self.problems.append(definition.source.problem(definition.node, str(error)))
+                continue
+            file.statements[definition.name] = (definition.node.lineno, text)
+            self._standard(text, file)
+
+    def _standard(self, text: str, file: File) -> None:
+        for name in global_names(text):
+            if name in STANDARD_IMPORTS and not file.has(name):
+                file.imports[name] = STANDARD_IMPORTS[name]
+
+    def _file(self, source: Source) -> File:
+        path = pathlib.Path(source.path)
+        is_module = path.suffix == ".py" and path.stem.isidentifier()
+        key = source.path if is_module else "<cells>"
+        if key not in self._files:
+            stem = path.parent.name if path.stem == "__init__" else path.stem
+            stem = stem if is_module and stem.isidentifier() and stem != "__main__" else "model"
+            self._files[key] = File(self._free_stem(stem, key), _header(source))
+        return self._files[key]
+
+    def _free_stem(self, stem: str, key: str) -> str:
+        taken = {"build", *(file.stem for other, file in self._files.items() if other != key)}
+        return next(s for s in (stem, *(f"{stem}_{i}" for i in range(2, 999))) if s not in taken)
+
+
+def _root(node: ast.AST) -> str:
+    while isinstance(node, ast.Attribute):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _header(source: Source) -> str:
+    """The licence and docstring at the top of a file."""
+    first = source.tree.body[0]
+    if ast.get_docstring(source.tree) is not None:
+        lines = source.lines[: first.end_lineno]
+    else:
+        lines = source.lines[: source.first_line(first) - 1]
+        if isinstance(first, ast.Import | ast.ImportFrom):
+            lines = source.lines[: first.lineno - 1]
+    return "".join(line for line in lines if not re.match(r"#!|#.*coding[:=]", line))
+
+
+def _binding(
+    name: str, value: Any, source: Source | None, namespace: Mapping[str, Any]
+) -> Definition | tuple[str, str | None] | None:
+    """The definition to copy for a name, or the library module and member to import."""
+    if isinstance(value, logging.Logger):
+        return None
+    if isinstance(value, types.ModuleType):
+        if not is_library(value.__name__):
+            return None
+        parent, _, last = value.__name__.rpartition(".")
+        return (parent, last) if parent and last == name else (value.__name__, None)
+    statements = list(source.top_level()) if source else []
+    is_global = getattr(namespace, "maps", [{}])[0].get(name, MISSING) is MISSING
+    for node in reversed(statements if is_global else []):
+        if isinstance(node, ast.ImportFrom):
+            members = [a.name for a in node.names if (a.asname or a.name) == name]
+            if not members:
+                continue
+            relative = "." * node.level + (node.module or "")
+            module = importlib.util.resolve_name(relative, namespace.get("__package__"))
+            if is_library(module):
+                return module, members[0]
+            if (owner := sys.modules.get(module)) is not None and not public_name(value):
+                return _binding(members[0], value, source_of_module(owner), vars(owner))
+        elif isinstance(node, ast.Assign | ast.AnnAssign) and name in bound_names(node):
+            uses = [n for n in statements if not hasattr(n, "body") and _changes(n, name)]
+            targets = getattr(node, "targets", None) or [node.target]  # type: ignore[union-attr]
+            is_alone = len(uses) == 1 and [ast.unparse(t) for t in targets] == [name]
+            if source and is_alone and source.parents[node] is source.tree:
+                is_computed = any(isinstance(n, ast.Call) for n in ast.walk(node))
+                if not (is_computed and type(value) in (bool, int, float, str)):
+                    return Definition(name, value, source, node, namespace)
+            break
+    is_code = isinstance(value, type) or inspect.isfunction(inspect.unwrap(value))
+    if is_code and not is_library(value.__module__) and not public_name(value):
+        found = definition_of(value)
+        return None if isinstance(found.node, ast.Lambda) else found
+    return None
+
+
+def _changes(node: ast.stmt, name: str) -> bool:
+    """Whether a top-level statement binds `name`, or may change its value in place."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return _root(node.value.func) == name
+    stored = (n for n in ast.walk(node) if isinstance(getattr(n, "ctx", None), ast.Store))
+    return any(_root(getattr(n, "value", n)) == name for n in stored)
+
+
+def _without_notes(text: str, definition: Definition) -> str:
+    """`text` without the decorators that only edit a docstring or enter a name in a registry."""
+    lines = text.splitlines(keepends=True)
+    dropped: set[int] = set()
+    for node in ast.walk(ast.parse(text)):
+        for decorator in getattr(node, "decorator_list", ()):
+            if _is_note(decorator, definition):
+                dropped.update(range(decorator.lineno - 1, decorator.end_lineno))
+    return "".join(line for i, line in enumerate(lines) if i not in dropped)
+
+
+def _is_note(decorator: ast.expr, definition: Definition) -> bool:
+    function = definition.resolve(getattr(decorator, "func", decorator))
+    if function is MISSING or is_library(getattr(function, "__module__", "builtins")):
+        return False
+    text = ast.unparse(decorator)
+    for node in ast.walk(definition.node):
+        if text in map(ast.unparse, getattr(node, "decorator_list", ())):
+            if isinstance(node, ast.ClassDef):
+                return True  # If it did more, verification shows it.
+            value = definition.value
+            value = (
+                vars(value).get(getattr(node, "name", "")) if node is not definition.node else value
+            )
+            while inspect.isfunction(value):
+                home = value.__globals__.get("__name__", "")
+                if value.__code__.co_name == getattr(node, "name", ""):
+                    return True
+                if home.partition(".")[0] not in ("flax", "haiku"):
+                    return False
+                value = getattr(value, "__wrapped__", None)
+    return False

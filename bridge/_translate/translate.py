@@ -1,0 +1,79 @@
+"""`translate`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from bridge._core.errors import BridgeTypeError
+from bridge._core.progress import Progress
+from bridge._core.registry import require
+from bridge._core.view import view
+from bridge._explain.verdict import announce
+from bridge._port.subject import untraced
+from bridge._translate.draft import Draft, Example, Untranslatable
+from bridge._translate.result import Translation, refusal
+
+_FRONT_ENDS = {"linen": "hoisting.front", "haiku": "hoisting.front", "torch": "pytorch"}
+
+
+def translate(
+    model: Any,
+    /,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    examples: Iterable[tuple[Sequence[Any], Mapping[str, Any]]] = (),
+    strict: bool = False,
+) -> Translation:
+    """Rewrite a model's source as Flax NNX, move its weights there, and verify both.
+
+    Only verified code is returned. Each of the report's warnings is also raised as a
+    `BridgeWarning`.
+
+    Args:
+        model: A Linen, Haiku or PyTorch model: a `Model`, or what `view` takes alone. Its weights
+            may be abstract.
+        *args: An example input. A small batch and a few steps of a sequence are best.
+        kwargs: The example's keyword arguments.
+        examples: More pairs of `(args, kwargs)`, to reach other branches, such as decoding.
+        strict: Refuse the translation if there is any warning.
+
+    Raises:
+        TranslationError: With the `.file`, `.line` and `.construct`, and the draft as `.files`.
+    """
+    old = untraced(view(model), "model")
+    if old.backend not in _FRONT_ENDS:
+        raise BridgeTypeError(
+            f"translate reads Linen, Haiku and PyTorch models, but this one's backend is "
+            f"{old.backend}. Write the new model yourself and move the weights with port."
+        )
+    calls = [Example(args, dict(kwargs or {})), *map(_example, examples)]
+    for module in ("flax", "libcst", "ruff"):
+        require(module, "translate")
+    from bridge._translate.loading import whole_model
+    from bridge._translate.verify import Verifier
+
+    front_end = importlib.import_module(f"bridge._translate.{_FRONT_ENDS[old.backend]}")
+    with Progress("Tracing") as progress:
+        try:
+            draft: Draft = front_end.draft(old, calls, progress)
+        except Untranslatable as error:
+            raise refusal([error.problem], {}) from None
+        if draft.problems:
+            raise refusal(list(dict.fromkeys(draft.problems)), draft.files)
+        ported = Verifier(draft, old, progress).run(calls)
+    if strict and ported.report.warnings:
+        reasons = (f"strict is set, and: {w.rstrip('.')}" for w in ported.report.warnings)
+        raise refusal([whole_model(draft, r) for r in reasons], draft.files, ported.report)
+    announce(ported.report)
+    return Translation(dict(draft.files), ported.model, ported.plan, ported.report)
+
+
+def _example(given: Any) -> Example:
+    is_pair = isinstance(given, tuple | list) and len(given) == 2
+    if not (is_pair and isinstance(given[0], tuple | list) and isinstance(given[1], Mapping)):
+        raise BridgeTypeError(
+            "Each of examples= is a pair of a tuple and a dict: examples=[((x,), {'flag': True})]."
+        )
+    return Example(tuple(given[0]), dict(given[1]))

@@ -1,0 +1,176 @@
+"""Verifying a draft against the old model."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import linecache
+import math
+import pathlib
+import types
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from bridge._core.arrays import get_arrays, map_arrays, set_arrays
+from bridge._core.errors import BridgeWarning
+from bridge._core.leaves import byte_size, is_abstract, is_inexact, spec_of
+from bridge._core.model import Model
+from bridge._core.progress import Progress
+from bridge._core.view import view
+from bridge._explain.report import Check, Report
+from bridge._port import memory
+from bridge._port.compare import compare
+from bridge._port.port import port
+from bridge._port.result import Ported, PortError
+from bridge._translate.draft import Draft, Example, Problem, Variant
+from bridge._translate.loading import blamed, imported, old_place, whole_model
+from bridge._translate.result import TranslationError, refusal
+
+# How many standard errors apart two draws of one initializer may be.
+_ERRORS = 6.0
+
+
+class Verifier:
+    def __init__(self, draft: Draft, old: Model, progress: Progress) -> None:
+        self.draft, self.old, self.progress = draft, old, progress
+
+    def run(self, examples: Sequence[Example]) -> Ported:
+        first, *others = examples
+        fits = memory.fits(2 * sum(map(byte_size, self.old._arrays)))
+        with self.step("building the new model"):
+            package = imported(self.draft.files)
+            new = view(package.build(nnx.Rngs(0)) if fits else _abstract(package.build))
+        with self.step("porting the weights"):
+            ported = port(self.old, new, *first.args, kwargs=first.kwargs)
+        report, old, filled = ported.report, self.old, ported.model
+        fresh = self.draft.fresh(1) if fits and self.draft.fresh else None
+        if fresh is not None:
+            with self.step("comparing initial weights"):
+                self.initializers(ported, ported.plan.apply(fresh), get_arrays(new, "params"))
+        else:
+            _not_reached(report, "the initializers")
+        if any(map(is_abstract, old._arrays)):
+            old = fresh if fresh is not None else old
+            filled = filled if fresh is None else set_arrays(new, ported.plan.apply(fresh))
+        if any(map(is_abstract, old._arrays)):
+            _not_reached(report, "training mode and further examples, which need real weights")
+        else:
+            with self.step("training"):
+                found = compare(
+                    old, filled, *first.args, kwargs=first.kwargs, mode="train", grads=True
+                )
+                self.merge(report, found, "training")
+            for i, example in enumerate(others, 1):
+                with self.step(f"running example {i}"):
+                    self.further(report, old, filled, example, f"example {i}")
+        for variant in self.draft.variants:
+            with self.step(f"trying {variant.label}"):
+                self.variant(report, package, variant)
+        if not self.draft.variants:
+            _not_reached(report, "another configuration")
+        for place in self.draft.unreached:
+            name = pathlib.Path(place.file).name
+            _not_reached(report, f"{name}:{place.line}, `{place.construct}`")
+        report.notes += dict.fromkeys(self.draft.notes)
+        report.warnings[:] = dict.fromkeys(report.warnings)
+        return ported
+
+    @contextlib.contextmanager
+    def step(self, doing: str) -> Iterator[None]:
+        """Turn whatever goes wrong in the written code into a refusal that names an old line."""
+        self.progress(stage=f"Verifying: {doing}")
+        try:
+            with warnings.catch_warnings(action="ignore", category=BridgeWarning):
+                yield
+        except TranslationError:
+            raise
+        except PortError as error:
+            raise self.difference(error.report, doing) from error
+        except Exception as error:
+            said = str(error).strip().partition("\n")[0][:300].rstrip(".")
+            reason = f"when {doing}, the draft raises {type(error).__name__}: {said}"
+            raise refusal([blamed(error, self.draft, reason)], self.draft.files) from error
+
+    def difference(self, report: Report, doing: str) -> TranslationError:
+        found = report.first_divergence
+        failed = [check.name for check in report.checks if not check.ok]
+        cause = found.cause if found else f"it fails the check of {', '.join(failed)}"
+        reason = f"when {doing}, the draft differs: {cause.rstrip('.')}"
+        problem = None
+        if found and found.source_line:
+            name, _, line = found.source_line.rpartition(":")
+            for origin in self.draft.origins.values():
+                if origin.file.endswith(name) and line.isdigit():
+                    text = linecache.getline(origin.file, int(line)).strip()
+                    problem = Problem(origin.file, int(line), text, reason)
+        if problem is None and found and found.target_line:
+            name, _, line = found.target_line.rpartition(":")
+            problem = old_place(self.draft, pathlib.Path(name).name, int(line), reason)
+        return refusal([problem or whole_model(self.draft, reason)], self.draft.files, report)
+
+    def merge(self, report: Report, found: Report, label: str) -> None:
+        if not found.ok:
+            raise self.difference(found, label if label == "training" else f"running {label}")
+        report.checks += [c._replace(name=f"{label}: {c.name}") for c in found.checks]
+        report.warnings += found.warnings
+        modes = tuple(dict.fromkeys(report.scope.modes + found.scope.modes))
+        report.scope = dataclasses.replace(report.scope, modes=modes)
+
+    def further(self, report: Report, old: Model, new: Model, example: Example, label: str) -> None:
+        check = self.draft.check_example
+        if check is not None and check(old, new, example):
+            report.checks.append(Check(f"{label}: decoding, step by step", 0.0, 0.0))
+        else:
+            self.merge(report, compare(old, new, *example.args, kwargs=example.kwargs), label)
+
+    def variant(self, report: Report, package: types.ModuleType, variant: Variant) -> None:
+        old = map_arrays(lambda _, array: spec_of(array), variant.old, "params")
+        new = _abstract(lambda rngs: variant.new(package, rngs))
+        found = port(old, new, *variant.example.args, kwargs=variant.example.kwargs).report
+        self.merge(report, found, "another configuration")
+        report.notes.append(f"The other configuration has {variant.label}.")
+
+    def initializers(self, ported: Ported, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+        gaps = {
+            path: _gap(theirs[path], array)
+            for path, array in ours.items()
+            if path in theirs and is_inexact(array) and array.size
+        }
+        worst = max(gaps, key=gaps.__getitem__, default=None)
+        if worst is not None and gaps[worst] > _ERRORS:
+            old, new = (np.asarray(arrays[worst], np.float64) for arrays in (theirs, ours))
+            reason = (
+                f"the draft starts {worst} with mean {new.mean():.3g} and spread {new.std():.3g}, "
+                f"where the old model has {old.mean():.3g} and {old.std():.3g}"
+            )
+            raise refusal([whole_model(self.draft, reason)], self.draft.files, ported.report)
+        ported.report.notes.append(
+            f"Newly initialised, {len(gaps)} parameters have the old model's mean and spread."
+        )
+
+
+def _abstract(build: Any) -> Any:
+    return nnx.eval_shape(lambda: build(nnx.Rngs(0)))
+
+
+def _gap(old: Any, new: Any) -> float:
+    """How many standard errors apart the means, or the spreads, of two samples are."""
+    a, b = (np.asarray(x).ravel()[: 2**20].astype(np.float64) for x in (old, new))
+    if np.allclose(a, b, rtol=1e-5, atol=1e-8):
+        return 0.0
+    if a.size > 1 and not (a.std() and b.std()):
+        return math.inf
+    if a.size < 8:  # Too few to tell anything but a constant from a draw.
+        return 0.0
+    spread = math.sqrt((a.var() + b.var()) / 2)
+    of_means = abs(a.mean() - b.mean()) / (spread * math.sqrt(2 / a.size))
+    return max(of_means, abs(math.log(a.std() / b.std())) * math.sqrt(a.size - 1) / 1.2)
+
+
+def _not_reached(report: Report, what: str) -> None:
+    scope = report.scope
+    report.scope = dataclasses.replace(scope, not_reached=(*scope.not_reached, what))
