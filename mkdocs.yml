@@ -11,6 +11,7 @@ nav:
   - porting.md
   - verification.md
   - training.md
+  - pytorch.md
   - wrapping.md
   - checkpoints.md
   - storage.md

@@ -96,3 +96,56 @@ def test_a_change_of_configuration_is_a_new_view():
     module.config.use_cache = False
     assert "past_key_values" in before(**inputs)
     assert "past_key_values" not in bridge.view(module)(**inputs)
+
+
+def flax_twin(name, config):
+    """The Linen model that Transformers has under the same name, with only shapes for weights."""
+    twin = getattr(hf, f"Flax{name}")(config, _do_init=False)
+    return bridge.view(
+        lambda params, **inputs: twin(**inputs, params=params), twin.params_shape_tree
+    )
+
+
+TWINS = [
+    "BertForMaskedLM",
+    "RobertaModel",
+    "AlbertModel",
+    "DistilBertModel",
+    "GPT2LMHeadModel",
+    "OPTForCausalLM",
+    "LlamaForCausalLM",
+    "BartForConditionalGeneration",
+    "ViTForImageClassification",
+    "ResNetForImageClassification",
+    "WhisperForConditionalGeneration",
+]
+
+
+# Some twins fill a mask with another number, or differ where it hides everything.
+@pytest.mark.filterwarnings("ignore:.*(fill value|a mask excludes):bridge.BridgeWarning")
+@pytest.mark.parametrize("name", TWINS)
+def test_an_architecture_ports_to_its_flax_twin_and_back(name):
+    module, make_inputs = zoo.build(name, use_cache=False), zoo.ARCHITECTURES[name][1]
+    there = bridge.port(module, flax_twin(name, module.config), kwargs=make_inputs()).model
+    blank = bridge.map_arrays(lambda _, array: 0 * array, bridge.view(module), "params")
+    back = bridge.port(there, blank, kwargs=make_inputs()).model.unwrap()
+    inputs = make_inputs(7)
+    close([there(**arrays(inputs))[0], back(**inputs)[0]], [module(**inputs)[0]] * 2)
+
+
+def test_a_cache_that_only_pytorch_returns_is_a_warning():
+    module, inputs = zoo.build("GPT2LMHeadModel", attn_implementation="eager"), zoo.text()
+    with pytest.warns(bridge.BridgeWarning, match="Only the source returns past_key_values"):
+        ported = bridge.port(
+            module,
+            flax_twin("GPT2LMHeadModel", module.config),
+            kwargs={"input_ids": inputs["input_ids"]},
+        )
+    close(ported.model(input_ids=inputs["input_ids"].numpy())[0], module(inputs["input_ids"])[0])
+
+
+def test_twins_that_differ_are_refused():
+    module = zoo.build("MistralForCausalLM", use_cache=False)  # Flax's window is one longer.
+    twin, inputs = flax_twin("MistralForCausalLM", module.config), zoo.text()
+    with pytest.raises(bridge.PortError, match="another mask"):
+        bridge.port(module, twin, kwargs=inputs)

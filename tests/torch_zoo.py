@@ -67,6 +67,7 @@ ARCHITECTURES = {
         {**TEXT, "relative_attention": True, "position_buckets": 4, "pos_att_type": ["c2p", "p2c"]},
         text,
     ),
+    "RoFormerModel": (TEXT, text),
     "MPNetModel": (TEXT, text),
     "GPT2LMHeadModel": (TEXT, text),
     "GPTNeoXForCausalLM": (TEXT, text),

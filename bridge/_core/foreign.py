@@ -1,7 +1,9 @@
-"""Another framework's tensors, where arrays are expected."""
+"""Another framework's tensors and objects, where arrays and pytrees are expected."""
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -12,8 +14,25 @@ from bridge._core.registry import active_backends
 T = TypeVar("T")
 
 
+_borrowed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def borrowed(array: T) -> T:
+    """Note that `array` is a tensor's own memory, which its framework trains in place."""
+    _borrowed[id(array)] = array
+    return array
+
+
+def any_borrowed(arrays: Iterable[Any]) -> bool:
+    return any(id(array) in _borrowed for array in arrays)
+
+
+class ForeignObject:
+    """Stands for another framework's object that holds arrays, such as a cache."""
+
+
 def as_array(value: Any) -> Any:
-    """`value` itself, unless it is a tensor that some backend knows."""
+    """`value` itself, or a copy if it is a tensor that some backend knows."""
     if is_array(value) or not hasattr(type(value), "__dlpack__"):
         return value
     arrays = (backend._as_array(value) for backend in active_backends())

@@ -86,6 +86,14 @@ class Verdict:
         self._record(self._subject, findings, native, arrays)
         if not self._subject.domains and self._subject.graphs[0].inputs:
             self.warn(["No new inputs could be made from the example, so only it was verified."])
+        for role, function in zip(("source", "target"), self._subject.functions, strict=True):
+            if function.skips_objects:
+                self.warn(
+                    [
+                        f"Only the {role} returns {listing(function.objects)}, so that is not "
+                        "compared. A keyword such as use_cache=False may turn it off."
+                    ]
+                )
         if findings.difference is None and arrays is not None:
             self._run_models(native, arrays, "real weights")
         elif findings.difference is None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,19 +28,6 @@ class TooLong(BridgeValueError):
     pass
 
 
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """Nearly all that a capture makes stays alive, so looking for garbage in it only costs time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_no_collections()
 def capture(
     function: Function, data: Sequence[Any] | None = None, limit: int = MAX_OPERATIONS
 ) -> Graph:

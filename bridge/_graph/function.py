@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bridge._core import modes
+from bridge._core.foreign import ForeignObject
 from bridge._core.leaves import is_abstract, is_array
 from bridge._core.model import Model
 from bridge._core.path import write
@@ -58,6 +59,10 @@ def named_arrays(tree: Any, prefix: tuple[Any, ...] = ()) -> Iterator[tuple[str,
             yield write(path), leaf
 
 
+def _is_object(value: Any) -> bool:
+    return isinstance(value, ForeignObject)
+
+
 def concrete(array: Any) -> Any:
     """A stand-in for an array that has only a shape."""
     if not is_abstract(array):
@@ -71,12 +76,18 @@ class Function:
     """A model as a pure function of its arrays, the input's arrays and a key.
 
     The names of what it returns are known once it has been called or traced.
+
+    Attributes:
+        objects: The outputs that are another framework's objects, such as a cache.
+        skips_objects: Whether those are left out.
     """
 
     def __init__(self, model: Model, inputs: Inputs, key: Any) -> None:
         self.model, self.inputs, self.key = model, inputs, key
         self.output_names: list[str] = []
         self.state_names: list[str] = []
+        self.objects: list[str] = []
+        self.skips_objects = False
 
     def __call__(
         self, arrays: Sequence[Any], data: Sequence[Any], key: Any
@@ -88,6 +99,12 @@ class Function:
             model = model.partial(key=kwargs.pop("key"))
         with jax.default_matmul_precision("highest"), holding(modes.unasked, True):
             output, after = model.apply(*inputs.args, key=key, **kwargs)
+        parts = jax.tree_util.tree_flatten_with_path(output, _is_object)[0]
+        self.objects = [write(map(path_key, keys)) for keys, part in parts if _is_object(part)]
+        if self.skips_objects:
+            output = jax.tree.map(
+                lambda x: None if _is_object(x) else x, output, is_leaf=_is_object
+            )
         outputs = dict(named_arrays(output))
         untouched = set(map(id, arrays))
         written = zip(after.paths(), after._arrays, strict=True)

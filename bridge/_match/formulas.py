@@ -53,7 +53,6 @@ def _main_views(node: Node, views: Views) -> Iterator[Node]:
 def find(graph: Graph) -> list[Node]:
     """Unlike a learned input after a layer, each is a matrix of weights that was adjusted."""
     nodes = ancestors(graph.outputs.values())
-    views = Views(nodes)
     matrices = [
         each
         for use in nodes
@@ -61,6 +60,9 @@ def find(graph: Graph) -> list[Node]:
         for each in use.inputs
         if each.kind is Kind.WEIGHTS
     ]
+    if all(node.moved or node.op in ("weight", "cast") for node in ancestors(matrices)):
+        return []
+    views = Views(nodes)
     below = ancestors(matrices, lambda node: node in views or not node.moved)
     computed = (n for n in below if n.kind is Kind.WEIGHTS and n not in views and not n.moved)
     return [n for n in computed if len(squeezed(n.shape)) > 1 and any(_main_views(n, views))]

@@ -12,6 +12,7 @@ import numpy as np
 from bridge._core.arrays import get_arrays
 from bridge._core.errors import BridgeValueError, listing, nearest
 from bridge._core.files import FilePath, write_text
+from bridge._core.foreign import any_borrowed, as_array
 from bridge._core.leaves import describe, dtype_of, is_key, is_traced, shape_of, to_host
 from bridge._core.table import text_table
 from bridge._plan import steps as recipes
@@ -50,7 +51,21 @@ class Plan:
         arrays, and JAX arrays are worked on where they are, one at a time.
         """
         given = arrays if _is_flat(arrays) else get_arrays(arrays)
+        if isinstance(given, dict):  # Not a checkpoint, whose values would all be read.
+            given = self._without_ties({name: as_array(value) for name, value in given.items()})
+            if any_borrowed(given.values()):
+                return {name: array.copy() for name, array in self._apply(given)}
         return dict(self._apply(given))
+
+    def _without_ties(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """A `state_dict` lists a tied array under each of its names, and a plan under one."""
+        known = {name: array for name, array in arrays.items() if name in self._sources}
+
+        def is_repeated(array: Any) -> bool:
+            alike = (each for each in known.values() if shape_of(each) == shape_of(array))
+            return any_borrowed([array]) and any(np.array_equal(array, each) for each in alike)
+
+        return {n: a for n, a in arrays.items() if n in known or not is_repeated(a)}
 
     def _apply(self, arrays: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         for name in self._producible(arrays, arrays.__getitem__):

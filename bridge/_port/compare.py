@@ -9,6 +9,7 @@ from typing import Any
 from bridge._check import plans
 from bridge._check.subject import Subject
 from bridge._core.errors import BridgeValueError
+from bridge._core.garbage import seldom_collected
 from bridge._core.progress import Progress
 from bridge._core.view import view
 from bridge._explain.report import Report
@@ -52,7 +53,7 @@ def compare(
         raise BridgeValueError(f'mode is "eval" or "train", not {mode!r}.')
     source, target = filled(view(a), "source"), filled(view(b), "target")
     example = Example(args, kwargs, target_args, target_kwargs, key)
-    with Progress("Comparing") as progress:
+    with Progress("Comparing") as progress, seldom_collected():
         subject = subject_of(source, target, example, mode)
         plan = plans.by_path(subject)
         needs_eval = mode == "train" and (plan is None or grads)

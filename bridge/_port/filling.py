@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from bridge._core.foreign import any_borrowed
 from bridge._core.leaves import (
     dtype_of,
     is_abstract,
@@ -28,6 +29,7 @@ def _is_in_host_memory(array: Any) -> bool:
 def planned_arrays(plan: Plan, source: Model, target: Model) -> list[Any]:
     """Each is placed as it is made. Those that the plan lacks stay the target's own."""
     arrays, result = list(source._arrays), list(target._arrays)
+    must_copy = any_borrowed(arrays)
     if all(is_key(a) or _is_in_host_memory(a) for a in arrays):  # NumPy has nothing to compile.
         arrays = [a if is_key(a) else to_host(a) for a in arrays]
     for name, value in plan._apply(dict(zip(source.paths(), arrays, strict=True))):
@@ -36,7 +38,7 @@ def planned_arrays(plan: Plan, source: Model, target: Model) -> list[Any]:
         if not is_key(value):
             is_elsewhere = pinned and (not sharding or pinned.device_set != sharding.device_set)
             value = (to_host(value) if is_elsewhere else value).astype(dtype_of(old), copy=False)
-        result[i] = place(value, sharding)
+        result[i] = place(value.copy() if must_copy else value, sharding)
     return [place(concrete(a), placement_of(a)) if is_abstract(a) else a for a in result]
 
 

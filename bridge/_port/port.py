@@ -9,6 +9,7 @@ from typing import Any
 
 from bridge._check.plans import check_shapes
 from bridge._core.errors import BridgeTypeError, BridgeValueError
+from bridge._core.garbage import seldom_collected
 from bridge._core.leaves import is_abstract
 from bridge._core.model import Model
 from bridge._core.progress import Progress
@@ -64,7 +65,7 @@ def port(
     named = read_hints(hints or {}, source, target)
     example = Example(args, kwargs, target_args, target_kwargs, key)
     has_weights = not any(map(is_abstract, source._arrays))
-    with Progress("Tracing") as progress:
+    with Progress("Tracing") as progress, seldom_collected():
         subject = subject_of(source, target, example, "eval")
         found = match(task_of(subject, named), progress) if plan is None else Match(plan)
         fill = planned_arrays if has_weights else planned_shapes

@@ -91,6 +91,16 @@ def _traced(
 ) -> Subject:
     functions = Function(models[0], calls[0], key), Function(models[1], calls[1], key)
     graphs = capture(functions[0]), capture(functions[1])
+    longer, other = (
+        functions if len(graphs[0].outputs) > len(graphs[1].outputs) else functions[::-1]
+    )
+    if (
+        len(graphs[0].outputs) != len(graphs[1].outputs)
+        and not other.objects
+        and any(longer.objects)
+    ):
+        longer.skips_objects = True  # Transformers' models return their cache unasked.
+        graphs = capture(functions[0]), capture(functions[1])
     for role, graph in zip(("source", "target"), graphs, strict=True):
         if not graph.outputs:
             raise BridgeValueError(f"The {role} returns no array, so there is nothing to compare.")

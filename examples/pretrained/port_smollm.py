@@ -7,16 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from huggingface_hub import hf_hub_download
+from smollm import DEPTH, HEAD, REPOSITORY, Decoder, angles, continued
 from tokenizers import Tokenizer
 
 import bridge
-
-REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WIDTH, HIDDEN, HEADS, SHARED, HEAD, DEPTH, WORDS = 576, 1536, 9, 3, 64, 30, 49152
-
-
-def angles(length):
-    return (jnp.arange(length)[:, None] / 1e5 ** (jnp.arange(0, HEAD, 2) / HEAD))[:, None]
 
 
 def as_published(w, tokens):
@@ -48,46 +42,9 @@ def as_published(w, tokens):
     return dense("model.embed_tokens", norm("model.norm", x))
 
 
-class Block(nnx.Module):
-    def __init__(self, rngs):
-        plain = {"use_bias": False, "rngs": rngs}
-        self.first, self.second = (nnx.RMSNorm(WIDTH, epsilon=1e-5, rngs=rngs) for _ in range(2))
-        self.qkv = nnx.LinearGeneral(WIDTH, (HEADS + 2 * SHARED, HEAD), **plain)
-        self.out = nnx.LinearGeneral((HEADS, HEAD), WIDTH, axis=(-2, -1), **plain)
-        self.wide = nnx.Linear(WIDTH, 2 * HIDDEN, **plain)
-        self.narrow = nnx.Linear(HIDDEN, WIDTH, **plain)
-
-    def __call__(self, x):
-        cos, sin = jnp.cos(angles(x.shape[1])), jnp.sin(angles(x.shape[1]))
-
-        def turned(y):
-            a, b = jnp.split(y, 2, -1)
-            return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
-
-        q, k, v = jnp.split(self.qkv(self.first(x)), [HEADS, HEADS + SHARED], 2)
-        x += self.out(jax.nn.dot_product_attention(turned(q), turned(k), v, is_causal=True))
-        up, gate = jnp.split(self.wide(self.second(x)), 2, -1)
-        return x + self.narrow(up * nnx.silu(gate))
-
-
-class Decoder(nnx.Module):
-    def __init__(self, rngs):
-        self.tokens = nnx.Embed(WORDS, WIDTH, rngs=rngs)
-        self.blocks = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(rngs(), DEPTH))
-        self.last = nnx.RMSNorm(WIDTH, epsilon=1e-5, rngs=rngs)
-
-    def __call__(self, tokens):
-        layers = nnx.scan(lambda x, block: block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-        return self.tokens.attend(self.last(layers(self.tokens(tokens), self.blocks)))
-
-
-def answer(model, question, length=28):
+def answer(model, question):
     prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
-    start = words.encode(prompt).ids
-    tokens, run = jnp.array([start + [0] * (length - len(start))]), jax.jit(lambda m, x: m(x))
-    for i in range(len(start), length):
-        tokens = tokens.at[0, i].set(run(model, tokens)[0, i - 1].argmax())
-    return words.decode(tokens[0, len(start) :].tolist())
+    return words.decode(continued(model, words.encode(prompt).ids, 28))
 
 
 words = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))

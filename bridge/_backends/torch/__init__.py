@@ -92,7 +92,7 @@ class TorchBackend(Backend):
         return _statistics_named(model, "running_var")
 
     def _as_array(self, value: Any) -> Any:
-        return tensors.to_array("A tensor", value) if isinstance(value, torch.Tensor) else None
+        return tensors.copy_of("A tensor", value) if isinstance(value, torch.Tensor) else None
 
     def _rule(self, kind: type) -> Rule | None:
         if issubclass(kind, torch.nn.Module | StandIn):

@@ -12,6 +12,7 @@ import jax
 import torch
 
 from bridge._core.errors import BridgeAttributeError, listing
+from bridge._core.foreign import ForeignObject
 from bridge._core.static import Static
 
 # What an exported program computes. All else in an output is the same at every call.
@@ -19,7 +20,7 @@ COMPUTED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Record:
+class Record(ForeignObject):
     """Stands for an object that holds tensors, such as a cache of keys and values.
 
     It has that object's attributes, and becomes one again when it is passed to a PyTorch model.

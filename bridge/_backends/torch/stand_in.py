@@ -109,7 +109,7 @@ def in_mode(model: StandIn, mode: str) -> StandIn:
 
 def _argument(value: Any) -> tuple[Array, Spec]:
     if isinstance(value, torch.Tensor):
-        array: Any = tensors.to_array("An argument", value)
+        array: Any = tensors.copy_of("An argument", value)
         # Floats are as wide as JAX keeps them, and so as the weights are.
         dtype = tensors.argument_type(array) if array.dtype.kind in "fc" else value.dtype
     elif is_key(value):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from bridge._core.errors import BridgeTypeError, BridgeValueError
+from bridge._core.foreign import borrowed
 from bridge._core.leaves import dtype_of, is_abstract, is_traced, shape_of, to_host
 
 Array = jax.Array | np.ndarray
@@ -68,9 +69,15 @@ def to_array(name: str, tensor: torch.Tensor) -> Array | jax.ShapeDtypeStruct:
     values = to_numpy(tensor)
     if values.dtype != jax_type(tensor.dtype):  # JAX would round it, so it stays in NumPy.
         check_fits(name, values)
-        return values
+        return borrowed(values)
     with jax.ensure_compile_time_eval():
-        return jax.device_put(values)  # type: ignore[no-any-return]
+        return borrowed(jax.device_put(values))  # type: ignore[no-any-return]
+
+
+def copy_of(name: str, tensor: torch.Tensor) -> Array | jax.ShapeDtypeStruct:
+    """For a tensor that its owner may write to while JAX still works with it."""
+    check_dense(name, tensor)
+    return to_array(name, tensor.detach().clone(memory_format=torch.contiguous_format))
 
 
 def fits_32_bits(values: np.ndarray | int) -> bool:
