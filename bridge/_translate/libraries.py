@@ -24,6 +24,7 @@ STANDARD_IMPORTS = {
     "dataclasses": "import dataclasses",
     "logging": "import logging",
     "partial": "from functools import partial",
+    "einops": "import einops",
     "Any": "from typing import Any",
     "Callable": "from collections.abc import Callable",
     "Sequence": "from collections.abc import Sequence",
