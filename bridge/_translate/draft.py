@@ -76,6 +76,8 @@ class Draft:
         check_example: Verifies one of the further examples, given the old and the filled new
             model, and returns whether it did. Otherwise `compare` does.
         notes: For the report.
+        in_training: The old model as training is to be compared with it, where a stock NNX
+            layer differs in a way that the report notes.
     """
 
     files: Mapping[str, str]
@@ -86,3 +88,4 @@ class Draft:
     fresh: Callable[[int], Model] | None = None
     check_example: Callable[[Model, Model, Example], bool] | None = None
     notes: tuple[str, ...] = ()
+    in_training: Callable[[Model], Model] = lambda old: old

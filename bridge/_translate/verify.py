@@ -60,8 +60,9 @@ class Verifier:
             _not_reached(report, "training mode and further examples, which need real weights")
         else:
             with self.step("training"):
+                twin = self.draft.in_training(old)
                 found = compare(
-                    old, filled, *first.args, kwargs=first.kwargs, mode="train", grads=True
+                    twin, filled, *first.args, kwargs=first.kwargs, mode="train", grads=True
                 )
                 self.merge(report, found, "training")
             for i, example in enumerate(others, 1):
