@@ -1,0 +1,151 @@
+"""What the rewriting of all definitions shares."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import itertools
+import types
+from collections.abc import Iterator
+
+import torch
+
+from bridge._translate.draft import Problem
+from bridge._translate.edits import bound_names
+from bridge._translate.libraries import is_library
+from bridge._translate.pytorch import helpers, plumbing
+from bridge._translate.pytorch.stock import is_stock, stock_base
+from bridge._translate.pytorch.inference import Inference
+from bridge._translate.pytorch.layout import Layouts
+from bridge._translate.pytorch.program import Function
+
+
+@dataclasses.dataclass
+class Needs:
+    """What one piece of code asks of others. Rewriting is repeated until it stops growing.
+
+    Attributes:
+        takes_rngs: Functions that gain the argument.
+        keeps_rngs: Classes that draw random numbers when they are called.
+        keeps_mode: Classes whose `training` is read.
+        made_alike: Classes without a constructor that are made where others are given `rngs`.
+    """
+
+    takes_rngs: set[Function] = dataclasses.field(default_factory=set)
+    keeps_rngs: set[type] = dataclasses.field(default_factory=set)
+    keeps_mode: set[type] = dataclasses.field(default_factory=set)
+    made_alike: set[type] = dataclasses.field(default_factory=set)
+
+    def size(self) -> int:
+        return sum(map(len, vars(self).values()))
+
+
+class Context:
+    """Attributes:
+    problems: Of the definition that is being rewritten.
+    helpers: Likewise, the text of each helper that it needs, by name.
+    """
+
+    def __init__(self, inference: Inference, layouts: Layouts) -> None:
+        self.inference, self.layouts = inference, layouts
+        self.program, self.facts = inference.program, inference.facts
+        self.needs = Needs()
+        self.problems: list[Problem] = []
+        self.helpers: dict[str, str] = {}
+        self.written: set[ast.AST] = set()
+        self.dropped: set[ast.AST] = set()
+        self.left_out: dict[ast.AST, Problem] = {}
+        self.calls = [
+            n for p in self.program.parts() for n in self.program.live(p) if isinstance(n, ast.Call)
+        ]
+        nodes = self.program.definitions
+        self._taken = {d.name for d in nodes.values()}
+        for node in nodes:
+            methods = (
+                {each.name for each in getattr(node, "body", ()) if hasattr(each, "name")}
+                if isinstance(node, ast.ClassDef)
+                else set()
+            )
+            inner = node.body if methods else [node]  # type: ignore[attr-defined]
+            self._taken.update(*map(bound_names, inner))
+
+    def refuse(self, node: ast.AST, reason: str) -> None:
+        self.problems.append(self.program.definition(node).source.problem(node, reason))
+
+    def free_name(self, name: str) -> str:
+        """For a helper, whose own name the author may have used."""
+        if name not in self._taken:
+            return name
+        return self.free_name(f"Stock{name}" if name[0].isupper() else f"{name}_fn")
+
+    def helper(self, name: str) -> str:
+        for each in helpers.needed(name):
+            if (new := self.free_name(each)) not in self.helpers:
+                self.helpers[new] = helpers.renamed(each, self.free_name)
+        return self.free_name(name)
+
+    def is_written(self, value: object) -> bool:
+        """Whether the new code has this global value anyway, or can have it at no cost."""
+        if is_stock(value) or plumbing.helper_for(value):
+            return False
+        if isinstance(value, types.ModuleType):
+            return is_library(value.__name__)
+        if not callable(value) or is_library(getattr(value, "__module__", None)):
+            return True
+        return self.program.has(value)
+
+    def names_in(self, node: ast.AST) -> set[object]:
+        scope = (self.program.scopes(node) or [node])[-1]
+        return {getattr(n, "id", None) or getattr(n, "arg", None) for n in ast.walk(scope)}
+
+    def variables(self, node: ast.AST) -> Iterator[str]:
+        """Names that the function around `node` does not use."""
+        taken = self.names_in(node)
+        names = itertools.chain("hyz", (f"h{i}" for i in itertools.count(2)))
+        return (name for name in names if name not in taken)
+
+    def is_running(self, node: ast.AST) -> bool:
+        """Whether this code is for a call of the model, rather than for its making."""
+        scopes = self.program.scopes(node)
+        if not scopes or isinstance(scopes[-1], ast.Lambda):
+            return False
+        outer, facts = scopes[-1], self.facts
+        if outer.body[-1] in facts.running or outer.body[0] in facts.running:
+            return True
+        if outer.body[0] in facts.building or outer.name == "__init__":
+            return False
+        names = (self.inference.operator(each) for each in ast.walk(outer))
+        makes = any(each and each.name.startswith(("nn.", "init.")) for each in names)
+        return outer.name == "forward" or not (
+            makes or "init" in outer.name or "reset" in outer.name
+        )
+
+    def rngs(self, node: ast.AST) -> str:
+        """The `nnx.Rngs` for code at `node`. Its function or class is told to provide it."""
+        method, scopes = self.program.method(node), self.program.scopes(node)
+        if method is not None and self.is_running(node):
+            self.needs.keeps_rngs.add(self.program.owner(method) or torch.nn.Module)
+            return f"{method.args.args[0].arg}.rngs"
+        if scopes:
+            self.needs.takes_rngs.add(scopes[-1])
+        else:
+            self.refuse(
+                node, "a layer or a draw outside any function has no rngs. Move it into one"
+            )
+        return "rngs"
+
+    def has_constructor(self, cls: type) -> bool:
+        if self.program.member(cls, "__init__") or plumbing.is_pretrained(cls):
+            return True
+        given = self.needs.keeps_rngs | self.needs.keeps_mode | self.needs.made_alike
+        return stock_base(cls) is not torch.nn.Module or not given.isdisjoint(cls.__mro__)
+
+    def takes_rngs(self, callee: object) -> bool:
+        if isinstance(callee, type) and issubclass(callee, torch.nn.Module):
+            return True
+        if isinstance(callee, type):
+            callee = self.program.member(callee, "__init__")
+        if isinstance(callee, ast.FunctionDef) and callee.name == "__init__":
+            if issubclass(self.program.owner(callee) or object, torch.nn.Module):
+                return True
+        return isinstance(callee, Function) and callee in self.needs.takes_rngs

@@ -1,0 +1,362 @@
+"""The new text of an expression. What is not PyTorch's keeps the author's text."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+import types
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+
+from bridge._translate.edits import line_starts, span
+from bridge._translate.pytorch import axes, calls, plumbing, references, weights
+from bridge._translate.pytorch.code import ATOM, Code, Refused, grouped, needed
+from bridge._translate.pytorch.context import Context
+from bridge._translate.pytorch.kinds import Array, Many, has, layers_in, rank_of
+from bridge._translate.pytorch.stock import is_stock
+from bridge._translate.pytorch.tables.initializers import Kernel
+from bridge._translate.source import MISSING, Source
+
+_KEPT_ATTRIBUTES = {"shape", "dtype", "ndim", "T", "mT", "real", "imag"}
+_PAIRS = ("max", "min", "sort", "topk")
+
+
+@functools.lru_cache(maxsize=64)
+def _bytes(source: Source) -> tuple[bytes, list[int]]:
+    return (data := source.text.encode()), line_starts(data)
+
+
+def _inner(node: ast.AST) -> Iterator[ast.expr]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.expr):
+            yield child
+        else:
+            yield from _inner(child)
+
+
+class Writer:
+    """Attributes:
+    before: Statements that must come before the one that is being written.
+    raw: Weights that are to be written as they are stored.
+    given: Nodes whose text is already decided.
+    """
+
+    def __init__(self, context: Context, source: Source) -> None:
+        self.context, self.source = context, source
+        self.program, self.inference = context.program, context.inference
+        self.layouts = context.layouts
+        self.before: list[str] = []
+        self.raw: set[ast.AST] = set()
+        self.given: dict[ast.AST, str] = {}
+
+    def original(self, node: ast.AST) -> str:
+        data, starts = _bytes(self.source)
+        return data[slice(*span(node, starts))].decode()
+
+    def spliced(self, node: ast.AST, given: Mapping[ast.AST, str] | None = None) -> str:
+        """The author's text, with the new text of each expression in it."""
+        data, starts = _bytes(self.source)
+        position, end = span(node, starts)
+        pieces = []
+        for child in sorted(_inner(node), key=lambda each: span(each, starts)):
+            start, stop = span(child, starts)
+            text = given[child] if given and child in given else self.text(child)
+            if text != data[start:stop].decode():
+                is_grouped = (
+                    data[:start].rstrip().endswith(b"(") and data[stop:].lstrip()[:1] == b")"
+                )
+                least = 0 if is_grouped else needed(self.program.parent(child), child)
+                text = grouped(text, least)
+            pieces += [data[position:start].decode(), text]
+            position = stop
+        return "".join(pieces) + data[position:end].decode()
+
+    def text(self, node: ast.expr) -> str:
+        """In the layout of what it flows into."""
+        if node in self.given:
+            return self.given[node]
+        try:
+            text = self._own(node)
+        except Refused as error:
+            self.context.refuse(node, str(error))
+            return self.original(node)
+        layouts = self.layouts
+        if node in layouts.wanted and (
+            move := layouts.move(layouts.held[node], layouts.wanted[node])
+        ):
+            text = f"jnp.moveaxis({text}, {move[0]}, {move[1]})"
+        if layouts.graph.is_last(layouts.trailing.get(node)):
+            short = text.removesuffix("[:, None, None]")
+            text = short if short != text else f"jnp.moveaxis({text}, 0, -1)"
+        return text
+
+    def code(self, node: ast.expr) -> Code:
+        """As an operator's argument."""
+        text, kind = self.text(node), Code
+        if weights.bare(node) in self.raw:
+            kind = Kernel if weights.is_kernel(self.inference, weights.bare(node)) else Code
+        if self._is_unwrapped(node, text):
+            text += "[...]"
+        if isinstance(node, ast.Tuple) and not text.startswith("("):
+            text = f"({text})"
+        return kind.of(text, self.inference.values(node), node)
+
+    def _is_unwrapped(self, node: ast.expr, text: str) -> bool:
+        if not weights.is_variable(self.inference, node) or text.endswith((")", ".T", "[...]")):
+            return False
+        return not weights.may_be_none(self.inference, node)
+
+    def _own(self, node: ast.expr) -> str:
+        if (answer := self.program.folded(node)) is not None:
+            return repr(answer)
+        value = self.program.resolve(node)
+        if value is not MISSING:
+            if helper := plumbing.helper_for(value):
+                return helper if "." in helper else self.context.helper(helper)
+            if is_stock(value) or (
+                isinstance(node, ast.Attribute) and is_stock(self.program.resolve(node.value))
+            ):
+                return references.reference(self, node, value)
+            if isinstance(value, types.ModuleType) or self._is_in_module(node):
+                return self.original(node)
+        match node:
+            case ast.Call():
+                return calls.call_text(self, node)
+            case ast.Attribute():
+                return self._attribute(node)
+            case ast.Subscript():
+                return self._subscript(node)
+            case ast.Lambda():
+                return self._lambda(node)
+            case ast.JoinedStr():
+                return self._formatted(node)
+            case ast.IfExp() if (answer := self.program.folded(node.test)) is not None:
+                return self.text(node.body if answer else node.orelse)
+            case ast.IfExp() | ast.BoolOp():
+                tests = [node.test] if isinstance(node, ast.IfExp) else node.values[:-1]
+                for test in tests:
+                    self.check_test(test)
+                if isinstance(node, ast.BoolOp) and any(
+                    self.program.folded(v) is not None for v in node.values
+                ):
+                    kept = [v for v in node.values if self.program.folded(v) is None]
+                    word = " or " if isinstance(node.op, ast.Or) else " and "
+                    return word.join(grouped(self.text(each), 4) for each in kept)
+            case ast.UnaryOp(op=ast.Not(), operand=ast.Attribute(attr="training")):
+                text = self.text(node.operand)
+                return text[4:] if text.startswith("not ") else f"not {text}"
+            case ast.ListComp() | ast.GeneratorExp() | ast.DictComp():
+                return self.spliced(node, {g.iter: self.sequence(g.iter) for g in node.generators})
+            case ast.Starred():
+                return self.spliced(node, {node.value: self.sequence(node.value)})
+            case ast.List() | ast.Tuple() if self.context.is_running(node):
+                if isinstance(node.ctx, ast.Load):
+                    return self.spliced(
+                        node,
+                        {
+                            each: self.code(each)
+                            for each in node.elts
+                            if weights.is_variable(self.inference, each)
+                        },
+                    )
+        return self.spliced(node)
+
+    def _is_in_module(self, node: ast.expr) -> bool:
+        return isinstance(self.program.resolve(getattr(node, "value", node)), types.ModuleType)
+
+    def check_test(self, test: ast.expr) -> None:
+        if has(self.inference.seen(test), Array) and self.context.is_running(test):
+            reason = "Python reads a tensor's value here, which jit forbids. Use torch.where"
+            self.context.refuse(test, reason)
+
+    def _formatted(self, node: ast.JoinedStr) -> str:
+        fields = [each for each in ast.walk(node) if isinstance(each, ast.FormattedValue)]
+        text = self.original(node)
+        for field in fields:  # The positions of what is inside a string cannot be relied on.
+            old = ast.unparse(field.value)
+            new = old.replace(".size()", ".shape").replace(".dim()", ".ndim")
+            for inner in ast.walk(field.value):
+                if isinstance(inner, ast.Call) and getattr(inner.func, "attr", "") == "size":
+                    new = (
+                        new.replace(
+                            f".size({ast.unparse(inner.args[0])})",
+                            f".shape[{ast.unparse(inner.args[0])}]",
+                        )
+                        if inner.args
+                        else new
+                    )
+            text = text.replace(f"{{{old}", f"{{{new}")
+        return text
+
+    def _lambda(self, node: ast.Lambda) -> str:
+        text = self.spliced(node)
+        if node not in self.context.needs.takes_rngs:
+            return text
+        head, given = ast.unparse(node.args), node.args
+        if given.kwarg:
+            head = head.replace(
+                "**", "rngs, **" if given.vararg or given.kwonlyargs else "*, rngs, **"
+            )
+        else:
+            head = ", ".join(
+                filter(None, [head, "rngs" if given.vararg or given.kwonlyargs else "*, rngs"])
+            )
+        return f"lambda {head}: {self.text(node.body)}"
+
+    def head(self, node: ast.expr) -> str:
+        """Text that `.name` or `[index]` can follow."""
+        return grouped(self.text(node), ATOM)
+
+    def sequence(self, node: ast.expr) -> str:
+        """Text that can be indexed, measured and looped over."""
+        layers = layers_in(self.inference.values(node))
+        is_sequential = any(issubclass(each.cls, torch.nn.Sequential) for each in layers)
+        if self.inference.is_array(node) and isinstance(
+            self.program.parent(node), ast.For | ast.comprehension
+        ):
+            return self.concrete(node)
+        return f"{self.head(node)}.layers" if is_sequential else self.text(node)
+
+    def concrete(self, node: ast.expr) -> str:
+        """Numbers that a constructor reads come from NumPy, so that it runs under `eval_shape`."""
+        text = self.text(node)
+        is_plain = all(hasattr(np, name) for name in re.findall(r"\bjnp\.(\w+)", text))
+        return (
+            re.sub(r"\bjnp\.", "np.", text)
+            if is_plain and not self.context.is_running(node)
+            else text
+        )
+
+    def weight(self, node: ast.Attribute) -> weights.Weight:
+        classes = [each.cls for each in layers_in(self.inference.values(node.value))]
+        names = {weights.renamed(cls, node.attr) for cls in classes}
+        if names == {None}:
+            raise Refused(f"NNX's layer has no `{node.attr}`. Keep the value in the module")
+        names.discard(None)
+        if node.attr != "weight":
+            return weights.Weight(f"{self.head(node.value)}.{min(names, default=node.attr)}")  # type: ignore[type-var]
+        turns = set(map(weights.transpositions, classes))
+        text = f"{self.head(node.value)}.{names.pop()}" if len(names) == 1 else None
+        text = text or f"{self.context.helper('weight_of')}({self.text(node.value)})"
+        return weights.Weight(text, *(turns.pop() if len(turns) == 1 else ("", "")))
+
+    def _attribute(self, node: ast.Attribute) -> str:
+        values, name = self.inference.values(node.value), node.attr
+        layers = layers_in(values)
+        if name in ("values", "indices") and self.is_pair(node.value):
+            return self.picked(node.value, int(name == "indices"))
+        if name == "device" and (
+            has(values, Array) or not values or not has(self.inference.seen(node), str)
+        ):
+            return "None"
+        if has(values, Array) and not layers:
+            if name == "data":
+                text = self.text(node.value)
+                return (
+                    f"jax.lax.stop_gradient({text})"
+                    if self.context.is_running(node) and node.value not in self.raw
+                    else text
+                )
+            if name not in _KEPT_ATTRIBUTES and hasattr(torch.Tensor, name):
+                raise Refused(f"a tensor's `{name}` has no translation to NNX")
+        elif name == "training" and (layers or not values):
+            self.context.needs.keeps_mode.update(each.cls for each in layers)
+            return f"not {self.head(node.value)}.deterministic"
+        elif name == "forward" and (layers or self.inference.is_super(node.value)):
+            return f"{self.head(node.value)}.__call__"
+        elif layers:
+            return self._of_layer(node)
+        elif name == "weight" and not values:
+            return self.weight(node).text
+        return self.spliced(node)
+
+    def _of_layer(self, node: ast.Attribute) -> str:
+        layers, name = layers_in(self.inference.values(node.value)), node.attr
+        for layer in layers:
+            if isinstance(layer.instance, torch.nn.Sequential) and name in layer.instance._modules:
+                if not self.inference.stores(layer.cls, name) or self.inference.registered(
+                    self.inference.stores(layer.cls, name)[0]
+                ):
+                    return f"{self.head(node.value)}.layers[{list(layer.instance._modules).index(name)}]"
+        is_overridden = any(self.program.member(each.cls, name) for each in layers)
+        if (
+            name in vars(torch.nn.Module)
+            and name not in ("train", "eval")
+            and not name.startswith("__")
+            and not is_overridden
+        ):
+            raise Refused(f"a module's `{name}` has no translation to NNX")
+        if name == "padding_idx" and all(
+            issubclass(each.cls, torch.nn.Embedding) for each in layers
+        ):
+            return f'getattr({self.text(node.value)}, "padding_idx", None)'
+        weight, parent = self.weight(node), self.program.parent(node)
+        is_stored = node in self.raw or isinstance(node.ctx, ast.Store)
+        is_alike = isinstance(parent, ast.Compare) or getattr(parent, "attr", "") in (
+            "dtype",
+            "ndim",
+        )
+        return weight.text if is_stored or is_alike else weight.text + weight.to_old
+
+    def is_pair(self, node: ast.expr) -> bool:
+        kinds = [each.kind for each in self.inference.values(node) if isinstance(each, Many)]
+        operator = self.inference.operator(node)
+        is_call = operator is not None and operator.name.partition(".")[2] in _PAIRS
+        return any(kind.__module__ == "torch.return_types" for kind in kinds) or (
+            is_call and not self.inference.seen(node)
+        )
+
+    def picked(self, node: ast.expr, position: int) -> str:
+        if isinstance(node, ast.Call) and self.inference.operator(node):
+            return calls.call_text(self, node, position)
+        return f"{self.head(node)}[{position}]"
+
+    def _subscript(self, node: ast.Subscript) -> str:
+        values, index = self.inference.values(node.value), node.slice
+        if self.is_pair(node.value) and axes.literal(index) in (0, 1):
+            return self.picked(node.value, axes.literal(index))
+        if (tensor := self.layouts.shape_of(node.value)) is not None and self.layouts.is_last(node):
+            rank = rank_of(self.inference.values(tensor)) or 0
+            if isinstance(index, ast.Slice):
+                return f"{self.head(tensor)}.shape[{axes.renumbered(axes.literal(index.lower), rank)}:-1]"
+            return f"{self.head(tensor)}.shape[{axes.renumbered(axes.literal(index), rank)}]"
+        if self.layouts.is_last(node):
+            items = axes.index_items(index, rank_of(values) or 0) or []
+            texts = [":" if each is None else self.text(each) for each in axes.moved(items)]
+            return f"{self.head(node.value)}[{', '.join(texts)}]"
+        if has(values, Array):
+            if (
+                isinstance(node.ctx, ast.Load)
+                and self.mask_in(index)
+                and self.context.is_running(node)
+            ):
+                raise Refused(
+                    "the result's shape depends on values, which jit forbids. Use torch.where"
+                )
+            return f"{self.head(node.value)}[{self.index(index)}]"
+        if (text := self.sequence(node.value)).endswith(".layers") and text != self.text(
+            node.value
+        ):
+            picked = f"{text}[{self.text(index)}]"
+            return f"nnx.Sequential(*{picked})" if isinstance(index, ast.Slice) else picked
+        return self.spliced(node, {node.value: text})
+
+    def mask_in(self, index: ast.expr) -> ast.expr | None:
+        items = index.elts if isinstance(index, ast.Tuple) else [index]
+        for item in items:
+            if any(
+                getattr(each, "dtype", None) is torch.bool for each in self.inference.values(item)
+            ):
+                return item
+        return None
+
+    def index(self, index: ast.expr) -> str:
+        """JAX takes a list as an index only inside a tuple."""
+        if weights.is_variable(self.inference, index):
+            return self.code(index)
+        kinds = [each.kind for each in self.inference.values(index) if isinstance(each, Many)]
+        is_list = list in kinds and not isinstance(index, ast.Tuple)
+        return f"{self.text(index)}, ..." if is_list else self.text(index)

@@ -1,0 +1,145 @@
+"""All that a constructor leaves in a module, apart from the weights' values."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import hashlib
+import io
+import math
+import types
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Place = tuple[str, ...]
+Fingerprint = dict[Place, object]
+
+PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype)
+_BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {"_flat_weights", "_flat_weight_refs"}
+_DRAWS = {"uniform_", "normal_", "kaiming_uniform_", "erfinv_"}
+_DEEPEST = 5
+
+
+def attributes(module: torch.nn.Module) -> dict[str, object]:
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+
+
+def fingerprint(model: torch.nn.Module) -> Fingerprint:
+    found: Fingerprint = {}
+    first: dict[int, Place] = {}
+    saved = {id(each) for each in model.state_dict(keep_vars=True).values()}
+
+    def visit(value: object, place: Place, depth: int) -> None:
+        if isinstance(value, torch.nn.Module | torch.nn.Parameter):
+            if first.setdefault(id(value), place) != place:
+                found[*place, "<same as>"] = ".".join(first[id(value)])
+                return
+            depth = 0
+        if isinstance(value, PLAIN):
+            found[place] = value
+        elif isinstance(value, torch.Tensor):
+            found.update({(*place, f"<axis {i}>"): size for i, size in enumerate(value.shape)})
+            found[*place, "<rank>"] = value.ndim
+            if id(value) not in saved and not value.is_meta:
+                data = value.detach().float().cpu().numpy().tobytes()
+                found[*place, "<values>"] = hashlib.sha256(data).digest()
+        elif depth < _DEEPEST:
+            label, parts = _parts(value)
+            found[*place, "<class>"] = label
+            for name, part in parts.items():
+                visit(part, (*place, str(name)), depth + 1)
+
+    visit(model, (), 0)
+    return found
+
+
+def _parts(value: object) -> tuple[object, Mapping[Any, object]]:
+    if isinstance(value, torch.nn.Module):
+        tensors = {**value._parameters, **value._buffers}
+        children = {"<length>": len(value._modules), **value._modules}
+        return type(value), {**children, **tensors, **attributes(value)}
+    if isinstance(value, list | tuple):
+        return list, {"<length>": len(value), **dict(enumerate(value))}
+    if isinstance(value, Mapping):
+        return dict, value
+    if isinstance(value, functools.partial):
+        return value.func, {"args": value.args, **value.keywords}
+    if isinstance(value, types.FunctionType):
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        held = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+        return value.__code__, held
+    if isinstance(value, types.MethodType):
+        return value.__func__, {}
+    if isinstance(value, type | types.BuiltinFunctionType | types.ModuleType):
+        return value, {}
+    return "an object", getattr(value, "__dict__", {})
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def same(a: Any, b: Any) -> bool:
+    if is_number(a) and is_number(b):
+        return math.isclose(a, b, rel_tol=1e-12)
+    return bool(a == b)
+
+
+def differences(wanted: Fingerprint, got: Fingerprint) -> list[Place]:
+    """Plain attributes that only `wanted` has were set later, and so are left out."""
+    places = [p for p, value in got.items() if p not in wanted or not same(wanted[p], value)]
+    return places + [p for p in wanted if p not in got and p[-1] in ("<class>", "<rank>")]
+
+
+def distance(wanted: Fingerprint, got: Fingerprint) -> float:
+    """One for each place that differs, less for a number that is close."""
+    total = 0.0
+    for place in differences(wanted, got):
+        a: Any = wanted.get(place)
+        b: Any = got.get(place)
+        if is_number(a) and is_number(b):
+            total += 0.5 + 0.4 * abs(a - b) / (abs(a) + abs(b))
+        else:
+            total += 1
+    if total:  # A layer that is missing counts for all that it holds.
+        total += sum(place not in got for place in wanted)
+    return total
+
+
+class _WithoutDraws(torch.overrides.TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in _DRAWS:
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The user's code prints nothing, and PyTorch's random state stays as it was."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        contextlib.redirect_stdout(io.StringIO()),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+@contextlib.contextmanager
+def cheaply(like: torch.nn.Module) -> Iterator[None]:
+    """Modules are made without drawing their weights, and on `meta` if `like` is."""
+    is_meta = any(each.is_meta for each in like.parameters())
+    with quietly(), torch.device("meta" if is_meta else "cpu"), _WithoutDraws():
+        yield

@@ -1,0 +1,308 @@
+"""The values of an expression: those that runs showed, or else what the source implies."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import types
+from typing import Any, NamedTuple
+
+import torch
+
+from bridge._translate.pytorch.kinds import Array, Layer, Many, arrays_in, has, layers_in, rank_of
+from bridge._translate.pytorch.program import Function, Program
+from bridge._translate.pytorch.recording import Facts
+from bridge._translate.pytorch.rules import Layout, rule_for
+from bridge._translate.pytorch.stock import is_stock, stock_base, stock_name
+from bridge._translate.source import MISSING
+
+_NOT_TENSORS = {"size", "dim", "numel", "item", "tolist", "finfo", "iinfo", "device", "Size"}
+_SEVERAL = {"chunk", "split", "unbind", "topk", "sort", "meshgrid"}
+_OTHERS_METHODS = {name for kind in (list, dict, set, str) for name in vars(kind)}
+CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
+
+
+class Operator(NamedTuple):
+    """A call of PyTorch's, written as such. A method's receiver is the first of `args`."""
+
+    name: str
+    args: list[ast.expr]
+
+
+class Inference:
+    def __init__(self, program: Program, facts: Facts) -> None:
+        self.program, self.facts = program, facts
+        self._known: dict[ast.AST, list[Any]] = {}
+        self._walk = functools.cache(lambda node: list(ast.walk(node)))
+
+    def seen(self, node: ast.AST) -> list[Any]:
+        return list(self.facts.values.get(node, {}).values())
+
+    def values(self, node: ast.AST) -> list[Any]:
+        if node not in self._known:
+            self._known[node] = []  # A variable may be defined by itself.
+            self._known[node] = self.seen(node) or self._implied(node)
+        return self._known[node]
+
+    def is_array(self, node: ast.AST) -> bool:
+        return has(self.values(node), Array)
+
+    def operator(self, node: ast.AST) -> Operator | None:
+        if not isinstance(node, ast.Call):
+            return None
+        if (name := stock_name(self.program.resolve(node.func))) is not None:
+            return Operator(name, node.args)
+        if not isinstance(node.func, ast.Attribute):
+            return None
+        receiver, name = node.func.value, node.func.attr
+        values = [each for each in self.values(receiver) if each is not None]
+        is_text = any(isinstance(getattr(each, "value", 0), str) for each in node.args[:1])
+        is_theirs = name in _OTHERS_METHODS and (name != "split" or is_text or not node.args)
+        is_likely = not values and hasattr(torch.Tensor, name) and not is_theirs
+        if has(values, Array) or (is_likely and self.program.resolve(receiver) is MISSING):
+            return Operator(f"Tensor.{name}", [receiver, *node.args])
+        return None
+
+    def callees(self, call: ast.Call) -> list[Any]:
+        """Layers, classes, nodes of the program's functions, and other values."""
+        function, program = call.func, self.program
+        if isinstance(function, ast.Attribute) and self.is_super(function.value):
+            owner = program.owner(call) or object
+            method = program.member(owner, function.attr, after=owner)
+            if method is None and function.attr == "forward":
+                return [Layer(stock_base(owner))]
+            return [method] if method else []
+        if getattr(function, "attr", "") == "forward":
+            return layers_in(self.values(function.value)) or self.nodes(self.values(function))  # type: ignore[attr-defined]
+        values = self.values(function)
+        if self.seen(function):  # Another configuration may put something else there.
+            sites = {getattr(each, "site", None) for each in values}
+            implied = self._implied(function) if isinstance(function, ast.Attribute) else []
+            values = [*values, *(v for v in implied if getattr(v, "site", 0) not in sites)]
+        return self.nodes(values)
+
+    def nodes(self, values: list[Any]) -> list[Any]:
+        found = []
+        for value in values:
+            while isinstance(value, functools.partial):
+                value = value.func
+            found.append(self.program.node_of(value) or value)
+        return [each for each in found if callable(each) or isinstance(each, Layer | Function)]
+
+    def is_super(self, node: ast.AST) -> bool:
+        return isinstance(node, ast.Call) and self.program.resolve(node.func) is super
+
+    def is_self(self, node: ast.AST) -> bool:
+        method = self.program.method(node)
+        return bool(
+            method and method.args.args and getattr(node, "id", 0) == method.args.args[0].arg
+        )
+
+    def parts(self, layer: Layer) -> list[list[Any]]:
+        """For each child of a container, its values."""
+        if layer.instance is not None:
+            return [
+                [self.facts.layer(m)] for m in layer.instance._modules.values() if m is not None
+            ]
+        if layer.site is None or not is_stock(layer.cls):
+            return []
+        found = []
+        for each in layer.site.args:
+            values = self.values(each.value if isinstance(each, ast.Starred) else each)
+            items = [[item] for many in values if isinstance(many, Many) for item in many.items]
+            found += items or [values]
+        return found
+
+    def stores(self, cls: type, name: str) -> list[ast.expr]:
+        """What the class and its bases assign to `self.name`."""
+        found = []
+        for node in (n for each in self.program.classes(cls) for n in self._walk(each)):
+            if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                if any(getattr(t, "attr", 0) == name and self.is_self(t.value) for t in targets):  # type: ignore[attr-defined]
+                    found.append(node.value)
+            elif self.registered(node) == name:
+                found.append(node)
+        return found
+
+    def registered(self, node: ast.AST) -> str | None:
+        """The name in a call such as `self.register_buffer("name", ...)`."""
+        kinds = ("register_buffer", "register_parameter", "add_module")
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in kinds and node.args:
+            return getattr(node.args[0], "value", None)
+        return None
+
+    def _implied(self, node: ast.AST) -> list[Any]:
+        if (value := self.program.resolve(node)) is not MISSING:
+            return [self.facts.summary(value)]
+        match node:
+            case ast.Constant(value=value):
+                return [value]
+            case ast.Name():
+                return self._variable(node)
+            case ast.Attribute():
+                return [
+                    v for base in self.values(node.value) for v in self._member(base, node.attr)
+                ]
+            case ast.Call():
+                return self._result(node)
+            case ast.Lambda():
+                return [node]
+            case ast.IfExp():
+                return [*self.values(node.body), *self.values(node.orelse)]
+            case ast.BoolOp():
+                return [value for each in node.values for value in self.values(each)]
+            case ast.List() | ast.Tuple():
+                return [Many(list, tuple(v for e in node.elts for v in self.values(e)[:1]))]
+            case ast.ListComp():
+                return [Many(list, tuple(self.values(node.elt)))]
+            case ast.Subscript():
+                return self._items(self.values(node.value), node.slice)
+            case ast.BinOp() | ast.UnaryOp() | ast.Compare():
+                if has(getattr(node, "ops", ()), (ast.Is, ast.IsNot, ast.In, ast.NotIn)):
+                    return [False]
+                operands = [
+                    self.values(each)
+                    for each in ast.iter_child_nodes(node)
+                    if isinstance(each, ast.expr)
+                ]
+                return _combined(operands)
+        return []
+
+    def _items(self, values: list[Any], index: ast.expr | None) -> list[Any]:
+        if has(values, Array):
+            return [Array()]
+        if isinstance(index, ast.Slice):
+            return values
+        containers = [each for each in layers_in(values) if issubclass(each.cls, CONTAINERS)]
+        found = [v for layer in containers for part in self.parts(layer) for v in part]
+        return found + [item for each in values if isinstance(each, Many) for item in each.items]
+
+    def _variable(self, name: ast.Name) -> list[Any]:
+        if self.is_self(name):
+            return [Layer(self.program.owner(name) or object)]
+        if narrowed := self._narrowed(name):
+            return narrowed
+        scope, found = self.program.scope_of(name), []
+        for node in self._walk(scope) if scope else ():
+            parent = self.program.parent(node)
+            if isinstance(node, ast.FunctionDef) and node.name == name.id and node is not scope:
+                found.append(node)
+            elif isinstance(node, ast.arg) and node.arg == name.id:
+                found += self._parameter(node)
+            elif isinstance(node, ast.Name) and node.id == name.id:
+                found += self.seen(node)
+                if isinstance(parent, ast.Assign | ast.AnnAssign) and node is not parent.value:
+                    found += self.values(parent.value) if parent.value else []
+                elif isinstance(parent, ast.For | ast.comprehension) and node is parent.target:
+                    found += self._items(self.values(parent.iter), None)
+                elif isinstance(parent, ast.Tuple) and isinstance(node.ctx, ast.Store):
+                    source = getattr(self.program.parent(parent), "value", None)
+                    found += self._items(self.values(source), None) if source else []
+        # A variable that held a tensor of one rank may hold another here.
+        return [each for each in found if each is not None] if any(found) or has(found, int) else []
+
+    def _parameter(self, node: ast.arg) -> list[Any]:
+        if node.annotation is not None and "Tensor" in (text := ast.unparse(node.annotation)):
+            return (
+                [Many(tuple, (Array(),))]
+                if "list[" in text.lower() or "tuple[" in text.lower()
+                else [Array()]
+            )
+        arguments = self.program.parent(node)
+        assert isinstance(arguments, ast.arguments)
+        defaults = dict(zip(reversed(arguments.args), reversed(arguments.defaults), strict=False))
+        default = {
+            **defaults,
+            **dict(zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)),
+        }.get(node)
+        return self.values(default) if default else []
+
+    def _narrowed(self, name: ast.Name) -> list[Any]:
+        """The classes of the `if isinstance(name, ...)` that this is under."""
+        chain = [name, *self.program.ancestors(name)]
+        for child, parent in zip(chain, chain[1:], strict=False):
+            if isinstance(parent, ast.If) and child not in parent.orelse:
+                for test in ast.walk(parent.test):
+                    is_test = isinstance(test, ast.Call) and ast.unparse(test.func) == "isinstance"
+                    if is_test and ast.unparse(test.args[0]) == name.id and test not in chain:  # type: ignore[attr-defined]
+                        classes = map(self.program.resolve, ast.walk(test.args[1]))  # type: ignore[attr-defined]
+                        return [
+                            Array() if cls is torch.Tensor else Layer(cls)
+                            for cls in classes
+                            if isinstance(cls, type)
+                            if issubclass(cls, torch.nn.Module | torch.Tensor)
+                        ]
+        return []
+
+    def _member(self, base: Any, name: str) -> list[Any]:
+        if isinstance(base, Array):
+            known = {"shape": Many(tuple, (1,)), "dtype": torch.float32, "ndim": 1, "data": base}
+            known["device"] = torch.device("cpu")
+            return [known[name]] if name in known else [Array()] if name in ("T", "mT") else []
+        if not isinstance(base, Layer):
+            value = (
+                getattr(base, name, MISSING) if not isinstance(base, Many | ast.AST) else MISSING
+            )
+            return [] if value is MISSING else [self.facts.summary(value)]
+        found = [value for node in self.stores(base.cls, name) for value in self.values(node)]
+        if base.instance is not None and hasattr(base.instance, name):
+            found.append(self.facts.summary(getattr(base.instance, name)))
+        elif inspect.isfunction(method := getattr(base.cls, name, None)):
+            found.append(method)
+        elif name in ("weight", "bias") and not found:
+            found.append(Array(weight=0))
+        for node in self.stores(base.cls, name):
+            if isinstance(node, ast.Call) and self.registered(node) and len(node.args) > 1:
+                found += self.values(node.args[1])
+        return found
+
+    def _result(self, call: ast.Call) -> list[Any]:
+        if (operator := self.operator(call)) is not None:
+            space, _, name = operator.name.partition(".")
+            if name == "Parameter":
+                return [Array(weight=0)]
+            if space == "nn":
+                return [Layer(self.program.resolve(call.func), call)]
+            if name in _NOT_TENSORS:
+                return [1] if name != "size" or call.args else [Many(tuple, (1,))]
+            found = rule_for(operator.name)
+            keeps_rank = found is not None and found.layout in (Layout.POINTWISE, Layout.LAST)
+            result = _combined([self.values(e) for e in operator.args[:1]]) if keeps_rank else []
+            return [Many(tuple, (Array(),))] if name in _SEVERAL else result or [Array()]
+        found: list[Any] = []  # type: ignore[no-redef]
+        for callee in self.callees(call):
+            if isinstance(callee, type) and issubclass(callee, torch.nn.Module):
+                found.append(Layer(callee, call))
+            elif isinstance(callee, Layer):
+                found += self._output(callee)
+            elif isinstance(callee, Function):
+                found += self._returned(callee)
+            elif isinstance(callee, types.BuiltinFunctionType) and is_stock(callee):
+                found.append(Array())
+        return found
+
+    def _output(self, layer: Layer) -> list[Any]:
+        if layer.instance in self.facts.passed:
+            return [self.facts.passed[layer.instance][1]]
+        if forward := self.program.member(layer.cls, "forward"):
+            return self._returned(forward)
+        name = stock_base(layer.cls).__name__
+        is_spatial = name[-2:] in ("1d", "2d", "3d") and name != "BatchNorm1d"
+        return [Array(int(name[-2]) + 2 if is_spatial else None)]
+
+    def _returned(self, function: Function) -> list[Any]:
+        if isinstance(function, ast.Lambda):
+            return self.values(function.body)
+        returns = [n.value for n in self._walk(function) if isinstance(n, ast.Return) and n.value]
+        return [value for each in returns for value in self.values(each)]
+
+
+def _combined(operands: list[list[Any]]) -> list[Any]:
+    """The result of a pointwise operator."""
+    tensors = [each for each in operands if has(each, Array)]
+    if not tensors:
+        return [each for each in operands[0] if all(operands)] if operands else []
+    ranks = [rank_of(arrays_in(each)) for each in tensors]
+    return [Array(None if None in ranks or not all(operands) else max(ranks))]  # type: ignore[type-var]

@@ -1,0 +1,91 @@
+"""Transformers as a framework. Its loading, caching and dispatch are not part of a model.
+
+Each of its pieces that a model's code calls has a short helper, of the same name, in its place.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+
+_HELPERS = {
+    "modeling_utils": {"PreTrainedModel", "ALL_ATTENTION_FUNCTIONS"},
+    "activations": {"ACT2FN", "get_activation"},
+    "pytorch_utils": {"apply_chunking_to_forward"},
+    "masking_utils": {"create_causal_mask", "create_sliding_window_causal_mask"},
+    "modeling_attn_mask_utils": {
+        "_prepare_4d_attention_mask",
+        "_prepare_4d_attention_mask_for_sdpa",
+        "_prepare_4d_causal_attention_mask",
+        "_prepare_4d_causal_attention_mask_for_sdpa",
+    },
+    "modeling_rope_utils": {"ROPE_INIT_FUNCTIONS"},
+    "cache_utils": {"Cache", "DynamicCache", "EncoderDecoderCache"},
+    "utils.generic": {"torch_int"},
+}
+_PLAIN_BASES = {"GenerationMixin", "GradientCheckpointingLayer", "ModuleUtilsMixin"}
+
+
+def _is_theirs(value: Any) -> bool:
+    home = getattr(value, "__module__", None)
+    return isinstance(home, str) and home.startswith("transformers.") and ".models." not in home
+
+
+def helper_for(value: Any) -> str | None:
+    for module, names in _HELPERS.items():
+        held = getattr(sys.modules.get(f"transformers.{module}"), "__dict__", {})
+        for name in names:
+            if name in held and held[name] is value:
+                return name
+    return "nnx.Module" if is_plain_base(value) else None
+
+
+def is_plain_base(value: Any) -> bool:
+    """A base class that adds nothing to what a call computes."""
+    return isinstance(value, type) and _is_theirs(value) and value.__name__ in _PLAIN_BASES
+
+
+def is_note(decorator: Any) -> bool:
+    """A decorator for documents, deprecations or other kernels."""
+    return _is_theirs(decorator)
+
+
+def is_never(function: Any) -> bool:
+    """A question about what is installed or tracing, such as `is_flash_attn_available()`."""
+    if not (inspect.isfunction(inspect.unwrap(function)) and _is_theirs(function)):
+        return False
+    return function.__name__.startswith("is_") and "import_utils" in function.__module__
+
+
+def is_pretrained(cls: type) -> bool:
+    return any(helper_for(base) == "PreTrainedModel" for base in cls.__mro__)
+
+
+def takes_rngs(values: list[Any], node: Any) -> bool:
+    return False
+
+
+def _is_pretrained(model: torch.nn.Module) -> bool:
+    return is_pretrained(type(model))
+
+
+def settings(model: torch.nn.Module) -> dict[str, object]:
+    """By attribute, the choices of a kernel that do not change the function."""
+    for module in filter(_is_pretrained, model.modules()):
+        chosen = module.config._attn_implementation  # type: ignore[union-attr]
+        names = ("_attn_implementation", "attn_implementation")
+        return {**dict.fromkeys(names, chosen), "gradient_checkpointing": False}
+    return {}
+
+
+def called(model: torch.nn.Module) -> set[str]:
+    """The methods that the helpers call."""
+    names = {"_init_weights", "_tie_weights", "get_input_embeddings", "get_output_embeddings"}
+    return names if any(map(_is_pretrained, model.modules())) else set()
+
+
+def is_activation(cls: type) -> bool:
+    return cls.__module__ == "transformers.activations"

@@ -1,0 +1,218 @@
+"""The new statements for one that has no block."""
+
+from __future__ import annotations
+
+import ast
+
+import torch
+
+from bridge._translate.pytorch import axes, references, weights, writes
+from bridge._translate.pytorch.code import Refused, call
+from bridge._translate.pytorch.expressions import Writer
+from bridge._translate.pytorch.kinds import Array, Layer, Many, arrays_in, has, layers_in
+from bridge._translate.pytorch.stock import is_stock
+from bridge._translate.source import MISSING
+
+_NO_EFFECT = ("flatten_parameters", "manual_seed", "empty_cache", "_log_api_usage_once")
+
+
+def rewritten(writer: Writer, node: ast.stmt) -> list[str]:
+    writer.before = []
+    if (read := writer.context.facts.aliased.get(node)) is not None:
+        reason = (
+            f"this writes in place, and line {read.lineno} then reads the result through the alias "  # type: ignore[attr-defined]
+            f"`{ast.unparse(read)}`. Arrays in JAX have no aliases: assign to that name too"
+        )
+        writer.context.refuse(node, reason)
+    try:
+        texts = _statement(writer, node)
+        texts = [writer.spliced(node)] if texts is None else texts
+    except Refused as error:
+        writer.context.refuse(node, str(error))
+        return [writer.original(node)]
+    return [*writer.before, *texts]
+
+
+def _statement(writer: Writer, node: ast.stmt) -> list[str] | None:
+    match node:
+        case ast.Expr(value=ast.Call() as value):
+            found = writes.in_place(writer, value)
+            return _effect(writer, value) if found is None else found
+        case ast.AugAssign():
+            return writes.augmented(writer, node)
+        case ast.Assign(targets=[target], value=value):
+            return _assignment(writer, target, value)
+        case ast.AnnAssign(target=target, value=value):
+            kind = annotation(writer, node.annotation)
+            if value is None:
+                return (
+                    [f"{writer.text(target)}: {kind}"]
+                    if "jax.Array" not in kind or not _is_in_module(writer, node)
+                    else []
+                )
+            found = _assignment(writer, target, value)
+            return [writer.spliced(node, {node.annotation: kind})] if found is None else found
+        case ast.Return(value=value) if value is not None:
+            written = writes.written_by(writer, value)
+            if written and weights.is_variable(writer.inference, weights.bare(written[0])):
+                stores = writes.in_place(writer, value) or []
+                return [*stores, f"return {writer.text(weights.bare(written[0]))}"]
+            if is_without_gradients(writer, node) and any(
+                arrays_in(writer.inference.values(value))
+            ):
+                return [f"return jax.lax.stop_gradient({writer.code(value)})"]
+            if weights.is_variable(writer.inference, value) and writer.context.is_running(node):
+                return [f"return {writer.code(value)}"]
+        case ast.Assert(test=test):
+            writer.check_test(test)
+            return [] if writer.program.folded(test) else None
+        case ast.Import() | ast.ImportFrom():
+            if "torch" in ast.unparse(node):
+                raise Refused("move this import to the top of its file")
+    return None
+
+
+def _is_in_module(writer: Writer, node: ast.stmt) -> bool:
+    return issubclass(writer.program.owner(node) or object, torch.nn.Module)
+
+
+def annotation(writer: Writer, node: ast.expr) -> str:
+    """What the new code does not have becomes `Any`."""
+    value = writer.program.resolve(node)
+    if isinstance(node, ast.Name | ast.Attribute):
+        if value is MISSING:
+            return "Any"
+        if is_stock(value):
+            return references.class_name(writer.context, value) or "Callable"
+        return writer.original(node) if writer.context.is_written(value) else "Any"
+    if isinstance(node, ast.Constant):
+        return (
+            "Any"
+            if isinstance(node.value, str) and "torch" in node.value
+            else writer.original(node)
+        )
+    if isinstance(node, ast.Subscript):
+        if (head := annotation(writer, node.value)) == "Any" or head.endswith("Unpack"):
+            return "Any"
+    children = [each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)]
+    return writer.spliced(node, {each: annotation(writer, each) for each in children})
+
+
+def switches_off(writer: Writer, node: ast.expr) -> bool:
+    """Whether this context or decorator turns gradients off."""
+    value = writer.program.resolve(getattr(node, "func", node))
+    return value is torch.no_grad or value is torch.inference_mode
+
+
+def is_without_gradients(writer: Writer, node: ast.stmt) -> bool:
+    """Whether this returns from, or is inside, `no_grad`, in a call of the model."""
+    for each in writer.program.ancestors(node) if writer.context.is_running(node) else ():
+        if isinstance(each, ast.With) and any(
+            switches_off(writer, i.context_expr) for i in each.items
+        ):
+            return True
+        if isinstance(each, ast.FunctionDef):
+            return isinstance(node, ast.Return) and any(
+                switches_off(writer, d) for d in each.decorator_list
+            )
+    return False
+
+
+def _assignment(writer: Writer, target: ast.expr, value: ast.expr) -> list[str] | None:
+    inference = writer.inference
+    if (found := writes.assignment(writer, target, value)) is not None:
+        return found
+    names = getattr(target, "elts", [])
+    if writer.layouts.shape_of(value) is not None and writer.layouts.is_last(value):
+        tensor = writer.head(writer.layouts.shape_of(value))  # type: ignore[arg-type]
+        return [f"{', '.join(map(writer.text, axes.moved(names)))} = {tensor}.shape"]
+    if len(names) == 2 and writer.is_pair(value) and "_" in map(ast.unparse, names):
+        position = int(ast.unparse(names[0]) == "_")
+        if (
+            writer.layouts.move(writer.layouts.held.get(value), writer.layouts.wanted.get(value))
+            is None
+        ):
+            return [f"{writer.text(names[position])} = {writer.picked(value, position)}"]
+    statement = writer.program.parent(target)
+    assert isinstance(statement, ast.stmt)
+    if is_without_gradients(writer, statement) and any(arrays_in(inference.values(value))):
+        return [f"{writer.text(target)} = jax.lax.stop_gradient({writer.code(value)})"]
+    if isinstance(target, ast.Attribute) and inference.is_self(target.value):
+        if _is_data_after_static(writer, target, value):
+            return [f"{writer.text(target)} = nnx.data({writer.text(value)})"]
+    elif isinstance(target, ast.Name) and weights.is_variable(inference, value):
+        if writer.context.is_running(value):
+            return [f"{target.id} = {writer.code(value)}"]
+    return None
+
+
+def _is_data_after_static(writer: Writer, target: ast.Attribute, value: ast.expr) -> bool:
+    """NNX must be told if an attribute that held None is to hold arrays, or if a list has them."""
+    inference, owner = writer.inference, writer.program.owner(target) or object
+    values = inference.values(value)
+    if any(isinstance(each, Many) and has(each.items, (Array, Layer)) for each in values):
+        return True
+    others = [each for each in inference.stores(owner, target.attr) if each is not value]
+    holds = any(has(inference.values(each), (Array, Layer)) for each in others)
+    if not (holds and isinstance(value, ast.Constant)) or writer.context.is_running(value):
+        return False
+    # In the other branch of an `if`, only one of the two is ever assigned.
+    block = writer.program.parent(writer.program.parent(target) or target)
+    return not isinstance(block, ast.If) or any(
+        block not in writer.program.ancestors(each) for each in others
+    )
+
+
+def _effect(writer: Writer, node: ast.Call) -> list[str] | None:
+    function, inference = node.func, writer.inference
+    name = getattr(function, "attr", getattr(function, "id", ""))
+    if name in _NO_EFFECT:
+        return []
+    if not isinstance(function, ast.Attribute):
+        return None
+    if name == "__init__" and inference.is_super(function.value):
+        text = writer.text(node)
+        return (
+            []
+            if text == "super().__init__()" and _is_in_module(writer, writer.program.parent(node))
+            else [text]
+        )  # type: ignore[arg-type]
+    layers = layers_in(inference.values(function.value))
+    if not layers or any(writer.program.member(each.cls, name) for each in layers):
+        return None
+    owner = writer.head(function.value)
+    given = dict(zip(("name", "value"), node.args, strict=False))
+    given |= {
+        "value" if k.arg in ("tensor", "param", "module") else str(k.arg): k.value
+        for k in node.keywords
+    }
+    if name == "apply":
+        return [_applied(writer, node, owner)]
+    if name in ("to", "cuda", "cpu") and writer.text(node) == owner:
+        return []
+    if name == "add_module" and any(issubclass(each.cls, torch.nn.Sequential) for each in layers):
+        return [f"{owner}.layers.append({writer.text(given['value'])})"]
+    if name not in ("register_buffer", "register_parameter", "add_module"):
+        return None
+    value, key = writer.code(given["value"]), axes.literal(given["name"])
+    text: str = value
+    if name == "register_buffer":
+        text = "nnx.data(None)" if value.is_none else f"nnx.Variable({value})"
+        if None in value.values and not value.is_none:
+            text = f"None if {value:+} is None else {text}"
+    if isinstance(key, str) and key.isidentifier():
+        return [f"{owner}.{key} = {text}"]
+    return [call("setattr", owner, writer.text(given["name"]), text)]
+
+
+def _applied(writer: Writer, node: ast.Call, owner: str) -> str:
+    function = node.args[0]
+    name = next(
+        n
+        for n in ("module", "layer", *[next(writer.context.variables(node))])
+        if n not in writer.context.names_in(node)
+    )
+    callees = writer.inference.nodes(writer.inference.values(function))
+    takes_rngs = any(map(writer.context.takes_rngs, callees))
+    body = call(writer.head(function), name, rngs=writer.context.rngs(node) if takes_rngs else None)
+    return f"for _, {name} in nnx.iter_modules({owner}):\n    {body}"

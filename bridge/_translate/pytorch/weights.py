@@ -1,0 +1,123 @@
+"""The attributes of stock layers, and which expressions are `nnx.Variable`s."""
+
+from __future__ import annotations
+
+import ast
+from typing import NamedTuple
+
+import torch
+
+from bridge._translate.pytorch.inference import Inference
+from bridge._translate.pytorch.kinds import Array, arrays_in, layers_in
+from bridge._translate.pytorch.stock import stock_base
+
+nn = torch.nn
+_CONV = nn.modules.conv._ConvNd
+_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_RENAMED: dict[type | tuple[type, ...], dict[str, str]] = {
+    nn.Linear: {"weight": "kernel"},
+    nn.Embedding: {"weight": "embedding", "embedding_dim": "features"},
+    nn.Dropout: {"p": "rate"},
+    _CONV: {
+        "weight": "kernel",
+        "in_channels": "in_features",
+        "out_channels": "out_features",
+        "groups": "feature_group_count",
+    },
+    _NORMS: {"weight": "scale", "eps": "epsilon", "running_mean": "mean", "running_var": "var"},
+}
+_KEPT = {"bias", "in_features", "out_features", "kernel_size", "num_embeddings", "num_features"}
+_KEPT |= {"num_groups", "padding_idx", "forward", "training"}
+
+
+class Weight(NamedTuple):
+    """A variable's text, and what is written after it to get PyTorch's axes, and back."""
+
+    text: str
+    to_old: str = ""
+    to_new: str = ""
+
+
+def renamed(cls: type, name: str) -> str | None:
+    """None for an attribute of a stock layer that NNX's lacks."""
+    base = stock_base(cls)
+    for kinds, names in _RENAMED.items():
+        if issubclass(base, kinds):
+            is_theirs = hasattr(base, name) or name in getattr(base, "__constants__", ())
+            is_lost = (is_theirs and not hasattr(nn.Module, name)) or name == "num_batches_tracked"
+            return names.get(name, None if is_lost and name not in _KEPT else name)
+    return name
+
+
+def transpositions(cls: type) -> tuple[str, str]:
+    if issubclass(cls, nn.Linear):
+        return ".T", ".T"
+    if not issubclass(cls, _CONV) or not stock_base(cls).__name__[-2].isdigit():
+        return "", ""
+    n = int(stock_base(cls).__name__[-2])
+    return f".transpose{(n + 1, n, *range(n))}", f".transpose{(*range(2, n + 2), 1, 0)}"
+
+
+def bare(node: ast.expr) -> ast.expr:
+    """Without `.data` and `.detach()`."""
+    while True:
+        if isinstance(node, ast.Attribute) and node.attr == "data":
+            node = node.value
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "detach":
+            node = node.func.value  # type: ignore[attr-defined]
+        else:
+            return node
+
+
+def is_variable(inference: Inference, node: ast.expr) -> bool:
+    if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+        return False
+    values = inference.values(node)
+    if any(isinstance(each, Array) and each.weight is not None for each in values):
+        return True
+    if not isinstance(node, ast.Attribute):
+        return False
+    for layer in layers_in(inference.values(node.value)):
+        if layer.instance is not None and node.attr in (
+            *layer.instance._buffers,
+            *layer.instance._parameters,
+        ):
+            return True
+        for stored in inference.stores(layer.cls, node.attr):
+            if getattr(getattr(stored, "func", None), "attr", "") in ("register_buffer", "Buffer"):
+                return True
+    return False
+
+
+def may_be_none(inference: Inference, node: ast.expr) -> bool:
+    if None in inference.values(node) or not isinstance(node, ast.Attribute):
+        return True
+    for layer in layers_in(inference.values(node.value)):
+        stores = inference.stores(layer.cls, node.attr)
+        nodes = [each for stored in stores for each in _alternatives(stored)]
+        if any(isinstance(each, ast.Constant) for each in nodes):
+            return True
+        if node.attr == "bias" and not stores:
+            return True
+    return False
+
+
+def _alternatives(node: ast.expr) -> list[ast.expr]:
+    if isinstance(node, ast.IfExp):
+        return [*_alternatives(node.body), *_alternatives(node.orelse)]
+    is_registered = getattr(getattr(node, "func", None), "attr", "").startswith("register_")
+    return _alternatives(node.args[1]) if is_registered and node.args[1:] else [node]  # type: ignore[attr-defined]
+
+
+def is_kernel(inference: Inference, node: ast.expr) -> bool:
+    """Whether this is, in most runs, the weight of a `Linear` or a convolution."""
+    if isinstance(node, ast.Attribute):
+        owners = [(layer.cls, node.attr) for layer in layers_in(inference.values(node.value))]
+    else:
+        known = inference.facts.owners
+        weights = [
+            each.weight for each in arrays_in(inference.values(node)) if (each.rank or 2) > 1
+        ]
+        owners = [known[each] for each in weights if each in known]
+    kernels = [cls for cls, name in owners if name == "weight" and transpositions(cls)[0]]
+    return 2 * len(kernels) >= len(owners) > 0

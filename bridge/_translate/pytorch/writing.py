@@ -1,0 +1,120 @@
+"""Writing the package, and its `build`."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import types
+from typing import Any
+
+import torch
+
+from bridge._translate.draft import Problem
+from bridge._translate.edits import global_names
+from bridge._translate.libraries import STANDARD_IMPORTS
+from bridge._translate.package import File, Package
+from bridge._translate.pytorch import calls, references
+from bridge._translate.pytorch.arguments import as_call
+from bridge._translate.pytorch.building import Recipe
+from bridge._translate.pytorch.code import Code, Refused, as_tuple, call
+from bridge._translate.pytorch.context import Context
+from bridge._translate.pytorch.rules import PLACEMENT, apply, rule_for
+from bridge._translate.pytorch.sites import CallSite, as_function
+from bridge._translate.pytorch.tables.layers import CLASSES, KEPT
+from bridge._translate.pytorch.printing import Printer
+from bridge._translate.pytorch.stock import is_stock
+from bridge._translate.source import Definition
+from bridge._translate.values import Unspellable
+
+
+class Writing:
+    def __init__(self, context: Context, recipe: Recipe) -> None:
+        self.context, self.recipe = context, recipe
+        self.package = Package(self._rewrite, is_stock)
+        definitions = context.program.definitions.values()
+        self._is_one_file = len({each.source for each in definitions}) == 1
+
+    def files(self) -> dict[str, str]:
+        context, size = self.context, -1
+        while size != (size := context.needs.size() + len(context.left_out)):
+            for definition in list(context.program.definitions.values()):
+                Printer(context, definition).text()
+        return self.package.finish(self._build)
+
+    def _rewrite(self, definition: Definition) -> str:
+        context = self.context
+        context.program.index(definition)
+        context.written.add(definition.node)
+        context.problems, context.helpers = [], {}
+        text = Printer(context, definition).text()
+        self.package.problems += context.problems
+        self._provide(text, None if isinstance(definition.node, ast.Lambda) else definition)
+        return text
+
+    def _provide(self, text: str, user: Definition | None) -> None:
+        """Write the helpers that `text` needs: beside it, if the model is all in one file."""
+        helpers, names = self.context.helpers, global_names(text)
+        needed = set(names).intersection(helpers)
+        for name in reversed(helpers):
+            needed |= (
+                set(global_names(helpers[name])).intersection(helpers) if name in needed else set()
+            )
+        for name in (each for each in helpers if each in needed):
+            if user is None or not self._is_one_file:
+                self.package.helper(name, helpers[name], user)
+                continue
+            file: File = self.package.add(user)
+            file.statements.setdefault(name, (len(file.statements) / 1000 - 1, helpers[name]))
+            file.imports |= {
+                n: STANDARD_IMPORTS[n] for n in global_names(helpers[name]) if n in STANDARD_IMPORTS
+            }
+
+    def _build(self) -> str:
+        self.context.helpers = {}
+        try:
+            made = self._spell(self.recipe)
+        except (Unspellable, Refused) as error:
+            self.package.problems.append(
+                Problem(self.recipe.cls.__module__, 0, self.recipe.cls.__name__, str(error))
+            )
+            made = "None"
+        kind = "nnx.Module" if is_stock(self.recipe.cls) else self.recipe.cls.__name__
+        text = f"def build(rngs: nnx.Rngs) -> {kind}:\n    return {made}\n"
+        self._provide(text, None)
+        return text
+
+    def _stock(self, recipe: Recipe, args: list[str], kwargs: dict[str, str]) -> str:
+        name = f"nn.{recipe.cls.__name__}"
+        if name in ("nn.Sequential", "nn.ModuleList"):
+            return call(CLASSES[name[3:]], *args, *kwargs.values())
+        if name in KEPT:
+            return call(self.context.helper(name[3:]), *args, **kwargs, rngs="rngs")
+        found = rule_for(name)
+        lost = set(kwargs) - set(found.signature.parameters if found else ()) - PLACEMENT
+        if found is None or lost:
+            raise Refused(f"{call(name, *sorted(lost))} has no translation to NNX")
+        module = self.context.facts.made[id(recipe)]
+        site = CallSite(self.context, ast.Pass(), None)
+        site.results = [self.context.facts.layer(module)]
+        given = {key: Code(text) for key, text in kwargs.items()}
+        text = as_function(apply(found, site, given), set())
+        return calls.between_moves(self.context.layouts, self.context.facts.sites[module], text)
+
+    def _spell(self, value: Any) -> str:
+        if isinstance(value, Recipe):
+            args, kwargs = as_call(value.cls, value.arguments)
+            texts = [*map(self._spell, args)]
+            named = {name: self._spell(each) for name, each in kwargs.items()}
+            if is_stock(value.cls):
+                return self._stock(value, texts, named)
+            rngs = "rngs" if self.context.has_constructor(value.cls) else None
+            return call(self.package.spell(value.cls), *texts, **named, rngs=rngs)
+        if type(value) in (list, tuple):
+            items = list(map(self._spell, value))
+            return as_tuple(items) if type(value) is tuple else f"[{', '.join(items)}]"
+        if isinstance(value, functools.partial):
+            named = {name: self._spell(each) for name, each in value.keywords.items()}
+            return call("partial", *map(self._spell, (value.func, *value.args)), **named)
+        if is_stock(value):
+            return references.spelled(self.context, value, ast.Pass())
+        return self.package.spell(value)

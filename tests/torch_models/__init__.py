@@ -1,0 +1,1 @@
+"""PyTorch models in the usual styles, to be translated."""
