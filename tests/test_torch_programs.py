@@ -209,6 +209,19 @@ def test_sequence_layers(make):
     gradients_agree(module, SEQUENCE)
 
 
+@pytest.mark.parametrize("width", [2, 64])  # Wide ones are run as matrix products.
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"kernel_size": 1, "stride": 2, "padding": 1},
+        {"kernel_size": (3, 2), "stride": (2, 3), "padding": (0, 2), "dilation": (1, 2)},
+        {"kernel_size": 2, "padding": "same", "padding_mode": "circular"},
+    ],
+)
+def test_convolutions(width, settings):
+    gradients_agree(nn.Conv2d(4, width, **settings), floats(3, 1, 4, 6, 7))
+
+
 @pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
 def test_cells(cell):
     state = (floats(3, 6, 4), floats(4, 6, 4)) if cell is nn.LSTMCell else floats(3, 6, 4)

@@ -9,6 +9,8 @@ from typing import Any
 
 # Set meanwhile, since such a call must leave no mark.
 rehearsing: contextvars.ContextVar[bool] = contextvars.ContextVar("rehearsing", default=False)
+# Set while a model is traced for the matcher and the checker to read, and not to run.
+capturing: contextvars.ContextVar[bool] = contextvars.ContextVar("capturing", default=False)
 # Set while a port is checked, so that a backend that translates its framework runs the original.
 natively: contextvars.ContextVar[bool] = contextvars.ContextVar("natively", default=False)
 

@@ -12,6 +12,7 @@ import numpy as np
 from bridge._core import jaxprs
 from bridge._core.errors import BridgeValueError
 from bridge._core.leaves import is_key, spec_of, to_host
+from bridge._core.rehearsing import capturing, holding
 from bridge._graph.evaluate import Run
 from bridge._graph.function import Function
 from bridge._graph.nodes import Graph, Kind, Loop, Node, Origin, ancestors, is_inexact
@@ -35,7 +36,9 @@ def capture(
     model, keys = function.model, jax.tree.leaves(function.key)
     data = function.inputs.arrays() if data is None else list(data)
     # A new function each time, since a trace from JAX's cache would not set the outputs' names.
-    traced = jax.make_jaxpr(lambda *args: function(*args))(list(model._arrays), data, function.key)
+    trace = jax.make_jaxpr(lambda *args: function(*args))
+    with holding(capturing, True):
+        traced = trace(list(model._arrays), data, function.key)
     body, builder = jaxprs.body_of(traced), _Builder(limit)
     avals = iter(var.aval for var in body.invars)
     weights = {path: _leaf("weight", {"path": path}, next(avals)) for path in model.paths()}

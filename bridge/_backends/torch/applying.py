@@ -56,6 +56,7 @@ class Setting:
 
     keys: Keys
     padding: Padding
+    is_read: bool
     bounds: integers.Bounds = dataclasses.field(default_factory=integers.Bounds)
     line: Line | None = None
     is_detached: bool = False
@@ -136,7 +137,9 @@ class Application:
         site_type = next(each for each in types if each is not None)
         if not is_wide:
             args = jax.tree.map(lambda x: integers.for_floats(operator, x, site_type), args)
-        site = Site(shapes, site_type, likes, lambda: setting.keys.draw(setting.line))
+        site = Site(
+            shapes, site_type, likes, lambda: setting.keys.draw(setting.line), setting.is_read
+        )
         with integers.context(is_wide):
             found = self._lowered(site, args, kwargs, arrays)
             finished = [self._finished(*each) for each in zip(found, shapes, types, strict=True)]

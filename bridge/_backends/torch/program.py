@@ -22,7 +22,7 @@ from bridge._backends.torch.schemas import has_effects
 from bridge._backends.torch.shell import Shell
 from bridge._core.errors import BridgeValueError, BridgeWarning, listing
 from bridge._core.leaves import is_traced, spec_of
-from bridge._core.rehearsing import natively
+from bridge._core.rehearsing import capturing, natively
 
 
 class Outcome(NamedTuple):
@@ -55,7 +55,7 @@ class Program:
             node.meta["val"] if isinstance(node, torch.fx.Node) else node
             for node in self._graph.graph.output_node().args[0]
         ]
-        self._compiled = jax.jit(self._interpret)
+        self._compiled = jax.jit(self._interpret, static_argnums=3)
         self._warn_of_lost_state(self._observed.attributes)
 
     def _literal(self, value: Any) -> np.ndarray:
@@ -70,7 +70,7 @@ class Program:
         self, weights: Sequence[Array], data: Sequence[Array], key: jax.Array | None
     ) -> tuple[Any, dict[int, Array]]:
         """The output, and the weights that changed."""
-        outcome = self._compiled(list(weights), list(data), key)
+        outcome = self._compiled(list(weights), list(data), key, capturing.get())
         if any(not is_traced(each) and each for each in outcome.overflows):
             tensors.check_fits("The output", np.array(2**31))
         outputs = [_unpadded(*each) for each in zip(outcome.outputs, outcome.sizes, strict=True)]
@@ -87,7 +87,9 @@ class Program:
         leaves = [fixed[i] if i in fixed else next(remaining) for i in range(tree.num_leaves)]
         return tree.unflatten(leaves), outcome.written
 
-    def _interpret(self, weights: list[Array], data: list[Array], key: jax.Array | None) -> Outcome:
+    def _interpret(
+        self, weights: list[Array], data: list[Array], key: jax.Array | None, is_read: bool
+    ) -> Outcome:
         slots, observed = self._shell.slots, self._observed
         if observed.custom_gradients:
             weights, data = _without_gradient(observed.custom_gradients)((weights, data))
@@ -96,7 +98,7 @@ class Program:
             for slot, w in zip(slots, weights, strict=True)
         ]
         cells = [Cell(x) for x in (*given, *self._constants(), *data)]
-        interpreter = Interpreter(Setting(Keys(key), padding := Padding()))
+        interpreter = Interpreter(Setting(Keys(key), padding := Padding(), is_read))
         results = read(interpreter.run(self._graph, [*map(Cell, self._lifted), *cells]))
         count = len(results) - len(observed.replaced)
         written = {i: cell.read() for i, cell in enumerate(cells) if cell.writes}

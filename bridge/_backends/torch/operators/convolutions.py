@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from bridge._backends.torch.operators.table import Array, Site, lowers
 
 Sizes = Sequence[int]
+# Each is a slice in the program, so a larger kernel is left to XLA.
+_MOST_TAPS = 27
 
 
 def for_each_axis(sizes: Sizes, count: int) -> tuple[int, ...]:
     return tuple(sizes) * count if len(sizes) == 1 else tuple(sizes)
+
+
+def _patches(x: Array, kernel: Sizes, stride: Sizes, dilation: Sizes) -> Array:
+    """Each window as one row, in the order that PyTorch's weights have."""
+    parts = []
+    for taps in np.ndindex(*kernel):
+        spans = zip(taps, kernel, stride, dilation, x.shape[1:-1], strict=True)
+        where = [slice(t * d, size - (k - 1 - t) * d, s) for t, k, s, d, size in spans]
+        parts.append(x[:, *where])
+    return jnp.stack(parts, -1).reshape(*parts[0].shape[:-1], -1)
 
 
 @lowers("convolution")
@@ -45,17 +59,21 @@ def _convolution(
         extras = for_each_axis(output_padding, count)
         widths = [(r - p, r - p + e) for r, (p, _), e in zip(reaches, widths, extras, strict=True)]
         stride, spread = spread, stride
-    data = (0, count + 1, *range(1, count + 1))
-    y = lax.conv_general_dilated(
-        jnp.moveaxis(site.cast(x if is_batched else x[None]), 1, -1),
-        site.cast(weight),
-        stride,
-        widths,
-        spread,
-        dilation,
-        lax.ConvDimensionNumbers(data, tuple(range(weight.ndim)), data),
-        groups,
+    x, weight = jnp.moveaxis(site.cast(x if is_batched else x[None]), 1, -1), site.cast(weight)
+    places = len(x) * math.prod(site.shape[-count:])
+    # XLA would copy the weights to its own layout at every call, which costs more than this.
+    is_quicker = not any(reaches) or (
+        places <= len(weight) and math.prod(weight.shape[2:]) <= _MOST_TAPS
     )
+    if is_quicker and groups == 1 and not (is_transposed or site.is_read):
+        patches = _patches(
+            jnp.pad(x, [(0, 0), *widths, (0, 0)]), weight.shape[2:], stride, dilation
+        )
+        y = jnp.tensordot(patches, weight.reshape(len(weight), -1), (-1, -1))
+    else:
+        data = (0, count + 1, *range(1, count + 1))
+        axes = lax.ConvDimensionNumbers(data, tuple(range(weight.ndim)), data)
+        y = lax.conv_general_dilated(x, weight, stride, widths, spread, dilation, axes, groups)
     y = jnp.moveaxis(y if bias is None else y + site.cast(bias), -1, 1)
     return y if is_batched else y[0]
 
@@ -93,7 +111,7 @@ def _transposed(
 def _backward(
     site: Site, gradient: Array, x: Array, weight: Array, bias_sizes: Sizes | None, *rest: Sizes
 ) -> list[Array]:
-    site = dataclasses.replace(site, dtype=x.dtype)
+    site = dataclasses.replace(site, shapes=[gradient.shape], dtype=x.dtype)
     settings = rest[:-1]  # The last says which results are wanted.
     _, pull = jax.vjp(lambda x, w: _convolution(site, x, w, None, *settings), x, weight)  # type: ignore[arg-type]
     return [*pull(gradient), jnp.sum(gradient, (0, *range(2, gradient.ndim)))]

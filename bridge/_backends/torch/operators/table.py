@@ -39,6 +39,7 @@ class Site:
         dtype: Of its first result.
         likes: Its positional arguments as PyTorch traced them, with their types and strides.
         key: Gives a new random key.
+        is_read: Whether the checker reads the program, so that the usual spelling is best.
         written: New values for the arguments that it changes unannounced, by position.
     """
 
@@ -46,6 +47,7 @@ class Site:
     dtype: Any
     likes: Sequence[Any]
     key: Callable[[], jax.Array]
+    is_read: bool = False
     written: dict[int, Array] = dataclasses.field(default_factory=dict)
 
     @property
