@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from bridge._core.model import Model
+from bridge._explain.report import Check
 
 
 class Example(NamedTuple):
@@ -45,12 +46,14 @@ class Variant:
         old: The old model. It may be abstract.
         new: Makes the new one from the imported package and an `nnx.Rngs`.
         example: An input for both.
+        is_whole_model: Otherwise it is one module of it, which takes none of the view's options.
     """
 
     label: str
     old: Model
     new: Callable[[types.ModuleType, Any], Any]
     example: Example
+    is_whole_model: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,8 +76,8 @@ class Draft:
         origins: By written file and top-level name, so that a failure can name an old line.
         variants: Other configurations. Each is ported, on probe weights.
         fresh: The old model with newly initialised weights, from a seed.
-        check_example: Verifies one of the further examples, given the old and the filled new
-            model, and returns whether it did. Otherwise `compare` does.
+        check_example: Verifies an example that decodes, given the old and the filled new model.
+            If it returns `None` for a further example, `compare` verifies that.
         notes: For the report.
         in_training: The old model as training is to be compared with it, where a stock NNX
             layer differs in a way that the report notes.
@@ -86,6 +89,6 @@ class Draft:
     origins: Mapping[tuple[str, str], Origin] = dataclasses.field(default_factory=dict)
     variants: tuple[Variant, ...] = ()
     fresh: Callable[[int], Model] | None = None
-    check_example: Callable[[Model, Model, Example], bool] | None = None
+    check_example: Callable[[Model, Model, Example], Check | None] | None = None
     notes: tuple[str, ...] = ()
     in_training: Callable[[Model], Model] = lambda old: old

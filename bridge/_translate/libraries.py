@@ -25,6 +25,12 @@ STANDARD_IMPORTS = {
     "logging": "import logging",
     "partial": "from functools import partial",
     "einops": "import einops",
+    "dot_product_attention_weights": (
+        "from flax.nnx.nn.attention import dot_product_attention_weights"
+    ),
+    "promote_dtype": "from flax.nnx.nn.dtypes import promote_dtype",
+    "canonicalize_dtype": "from flax.nnx.nn.dtypes import canonicalize_dtype",
+    "spmd": "from flax.core import spmd",
     "Any": "from typing import Any",
     "Callable": "from collections.abc import Callable",
     "Sequence": "from collections.abc import Sequence",

@@ -53,6 +53,10 @@ def blamed(error: BaseException, draft: Draft, reason: str) -> Problem:
     return whole_model(draft, reason)
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300].rstrip(".")
+
+
 def whole_model(draft: Draft, reason: str) -> Problem:
     for origin in draft.origins.values():
         return Problem(origin.file, origin.first_line, origin.lines[0].strip(), reason)

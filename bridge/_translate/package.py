@@ -38,11 +38,13 @@ class File:
 
     stem: str
     header: str = ""
+    user: Definition | None = None  # Any definition in it.
     imports: dict[str, str] = dataclasses.field(default_factory=dict)
     statements: dict[str, tuple[float, str]] = dataclasses.field(default_factory=dict)
+    renamed: set[str] = dataclasses.field(default_factory=set)
 
     def has(self, name: str) -> bool:
-        return name in self.imports or name in self.statements
+        return name in self.imports or name in self.statements or name in self.renamed
 
     def text(self) -> str:
         body = [text for _, text in sorted(self.statements.values(), key=lambda item: item[0])]
@@ -65,6 +67,8 @@ class Package:
         self.problems: list[Problem] = []
         self.origins: dict[tuple[str, str], Origin] = {}
         self.notes: list[str] = []
+        # Asked first about each value to spell, with the definition that it is for.
+        self.special: Callable[[Any, Definition | None], str | None] = lambda value, user: None
         self._rewrite, self._is_foreign = rewrite, is_foreign
         self._top = File("__init__")
         self._files: dict[str, File] = {}
@@ -77,6 +81,7 @@ class Package:
     def add(self, definition: Definition) -> File:
         """Have a definition written. Returns the file that it goes in."""
         file = self._file(definition.source)
+        file.user = definition
         if definition.node not in self._added:
             self._added[definition.node] = definition
             if definition.name in file.statements:
@@ -89,6 +94,15 @@ class Package:
     def export(self, name: str, source: Source) -> None:
         """Export a name that the rewriting of something in `source` defines."""
         self._exports.setdefault(name, self._file(source))
+
+    def refer(self, name: str, definition: Definition, user: Definition | None) -> str:
+        """Import for `user` a class that the rewriting of `definition` writes under a new name."""
+        home, into = self.add(definition), self._file(user.source) if user else self._top
+        home.renamed.add(name)
+        self._exports.setdefault(name, home)
+        if home is not into:
+            into.imports[name] = f"from .{home.stem} import {name}"
+        return name
 
     def helper(self, name: str, text: str, user: Definition | None, stem: str = "layers") -> str:
         """Write `text`, which defines `name`, into a file of helpers, and import it for `user`."""
@@ -239,6 +253,8 @@ class Package:
 
     def _spell(self, value: Any, file: File) -> str:
         def other(item: Any) -> str | None:
+            if (text := self.special(item, file.user)) is not None:
+                return text
             if records.is_configuration(type(item)):
                 return self._spell_configuration(item, file)
             if not isinstance(item, type) and not inspect.isfunction(item):

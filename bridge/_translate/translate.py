@@ -13,6 +13,7 @@ from bridge._core.view import view
 from bridge._explain.verdict import announce
 from bridge._port.subject import untraced
 from bridge._translate.draft import Draft, Example, Untranslatable
+from bridge._translate.options import without_cache, without_mode
 from bridge._translate.result import Translation, refusal
 
 _FRONT_ENDS = {"linen": "hoisting.front", "haiku": "hoisting.front", "torch": "pytorch"}
@@ -49,6 +50,8 @@ def translate(
             f"{old.backend}. Write the new model yourself and move the weights with port."
         )
     calls = [Example(args, dict(kwargs or {})), *map(_example, examples)]
+    if old.backend != "torch" and hasattr(old._structure.native(old._arrays)[0], "apply"):
+        old, calls = without_cache(old), [without_mode(old, call) for call in calls]
     for module in ("flax", "libcst", "ruff"):
         require(module, "translate")
     from bridge._translate.loading import whole_model

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from flax import nnx
 
 from bridge._core.arrays import get_arrays, map_arrays, set_arrays
 from bridge._core.errors import BridgeWarning
@@ -21,14 +20,16 @@ from bridge._core.leaves import byte_size, is_abstract, is_inexact, spec_of
 from bridge._core.model import Model
 from bridge._core.progress import Progress
 from bridge._core.view import view
-from bridge._explain.report import Check, Report
+from bridge._explain.report import Report
 from bridge._port import memory
 from bridge._port.compare import compare
-from bridge._port.port import port
 from bridge._port.result import Ported, PortError
+from bridge._translate.building import built, without_constants
 from bridge._translate.draft import Draft, Example, Problem, Variant
-from bridge._translate.loading import blamed, imported, old_place, whole_model
+from bridge._translate.loading import blamed, first_line, imported, old_place, whole_model
+from bridge._translate.options import dressed
 from bridge._translate.result import TranslationError, refusal
+from bridge._translate.unread import ported_with_unread
 
 # How many standard errors apart two draws of one initializer may be.
 _ERRORS = 6.0
@@ -39,35 +40,34 @@ class Verifier:
         self.draft, self.old, self.progress = draft, old, progress
 
     def run(self, examples: Sequence[Example]) -> Ported:
-        first, *others = examples
+        first = examples[0]
         fits = memory.fits(2 * sum(map(byte_size, self.old._arrays)))
         with self.step("building the new model"):
             package = imported(self.draft.files)
-            new = view(package.build(nnx.Rngs(0)) if fits else _abstract(package.build))
+            whole = built(package.build, has_weights=fits)
+            new = dressed(view(without_constants(whole)), self.old)
         with self.step("porting the weights"):
-            ported = port(self.old, new, *first.args, kwargs=first.kwargs)
+            ported = ported_with_unread(self.old, new, first)
         report, old, filled = ported.report, self.old, ported.model
-        fresh = self.draft.fresh(1) if fits and self.draft.fresh else None
-        if fresh is not None:
-            with self.step("comparing initial weights"):
-                self.initializers(ported, ported.plan.apply(fresh), get_arrays(new, "params"))
-        else:
-            _not_reached(report, "the initializers")
-        if any(map(is_abstract, old._arrays)):
-            old = fresh if fresh is not None else old
-            filled = filled if fresh is None else set_arrays(new, ported.plan.apply(fresh))
+        fresh = None
+        with self.step("comparing initial weights"):
+            if fits and self.draft.fresh is not None:
+                fresh = dressed(self.draft.fresh(1), self.old)
+                theirs = {n: a for n, a in get_arrays(fresh).items() if n in self.old}
+                made = ported.plan.apply({**get_arrays(self.old), **theirs})
+                self.initializers(ported, made, get_arrays(new, "params"))
+                if any(map(is_abstract, old._arrays)):
+                    old, filled = set_arrays(old, theirs), set_arrays(new, made)
+            else:
+                _not_reached(report, "the initializers")
         if any(map(is_abstract, old._arrays)):
             _not_reached(report, "training mode and further examples, which need real weights")
         else:
             with self.step("training"):
-                twin = self.draft.in_training(old)
-                found = compare(
-                    twin, filled, *first.args, kwargs=first.kwargs, mode="train", grads=True
-                )
-                self.merge(report, found, "training")
-            for i, example in enumerate(others, 1):
+                self.training(report, old, filled, first)
+            for i, example in enumerate(examples):
                 with self.step(f"running example {i}"):
-                    self.further(report, old, filled, example, f"example {i}")
+                    self.further(report, old, filled, example, i)
         for variant in self.draft.variants:
             with self.step(f"trying {variant.label}"):
                 self.variant(report, package, variant)
@@ -76,9 +76,19 @@ class Verifier:
         for place in self.draft.unreached:
             name = pathlib.Path(place.file).name
             _not_reached(report, f"{name}:{place.line}, `{place.construct}`")
-        report.notes += dict.fromkeys(self.draft.notes)
+        report.notes[:] = dict.fromkeys([*report.notes, *self.draft.notes])
         report.warnings[:] = dict.fromkeys(report.warnings)
-        return ported
+        result = dressed(view(whole), self.old)
+        arrays = dict(zip(ported.model.paths(), ported.model._arrays, strict=True))
+        result = Model(
+            result._structure,
+            [arrays.get(n, a) for n, a in zip(result.paths(), result._arrays, strict=True)],
+        )
+        return Ported(result, ported.plan, report)
+
+    def training(self, report: Report, old: Model, new: Model, example: Example) -> None:
+        found = compare(old, new, *example.args, kwargs=example.kwargs, mode="train", grads=True)
+        self.merge(report, found, "training")
 
     @contextlib.contextmanager
     def step(self, doing: str) -> Iterator[None]:
@@ -92,8 +102,7 @@ class Verifier:
         except PortError as error:
             raise self.difference(error.report, doing) from error
         except Exception as error:
-            said = str(error).strip().partition("\n")[0][:300].rstrip(".")
-            reason = f"when {doing}, the draft raises {type(error).__name__}: {said}"
+            reason = f"when {doing}, the draft raises {type(error).__name__}: {first_line(error)}"
             raise refusal([blamed(error, self.draft, reason)], self.draft.files) from error
 
     def difference(self, report: Report, doing: str) -> TranslationError:
@@ -121,17 +130,21 @@ class Verifier:
         modes = tuple(dict.fromkeys(report.scope.modes + found.scope.modes))
         report.scope = dataclasses.replace(report.scope, modes=modes)
 
-    def further(self, report: Report, old: Model, new: Model, example: Example, label: str) -> None:
-        check = self.draft.check_example
-        if check is not None and check(old, new, example):
-            report.checks.append(Check(f"{label}: decoding, step by step", 0.0, 0.0))
-        else:
-            self.merge(report, compare(old, new, *example.args, kwargs=example.kwargs), label)
+    def further(self, report: Report, old: Model, new: Model, example: Example, i: int) -> None:
+        check = self.draft.check_example and self.draft.check_example(old, new, example)
+        if check:
+            self.merge(report, Report(checks=[check]), f"example {i}")
+        elif i > 0:
+            found = compare(old, new, *example.args, kwargs=example.kwargs)
+            self.merge(report, found, f"example {i}")
 
     def variant(self, report: Report, package: types.ModuleType, variant: Variant) -> None:
         old = map_arrays(lambda _, array: spec_of(array), variant.old, "params")
-        new = _abstract(lambda rngs: variant.new(package, rngs))
-        found = port(old, new, *variant.example.args, kwargs=variant.example.kwargs).report
+        new = view(without_constants(built(lambda rngs: variant.new(package, rngs), False)))
+        if variant.is_whole_model:
+            old, new = dressed(old, self.old), dressed(new, self.old)
+        found = ported_with_unread(old, new, variant.example).report
+        found.warnings.clear()  # They are those of the model itself, with other names.
         self.merge(report, found, "another configuration")
         report.notes.append(f"The other configuration has {variant.label}.")
 
@@ -152,10 +165,6 @@ class Verifier:
         ported.report.notes.append(
             f"Newly initialised, {len(gaps)} parameters have the old model's mean and spread."
         )
-
-
-def _abstract(build: Any) -> Any:
-    return nnx.eval_shape(lambda: build(nnx.Rngs(0)))
 
 
 def _gap(old: Any, new: Any) -> float:

@@ -1,0 +1,142 @@
+"""What differs between Linen and Haiku."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from bridge._translate.hoisting.facts import Activation, Use
+from bridge._translate.hoisting.syntax import Function
+
+PathOf = Callable[[Any], Hashable]
+
+
+class Unsupported(Exception):
+    """A rule cannot serve this case. The message is the reason."""
+
+
+@dataclasses.dataclass
+class Given:
+    """One call that makes a stock layer, or that calls one, as text.
+
+    Attributes:
+        args: By the old parameter's name; `positional` names those that had no keyword.
+        spread: The text of each `**x`.
+        callee: The text of what is called, if that is not the stock class by its own name.
+        preset: The keywords that a `partial` has set.
+        values: What an argument was in each trace.
+        helper: Has the helper of this name written, and returns the name.
+        use: A call of the layer that was made, if a trace saw one.
+    """
+
+    args: dict[str, str]
+    helper: Callable[[str], str]
+    positional: list[str] = dataclasses.field(default_factory=list)
+    spread: list[str] = dataclasses.field(default_factory=list)
+    widths: dict[str, str] = dataclasses.field(default_factory=dict)
+    callee: str | None = None
+    preset: frozenset[str] = frozenset()
+    values: Callable[[str], list[Any]] = lambda name: []
+    use: Use | None = None
+
+
+def _last_axis(use: Use) -> dict[str, Any]:
+    return {"in_features": use.input.shape[-1] if use.input.shape else 1}
+
+
+def _no_widths(use: Use) -> dict[str, Any]:
+    return {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stock:
+    """A layer that the framework ships, and how to write it.
+
+    Attributes:
+        new: The NNX class, or the helper that stands for it.
+        attribute: What to call one that has no name.
+        make: The text that constructs it.
+        out: The old parameter that sets the output's width; `width_attribute` holds that in NNX.
+        widths: What it must be told of its input, from a call of it.
+        flags: The constructor's arguments that a call can take too.
+        call: The text of a call, if that changes.
+        is_function: It holds nothing, and is written as a function where it stands.
+        arrays: Its attributes that are parameters, by old and new name.
+    """
+
+    cls: type
+    new: str
+    attribute: str
+    make: Callable[[Given], str]
+    out: str | None = None
+    width_attribute: str = "out_features"
+    needs_width: bool = True
+    measure: Callable[[Use], dict[str, Any]] = _last_axis
+    flags: tuple[str, ...] = ()
+    call: Callable[[Given], str] | None = None
+    arrays: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    keeps_width: bool = False
+    has_weights: bool = True
+    is_function: bool = False
+
+    def widths(self, use: Use) -> dict[str, Any]:
+        return self.measure(use) if self.needs_width else _no_widths(use)
+
+
+class Dialect(abc.ABC):
+    base: type
+    constructor: str
+
+    def is_module(self, value: Any) -> bool:
+        return isinstance(value, self.base)
+
+    def is_module_class(self, value: Any) -> bool:
+        return isinstance(value, type) and issubclass(value, self.base)
+
+    def holds_modules(self, value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return any(map(self.holds_modules, value))
+        if isinstance(value, Mapping):
+            return any(map(self.holds_modules, value.values()))
+        return self.is_module(value)
+
+    def written_class(self, cls: type) -> type:
+        """The class that has source, if a transform made `cls` from it."""
+        return cls
+
+    @abc.abstractmethod
+    def stock(self, cls: type) -> Stock | None: ...
+
+    @abc.abstractmethod
+    def is_library(self, module: str) -> bool:
+        """Whether a module's functions are left unwatched."""
+
+    @abc.abstractmethod
+    def is_foreign(self, value: Any) -> bool:
+        """Whether a value is the framework's own machinery, which cannot be copied."""
+
+    @abc.abstractmethod
+    def observing(self, interceptor: Callable[..., Any]) -> contextlib.AbstractContextManager[PathOf]:
+        """Intercept each call of a layer. Yields a function that gives a layer's place."""
+
+    @abc.abstractmethod
+    def makes_anew(self, method: Function, activation: Activation | None) -> bool:
+        """Whether each call of a method makes layers of its own, where others share them."""
+
+    @abc.abstractmethod
+    def kind_of(self, function: Any, method: str | None) -> str | None:
+        """The word for a call of the framework's `function`, or of `self.method`.
+
+        It is one of `param`, `state`, `key`, `context`, `dropout`, and the transforms' names.
+        """
+
+    @abc.abstractmethod
+    def preset(self, stock: Stock, keywords: dict[str, str]) -> dict[str, str]:
+        """The keywords of a `partial` of a stock layer, for what now stands for that layer."""
+
+    def make(self, stock: Stock, given: Given, write: Callable[[str, str], str]) -> str:
+        """The text that makes a stock layer. `write` adds a helper, by its name and text."""
+        return stock.make(given)

@@ -1,0 +1,161 @@
+"""What the traces saw."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import types
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from bridge._translate.hoisting.syntax import Function
+from bridge._translate.source import MISSING
+
+
+@dataclasses.dataclass(eq=False)
+class Activation:
+    """One run of one function.
+
+    Attributes:
+        key: Equal in all traces of one configuration: for a method, that of its module.
+        caller: The step that was running when it began.
+        is_altered: A call in it got other arguments than its source says, so it proves nothing.
+    """
+
+    node: Function
+    caller: Step | None
+    module: Any
+    namespace: dict[str, Any]
+    key: Hashable = None
+    steps: list[Step] = dataclasses.field(default_factory=list)
+    current: dict[int, Step] = dataclasses.field(default_factory=dict)
+    made: list[Made] = dataclasses.field(default_factory=list)
+    result: Any = None
+    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    is_altered: bool = False
+    time: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """One run of one statement, with the local names before it and the values within it."""
+
+    node: ast.AST
+    activation: Activation
+    names: dict[str, Any]
+    time: int
+    values: dict[ast.AST, Any] = dataclasses.field(default_factory=dict)
+    callees: dict[ast.AST, Any] = dataclasses.field(default_factory=dict)
+    made: dict[ast.AST, Made] = dataclasses.field(default_factory=dict)
+
+    def value(self, node: ast.AST | str) -> Any:
+        """What an expression was, or would have been, at this step. Else `MISSING`."""
+        if not isinstance(node, str) and node in self.values:
+            return self.values[node]
+        if isinstance(node, ast.Tuple | ast.List):
+            if not any(isinstance(item, ast.Starred) for item in node.elts):
+                return tuple(map(self.value, node.elts))
+        code = _compiled(node)
+        if code is None:
+            return MISSING
+        try:
+            return eval(code, self.activation.namespace, self.names)
+        except Exception:  # It has no meaning here.
+            return MISSING
+
+
+_PURE = {"len", "int", "min", "max", "sum", "round", "abs", "tuple", "list", "bool", "prod", "get"}
+
+
+@functools.lru_cache(maxsize=8192)
+def _compiled(node: ast.AST | str) -> types.CodeType | None:
+    """`None` if running it again could change something."""
+    try:
+        tree = ast.parse(node if isinstance(node, str) else ast.unparse(node), mode="eval")
+    except SyntaxError:
+        return None
+    for inner in ast.walk(tree):
+        if isinstance(inner, ast.Call):
+            if (getattr(inner.func, "attr", None) or getattr(inner.func, "id", "")) not in _PURE:
+                return None
+    return compile(tree, "<expression>", "eval")
+
+
+@dataclasses.dataclass(eq=False)
+class Made:
+    """One layer, or one run of a function of the model, and the call that made it."""
+
+    node: ast.AST
+    step: Step
+    value: Any
+    callee: Any = None
+    activation: Activation | None = None
+    key: Hashable = None
+
+
+@dataclasses.dataclass(eq=False)
+class Use:
+    """One call of a layer."""
+
+    module: Any
+    method: str
+    arguments: dict[str, Any]
+    step: Step | None
+    time: int
+    output: Any = None
+    key: Hashable = None
+
+    @property
+    def input(self) -> Any:
+        return next((value for value in self.arguments.values() if is_array(value)), None)
+
+
+class Facts:
+    """All traces together, by node and by layer."""
+
+    def __init__(self) -> None:
+        self.activations: dict[ast.AST, list[Activation]] = defaultdict(list)
+        self.steps: dict[ast.AST, list[Step]] = defaultdict(list)
+        self.made: dict[ast.AST, list[Made]] = defaultdict(list)
+        self.uses: dict[Hashable, list[Use]] = defaultdict(list)
+        self.modules: dict[Hashable, Any] = {}
+        self.keys: dict[int, Hashable] = {}  # By the `id` of a layer, which its facts keep alive.
+        self.reached: set[ast.AST] = set()
+        self.initializers: set[Function] = set()
+
+    def first_use(self, made: Made) -> Use | None:
+        """In the trace that made it, or else in another of the same configuration."""
+        uses = [use for use in self.uses.get(made.key, ()) if use.input is not None]
+        later = (use for use in uses if use.time > made.step.time)
+        return next(later, uses[0] if uses else None)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | jax.core.Tracer | np.ndarray)
+
+
+def holds_arrays(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(holds_arrays, value))
+    if isinstance(value, Mapping):
+        return any(map(holds_arrays, value.values()))
+    return is_array(value)
+
+
+def width_of(value: Any) -> int | None:
+    """The size of an array's last axis."""
+    if not is_array(value):
+        return None
+    return value.shape[-1] if value.shape else 1
+
+
+def first_width(value: Any) -> int | None:
+    """The width of a result, or of the first array in it."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return width_of(value)

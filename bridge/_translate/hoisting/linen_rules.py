@@ -1,0 +1,264 @@
+"""Linen's functions, and the methods that it gives a module."""
+
+from __future__ import annotations
+
+import ast
+import types
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+from flax import nnx
+from flax.linen import dtypes, partitioning
+
+from bridge._translate.hoisting import transforms
+from bridge._translate.hoisting.dialect import Unsupported
+from bridge._translate.hoisting.layout import state_attribute
+from bridge._translate.hoisting.linen_layers import STOCKS
+from bridge._translate.hoisting.printer import Context, Printer
+from bridge._translate.hoisting.printing import call_text
+from bridge._translate.hoisting.program import Scope, Site, Unit, fields_of
+from bridge._translate.hoisting.sites import arguments, targets, used_sites
+from bridge._translate.hoisting.syntax import (
+    atom,
+    bind,
+    camel_case,
+    is_name,
+    is_super_call,
+    last_name,
+    literal,
+    own_attribute,
+    parameters,
+)
+from bridge._translate.libraries import public_name
+from bridge._translate.source import Definition
+
+_NAMESAKES = "Module combine_masks make_causal_mask make_attention_mask dot_product_attention cond switch RNNCellBase"
+_NAMES = {id(getattr(nn, name)): f"nnx.{name}" for name in _NAMESAKES.split()} | {
+    id(nn.initializers): "nnx.initializers",
+    id(nn.initializers.zeros_init): "nnx.initializers.zeros_init",
+    id(nn.initializers.ones_init): "nnx.initializers.ones_init",
+    id(nn.linear.default_kernel_init): "nnx.initializers.lecun_normal()",
+    id(nn.linear.default_embed_init): 'nnx.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)',
+    id(nn.dot_product_attention_weights): "dot_product_attention_weights",
+    id(dtypes.promote_dtype): "promote_dtype",
+    id(dtypes.canonicalize_dtype): "canonicalize_dtype",
+}
+_VARIABLES = {"params": "nnx.Param", "batch_stats": "nnx.BatchStat", "cache": "nnx.Cache", "intermediates": "nnx.Intermediate"}
+_CONSTRAINTS = (nn.with_logical_constraint, partitioning.with_sharding_constraint)
+_MODULE_API = {name for name in dir(nn.Module) if not name.startswith("_")} | {"parent", "scope"}
+
+
+class LinenRules:
+    def value(self, context: Context, value: Any, user: Definition | None) -> str | None:
+        if isinstance(value, type) and value in STOCKS:
+            new = STOCKS[value].new
+            return new if "." in new else context.helper(new, user)
+        if any(value is constraint for constraint in _CONSTRAINTS):
+            return context.helper("with_logical_constraint", user)
+        if id(value) in _NAMES:
+            return _NAMES[id(value)]
+        if isinstance(value, types.FunctionType) and value.__module__ == nn.max_pool.__module__:
+            return f"nnx.{value.__name__}"
+        return None
+
+    def variable(self, printer: Printer, site: Site) -> tuple[ast.expr | None, Callable[[], str] | None]:
+        call = site.node
+        assert isinstance(call, ast.Call)
+        names = ["name", "init_fn"] if site.kind == "param" else ["col", "name", "init_fn"]
+        found = bind(call, names)
+
+        def make() -> str:
+            init, rest = found.named["init_fn"], [printer(node) for node in found.rest]
+            options = {n: printer(v) for n, v in found.named.items() if n not in (*names, "unbox")}
+            if site.kind == "param":
+                return _param(printer, init, rest, options)
+            kind = self._collection(printer, found.named["col"])
+            if isinstance(init, ast.Lambda) and not parameters(init) and not rest:
+                return f"{kind}({printer(init.body)})"
+            return f"{kind}({call_text(atom(printer(init)), rest, options)})"
+
+        return found.named.get("name"), make if "init_fn" in found.named else None
+
+    def _collection(self, printer: Printer, node: ast.expr) -> str:
+        name = literal(node, None) or next(iter(printer.scope.values(node)), None)
+        if not isinstance(name, str):
+            raise Unsupported("spell out this collection's name")
+        if name in _VARIABLES:
+            return _VARIABLES[name]
+        cls = camel_case(name) + ("Variable" if camel_case(name) in printer.scope.definition.namespace else "")
+        text = f'class {cls}(nnx.Variable):\n    """What the collection "{name}" held."""\n'
+        return printer.context.helper(cls, printer.scope.definition, text)
+
+    def rewrite(self, printer: Printer, node: ast.AST) -> str | None:
+        if isinstance(node, ast.Expr) and own_attribute(getattr(node.value, "func", None)) == "sow":
+            return self._sow(printer, node.value)
+        if isinstance(node, ast.Call):
+            return self._method(printer, node) or self._function(printer, node)
+        if isinstance(node, ast.Subscript):
+            return _read_by_name(printer, node)
+        if not isinstance(node, ast.Attribute | ast.Name):
+            return None
+        scope, value = printer.scope, printer.scope.resolve(node)
+        if scope.resolve(getattr(node, "value", node)) in (nn, nn.activation, nn.initializers) and isinstance(node, ast.Attribute):
+            home = nnx.initializers if scope.resolve(node.value) is nn.initializers else nnx
+            if callable(value) and getattr(home, node.attr, None) is value:
+                return f"{'nnx' if home is nnx else 'nnx.initializers'}.{node.attr}"
+        if isinstance(node, ast.Name):
+            return public_name(value) if _is_from_linen(scope, node.id) and public_name(value) else None
+        if node.attr == "value" and _is_variable(scope, node.value):
+            return f"{printer(node.value)}[...]"
+        if (name := own_attribute(node)) and scope.owner is not None:
+            if name == "name":
+                return "type(self).__name__"
+            if name in _MODULE_API and not scope.owner.method(name) and name not in fields_of(scope.owner):
+                raise Unsupported(f"NNX modules have no {name} of this kind")
+        return None
+
+    def _sow(self, printer: Printer, call: ast.AST) -> str:
+        assert isinstance(call, ast.Call)
+        found = bind(call, ["col", "name", "value", "reduce_fn", "init_fn"]).named
+        kind, name, unit = self._collection(printer, found.pop("col")), literal(found["name"]), _unit(printer.scope)
+        in_loop = any(isinstance(n, ast.For | ast.While) for n in printer.scope.ancestors(call))
+        if isinstance(name, str) and len(found) == 2 and not in_loop:
+            return f"self.{state_attribute(printer, unit, name, 'sown')} = {kind}({printer(found['value'])})"
+        texts = {n: printer(v) for n, v in found.items()}
+        return call_text("self.sow", [kind, texts.pop("name"), texts.pop("value")], texts)
+
+    def _method(self, printer: Printer, call: ast.Call) -> str | None:
+        scope, name = printer.scope, own_attribute(call.func)
+        first = literal(call.args[0]) if call.args else ...
+        if is_super_call(call, "param") or (scope.name == "param" and scope.is_method and scope.owner and scope.owner.stock):
+            raise Unsupported("NNX layers do not get their weights through a method. Override __call__")
+        if name is not None and scope.owner is not None and scope.owner.method(name):
+            return None
+        if name == "make_rng":
+            stream = first if call.args else "params"
+            is_plain = isinstance(stream, str) and stream.isidentifier()
+            return f"{printer.rngs()}.{stream}()" if is_plain else f"{printer.rngs()}[{printer(call.args[0])}]()"
+        if name == "has_rng":
+            return "True"
+        if name == "is_initializing":
+            return "False"
+        if name == "has_variable" and len(call.args) == 2:
+            if first != "cache" or printer.in_constructor:
+                return "True"
+            if isinstance(variable := literal(call.args[1]), str):
+                return f"self.{state_attribute(printer, _unit(scope), variable, 'cache')} is not None"
+        if name == "is_mutable_collection" and isinstance(first, str):
+            if first != "batch_stats":
+                return str(first not in ("params", "intermediates"))
+            printer.context.modal.add(_unit(scope))
+            return "not self.deterministic"
+        if name == "get_variable" and isinstance(variable := literal(call.args[1]), str):
+            return f"self.{state_attribute(printer, _unit(scope), variable, 'state')}[...]"
+        if name == "put_variable" and isinstance(variable := literal(call.args[1]), str):
+            return f"self.{state_attribute(printer, _unit(scope), variable, 'state')}.set_value({printer(call.args[2])})"
+        if name == "perturb":
+            return printer(call.args[1])
+        if isinstance(call.func, ast.Attribute) and call.func.attr == "apply" and name is None:
+            return _with_other_weights(printer, call, call.func.value)
+        if isinstance(call.func, ast.Attribute) and call.func.attr == "initialize_carry" and printer.stock_of(call.func.value):
+            given = printer.given(call, ["rng", "input_shape"]).args
+            return f"{printer(call.func)}({given['input_shape']}, nnx.Rngs({given['rng']}))"
+        return None
+
+    def _function(self, printer: Printer, call: ast.Call) -> str | None:
+        scope = printer.scope
+        function, kind = scope.resolve(call.func), scope.kind_of(call)
+        if function is nn.merge_param:
+            a, b = (atom(printer(node)) for node in call.args[1:])
+            return f"{a} if {b} is None else {b}"
+        if function in (nn.with_partitioning, nn.with_logical_partitioning):
+            given = printer.given(call, ["fn", "names", "mesh"]).args
+            # As in Linen, the names only say how to shard. No mesh is needed to make the model.
+            return call_text("nnx.with_partitioning", [given.pop("fn"), given.pop("names")], given, "eager_sharding=False")
+        if function is nn.unbox:
+            return printer(call.args[0])
+        if kind not in ("scan", "vmap", "remat", "jit") or last_name(call) == "partial":
+            return None
+        target = call.args[0] if call.args else next(k.value for k in call.keywords if k.arg == "target")
+        found = targets(scope, target)
+        functions = [t for t in found if isinstance(t, Scope)]
+        if kind == "remat":
+            if any(keyword.arg == "methods" for keyword in call.keywords):
+                raise Unsupported("only __call__ can be rematerialised. Decorate the other methods")
+            helper = printer.helper("remat_method" if functions else "remat_class")
+            return call_text(helper, [printer(target)], transforms.remat_options(printer, call))
+        if kind == "jit" or not functions:
+            return printer(target)
+        if kind == "vmap":
+            raise Unsupported("map a module class, not a function")
+        return transforms.shared_scan(printer, call, len(parameters(functions[0].node)) - 2, [printer(target)])
+
+
+def _param(printer: Printer, init: ast.expr, rest: list[str], options: dict[str, str]) -> str:
+    metadata = []
+    if isinstance(init, ast.Call) and printer.scope.resolve(init.func) in (nn.with_partitioning, nn.with_logical_partitioning):
+        found = bind(init, ["fn", "names"]).named
+        init, metadata = found["fn"], [f"out_sharding={printer(found['names'])}", "eager_sharding=False"]
+    value = call_text(atom(printer(init)), ["rngs.params()", *rest], options)
+    if isinstance(init, ast.Lambda) and not (options or init.args.vararg or init.args.defaults):
+        key, *names = [arg.arg for arg in parameters(init)]
+        used = [n.id for n in ast.walk(init.body) if isinstance(n, ast.Name)]
+        if len(names) == len(rest) and used.count(key) < 2 and all(used.count(n) < 2 for n in names):
+            outer = printer.renames
+            printer.renames = outer | {key: "rngs.params()"} | dict(zip(names, rest, strict=True))
+            value, printer.renames = printer(init.body), outer
+    return f"nnx.Param({', '.join([value, *metadata])})"
+
+
+def _unit(scope: Scope) -> Unit:
+    unit = next((s.unit for s in scope.outwards() if s.role == "layer"), scope.owner)
+    if unit is None:
+        raise Unsupported("this is outside any module")
+    return unit
+
+
+def _is_from_linen(scope: Scope, name: str) -> bool:
+    imports = (n for n in scope.source.top_level() if isinstance(n, ast.ImportFrom))
+    return any((a.asname or a.name) == name for n in imports if "flax.linen" in (n.module or "") for a in n.names)
+
+
+def _is_variable(scope: Scope, node: ast.expr) -> bool:
+    sites = [scope.sites.get(node), *(s.sites.get(value) for s, value in scope.assignments(node))]
+    if any(site is not None and site.kind in ("state", "cache") for site in sites):
+        return True
+    return any(isinstance(value, nn.Variable) for value in scope.values(node)[:1])
+
+
+def _read_by_name(printer: Printer, node: ast.Subscript) -> str | None:
+    """`module.variables["params"]["a"]["b"]` is `module.a.b[...]`."""
+    keys: list[Any] = []
+    inner: ast.expr = node
+    while isinstance(inner, ast.Subscript):
+        keys.insert(0, literal(inner.slice))
+        inner = inner.value
+    if not (isinstance(inner, ast.Attribute) and inner.attr == "variables") or len(keys) < 2:
+        return None
+    if not all(isinstance(key, str) for key in keys):
+        return None
+    if is_name(inner.value, "self") and len(keys) == 2 and keys[0] != "params":
+        keys[1] = state_attribute(printer, _unit(printer.scope), keys[1], "cache")
+    if not all(key.isidentifier() for key in keys):
+        raise Unsupported("read this parameter through the layer that has it")
+    return f"{printer(inner.value)}.{'.'.join(keys[1:])}[...]"
+
+
+def _with_other_weights(printer: Printer, call: ast.Call, layer: ast.expr) -> str | None:
+    """`dense.apply({"params": {"kernel": w}}, x)`, the way to tie weights, is a product."""
+    sites = used_sites(printer.scope, layer)
+    if not sites:
+        return None
+    weights: Any = call.args[0] if len(call.args) == 2 else None
+    for _ in range(2):
+        is_dict = isinstance(weights, ast.Dict)
+        named = dict(zip(map(literal, weights.keys), weights.values, strict=True)) if is_dict else {}
+        weights = named.get("params")
+    if sites[0].cls is not nn.Dense or "kernel" not in named:
+        raise Unsupported("an NNX layer cannot be run on other weights. Compute with them directly")
+    dtype = arguments(sites[0]).named.get("dtype")
+    texts = [printer(call.args[1]), printer(named["kernel"]), *([printer(named["bias"])] if "bias" in named else [])]
+    if dtype is not None and all(is_name(n, "self") for n in ast.walk(dtype) if isinstance(n, ast.Name)):
+        texts = [f"jnp.asarray({text}, {ast.unparse(dtype)})" for text in texts]
+    return " + ".join([f"{atom(texts[0])} @ {atom(texts[1])}", *texts[2:]])

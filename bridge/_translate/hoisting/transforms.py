@@ -1,0 +1,152 @@
+"""Layers under `scan`, `vmap` and `layer_stack`: making a stack of them, and calling it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from typing import Any
+
+from bridge._translate.hoisting.dialect import Unsupported
+from bridge._translate.hoisting.lines import Line
+from bridge._translate.hoisting.printer import Printer
+from bridge._translate.hoisting.printing import call_text
+from bridge._translate.hoisting.program import Scope, Site
+from bridge._translate.hoisting.syntax import bind, literal, unused_name
+from bridge._translate.source import MISSING
+
+SHARED = "nnx.StateAxes({nnx.Param: None, ...: nnx.Carry})"
+_NAMES = {
+    "scan": "target variable_axes variable_broadcast variable_carry split_rngs in_axes out_axes length",
+    "vmap": "target variable_axes split_rngs in_axes out_axes axis_size axis_name",
+    "stack": "length with_per_layer_inputs unroll",
+}
+
+
+class Transform:
+    """One call of a transform, read in the scope where it stands."""
+
+    def __init__(self, scope: Scope, kind: str, call: ast.expr) -> None:
+        assert isinstance(call, ast.Call)
+        self.scope, self.kind = scope, kind
+        self.args = bind(call, _NAMES[kind].split()).named
+        for other in ("num_layers", "axis_size"):
+            if other in self.args:
+                self.args["length"] = self.args[other]
+        for name in ("data_transform", "methods", "pass_reverse_to_layer_fn"):
+            if name in self.args:
+                raise Unsupported(f"NNX's {kind} has no {name}")
+
+    def value(self, name: str, default: Any) -> Any:
+        if name not in self.args:
+            return default
+        node = self.args[name]
+        for value in self.scope.values(node)[:1]:
+            return value
+        if isinstance(node, ast.Tuple | ast.List):
+            return tuple(literal(item, None) for item in node.elts)
+        if isinstance(node, ast.Dict):
+            return {literal(k): literal(v, 0) for k, v in zip(node.keys, node.values, strict=True)}
+        return literal(node, None) if self.scope.resolve(node) is MISSING else None
+
+    @property
+    def is_stacked(self) -> bool:
+        axes = self.value("variable_axes", {})
+        return self.kind == "stack" or (isinstance(axes, Mapping) and axes.get("params") is not None)
+
+    def axes(self, count: int) -> list[int | None]:
+        """The axis of each argument; `None` for one that is the same throughout."""
+        axes = self.value("in_axes", 0)
+        axes = list(axes) if isinstance(axes, tuple | list) else [axes] * count
+        return [axis if isinstance(axis, int) else None for axis in axes]
+
+    def options(self, printer: Printer) -> dict[str, str]:
+        names = ["reverse", "unroll", "axis_name", "spmd_axis_name"]
+        if not self.is_stacked:
+            names.append("length" if self.kind == "scan" else "axis_size")
+        found = {name: printer(self.args[name]) for name in names if name in self.args}
+        return found | self.metadata(printer)
+
+    def metadata(self, printer: Printer) -> dict[str, str]:
+        node = self.args.get("metadata_params")
+        if not self.is_stacked or not isinstance(node, ast.Dict) or not node.values:
+            return {}
+        return {"transform_metadata": f"{{nnx.PARTITION_NAME: {printer(node.values[0])}}}"}
+
+    def out_axes(self, printer: Printer) -> str:
+        axes = printer(self.args["out_axes"]) if "out_axes" in self.args else "0"
+        if self.kind == "stack" and not self.value("with_per_layer_inputs", False):
+            return "nnx.Carry"
+        return axes if self.kind == "vmap" else f"(nnx.Carry, {axes})"
+
+
+def of_site(site: Site) -> Transform | None:
+    found = [Transform(site.scope, k, call) for k, call in site.transforms if k != "remat"]
+    if len(found) > 1:
+        raise Unsupported("one scan or vmap inside another needs a module between the two")
+    return found[0] if found else None
+
+
+def stacked(printer: Printer, site: Site, text: str) -> str:
+    """`text`, which makes one layer, made to make the whole stack."""
+    transform = of_site(site)
+    if transform is None or not transform.is_stacked:
+        return text
+    if "length" not in transform.args:
+        raise Unsupported("NNX makes the layers before it sees an input. Give length or axis_size")
+    mapped = call_text("nnx.vmap", [f"lambda rngs: {text}"], transform.metadata(printer))
+    return f"{mapped}(rngs.fork(split={printer(transform.args['length'])}))"
+
+
+def called(printer: Printer, site: Site, layer: str, args: list[ast.expr], keywords: list[str]) -> str:
+    """A call of a transformed layer. The function for one step goes before the statement."""
+    transform = of_site(site)
+    assert transform is not None
+    if any(isinstance(arg, ast.Starred) for arg in args):
+        raise Unsupported("spell out the arguments that * passes here")
+    taken = {name for scope in printer.scope.outwards() for name in scope.locals}
+    one, step = unused_name("layer", taken), unused_name("step", taken)
+    texts = [printer(arg) for arg in args]
+    stack_axis = "0" if transform.is_stacked else SHARED if transform.kind == "scan" else "None"
+    names, axes, given, inner = [one], [stack_axis], [layer], []
+    if transform.kind == "stack" and not transform.value("with_per_layer_inputs", False):
+        carry = texts[0] if len(texts) == 1 and texts[0].isidentifier() else "carry"
+        inner = [carry if len(texts) == 1 else "*carry"]
+        names, axes = [one, carry], [stack_axis, "nnx.Carry"]
+        given.append(texts[0] if len(texts) == 1 else f"({', '.join(texts)})")
+    else:
+        every: list[Any] = transform.axes(len(args))
+        every = every if transform.kind == "vmap" else ["nnx.Carry", *every]
+        for text, axis in zip(texts, [*every, *[None] * len(texts)], strict=False):
+            if axis is None or (text == "None" and axis != "nnx.Carry"):
+                inner.append(text)
+                continue
+            name = text if text.isidentifier() and text != "None" and text not in names else "item"
+            inner.append(unused_name("carry" if name == "item" and axis == "nnx.Carry" else name, names))
+            names.append(inner[-1])
+            axes.append(str(axis))
+            given.append(text)
+    callee = one
+    for kind, call in site.transforms:
+        if kind == "remat" and isinstance(call, ast.Call):
+            callee = call_text(printer.helper("remat_layer"), [one], remat_options(printer, call))
+    options = {"in_axes": f"({', '.join(axes)})", "out_axes": transform.out_axes(printer)}
+    function = "nnx.vmap" if transform.kind == "vmap" else "nnx.scan"
+    header = f"@{call_text(function, [], options | transform.options(printer))}\ndef {step}({', '.join(names)})"
+    printer.before.append(Line(header, [Line(f"return {callee}({', '.join([*inner, *keywords])})")]))
+    return f"{step}({', '.join(given)})"
+
+
+def remat_options(printer: Printer, call: ast.AST) -> dict[str, str]:
+    """The helpers close over the arguments, so none has to be marked as static."""
+    keywords = call.keywords if isinstance(call, ast.Call) else []
+    return {k.arg: printer(k.value) for k in keywords if k.arg in ("policy", "prevent_cse")}
+
+
+def shared_scan(printer: Printer, call: ast.Call, count: int, function: list[str]) -> str:
+    """`scan` of a method or a function whose first argument is a module, and whose weights stay."""
+    transform = Transform(printer.scope, "scan", call)
+    if transform.is_stacked:
+        raise Unsupported("to give each step its own weights, scan a module class, not a function")
+    axes = ", ".join([SHARED, "nnx.Carry", *map(str, transform.axes(count))])
+    options = {"in_axes": f"({axes})", "out_axes": transform.out_axes(printer)}
+    return call_text("nnx.scan", function, options | transform.options(printer))

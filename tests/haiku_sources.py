@@ -1,0 +1,111 @@
+"""Haiku models to translate. Each uses some constructs that the others do not."""
+
+import dataclasses
+import functools
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+
+def digits(x, is_training):
+    """A plain function."""
+    x = hk.Conv2D(4, 3, with_bias=False)(x)
+    x = hk.BatchNorm(True, True, 0.9)(x, is_training)
+    x = hk.max_pool(jax.nn.relu(x), (1, 2, 2, 1), (1, 2, 2, 1), "SAME")
+    head = hk.Sequential([hk.Flatten(), hk.Linear(12), jax.nn.relu, hk.Linear(3)])
+    if is_training:
+        x = hk.dropout(hk.next_rng_key(), 0.25, x)
+    return head(x)
+
+
+def layer_norm(x):
+    return hk.LayerNorm(axis=-1, create_scale=True, create_offset=True)(x)
+
+
+@dataclasses.dataclass
+class Transformer(hk.Module):
+    heads: int
+    num_layers: int
+    width: int
+    rate: float = 0.1
+    name: str | None = None
+
+    def __call__(self, tokens, is_training):
+        embed = hk.Embed(13, self.width, w_init=hk.initializers.TruncatedNormal(0.02))
+        table = hk.get_parameter("positions", [64, self.width], init=hk.initializers.RandomNormal())
+        x = embed(tokens) + table[: tokens.shape[1]]
+        mask = jnp.tril(jnp.ones((1, 1, x.shape[1], x.shape[1]), bool))
+        init = hk.initializers.VarianceScaling(2 / self.num_layers)
+        rate = self.rate if is_training else 0.0
+
+        def block(x):
+            h = layer_norm(x)
+            attend = hk.MultiHeadAttention(self.heads, 4, w_init=init, model_size=self.width)
+            x = x + hk.dropout(hk.next_rng_key(), rate, attend(h, h, h, mask))
+            return x + hk.nets.MLP([2 * self.width, self.width])(layer_norm(x))
+
+        x = hk.layer_stack(self.num_layers)(hk.remat(block))(x)
+        return layer_norm(x) @ embed.embeddings.T
+
+
+def transformer(tokens, is_training=False):
+    return Transformer(heads=2, num_layers=3, width=8)(tokens, is_training)
+
+
+class Encoder(hk.Module):
+    def __init__(self, widths, config, name=None):
+        super().__init__(name=name)
+        conv = functools.partial(hk.Conv2D, kernel_shape=3, stride=2)
+        self.convs = [conv(width, name=f"conv_{i}") for i, width in enumerate(widths)]
+        self.norm = hk.BatchNorm(**config)
+
+    def __call__(self, x, is_training):
+        for conv in self.convs:
+            x = jax.nn.relu(conv(x))
+        return self.norm(x, is_training)
+
+
+class Autoencoder(hk.Module):
+    """Its parts are made outside, and handed to it."""
+
+    def __init__(self, encoder, project, quantizer, decoder):
+        super().__init__()
+        self.encoder, self.project = encoder, project
+        self.quantizer, self.decoder = quantizer, decoder
+
+    def __call__(self, x, is_training):
+        codes = self.quantizer(self.project(self.encoder(x, is_training)), is_training)
+        return self.decoder(codes["quantize"]), codes["loss"]
+
+
+def autoencoder(widths, quantizer_cls, **options):
+    def forward(x, is_training):
+        config = {"create_scale": True, "create_offset": True, "decay_rate": 0.9}
+        encoder = Encoder(widths, config)
+        project = hk.Conv2D(5, 1)
+        quantizer = quantizer_cls(5, 7, 0.25, **options)
+        decoder = hk.Conv2DTranspose(3, 4, stride=4)
+        return Autoencoder(encoder, project, quantizer, decoder)(x, is_training)
+
+    return forward
+
+
+class Counter(hk.Module):
+    def __call__(self, x, is_training):
+        mean = hk.get_state("mean", [x.shape[-1]], init=jnp.zeros)
+        if is_training:
+            hk.set_state("mean", 0.9 * mean + 0.1 * x.mean((0, 1)))
+        return x - mean
+
+
+def recurrent(x, is_training):
+    core = hk.LSTM(6)
+    x = Counter()(x, is_training)
+    x, _ = hk.dynamic_unroll(core, x, core.initial_state(x.shape[0]), time_major=False)
+    return hk.BatchApply(hk.Linear(2, w_init=hk.initializers.RandomUniform(-0.5, 0.25)))(x)
+
+
+def channels_first(x):
+    x = hk.Linear(4)(x)
+    return hk.Conv1D(3, 2, data_format="NCW")(x)

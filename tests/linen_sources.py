@@ -1,0 +1,228 @@
+"""Linen models to translate. Each uses some constructs that the others do not."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+class Growing(nn.Module):
+    widths: tuple = (16, 32)
+
+    @nn.compact
+    def __call__(self, x):
+        for w in self.widths:
+            x = jnp.concatenate([x, nn.relu(nn.Dense(w)(x))], -1)  # grow
+        return nn.Dense(10, name="head")(x)
+
+
+class Digits(nn.Module):
+    """Convolutions, then a flatten."""
+
+    channels: int = 4
+    rate: float = 0.25
+
+    @nn.compact
+    def __call__(self, x, train: bool = False):
+        x = nn.Conv(features=self.channels, kernel_size=(3, 3), use_bias=False)(x)
+        x = nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
+        x = nn.avg_pool(nn.relu(x), window_shape=(2, 2), strides=(2, 2))
+        x = x.reshape((x.shape[0], -1))  # flatten
+        x = nn.relu(nn.Dense(12)(x))
+        x = nn.Dropout(self.rate, deterministic=not train)(x)
+        return nn.Dense(3)(x)
+
+
+def residual(x, width, time):
+    """Two convolutions, with the time added between them."""
+    h = nn.Conv(width, (3, 3))(nn.silu(nn.GroupNorm(2)(x)))
+    h = h + nn.Dense(width)(time)[:, None, None]
+    h = nn.Conv(width, (3, 3))(nn.silu(h))
+    if x.shape[-1] != width:
+        x = nn.Conv(width, (1, 1))(x)
+    return x + h
+
+
+class UNet(nn.Module):
+    widths: tuple = (4, 8)
+    num_blocks: int = 1
+
+    @nn.compact
+    def __call__(self, x, t):
+        channels = x.shape[-1]
+        time = nn.Dense(2 * self.widths[0])(jnp.stack([jnp.sin(t), jnp.cos(t)], -1))
+        h = nn.Conv(self.widths[0], (3, 3), name="stem")(x)
+        skips = [h]
+        # Down.
+        for level, width in enumerate(self.widths):
+            for _ in range(self.num_blocks):
+                h = residual(h, width, time)
+                skips.append(h)
+            if level < len(self.widths) - 1:
+                h = nn.Conv(width, (3, 3), strides=2, name=f"down_{level}")(h)
+                skips.append(h)
+        # Up.
+        for level, width in reversed(list(enumerate(self.widths))):
+            for _ in range(self.num_blocks + 1):
+                h = residual(jnp.concatenate([h, skips.pop()], axis=-1), width, time)
+            if level:
+                h = nn.ConvTranspose(width, (2, 2), strides=(2, 2), name=f"up_{level}")(h)
+        return nn.Conv(channels, (1, 1), name="out")(h)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    vocab: int = 13
+    width: int = 8
+    heads: int = 2
+    num_layers: int = 3
+    length: int = 64
+    rate: float = 0.1
+    decode: bool = False
+
+
+class Block(nn.Module):
+    config: Config
+    deterministic: bool
+
+    @nn.compact
+    def __call__(self, x, mask):
+        config = self.config
+        attend = nn.MultiHeadDotProductAttention(config.heads, decode=config.decode)
+        x = x + attend(nn.LayerNorm()(x), mask=mask)
+        init = nn.with_partitioning(nn.initializers.normal(0.3), (None, "model"))
+        h = nn.Dense(4 * config.width, kernel_init=init, name="up")(nn.LayerNorm()(x))
+        h = nn.Dropout(config.rate)(nn.gelu(h), deterministic=self.deterministic)
+        return x + nn.Dense(x.shape[-1], name="down")(h), None
+
+
+class Scanned(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, tokens, train: bool = False):
+        config = self.config
+        embed = nn.Embed(config.vocab, config.width)
+        x = embed(tokens)
+        table = self.param("positions", nn.initializers.normal(0.02), (config.length, config.width))
+        x = x + table[: tokens.shape[1]]
+        mask = None if config.decode else nn.make_causal_mask(tokens)
+        stack = nn.scan(
+            nn.remat(Block, prevent_cse=False),
+            variable_axes={"params": 0, "cache": 0},
+            split_rngs={"params": True, "dropout": True},
+            in_axes=nn.broadcast,
+            length=config.num_layers,
+            metadata_params={nn.PARTITION_NAME: None},
+        )
+        x, _ = stack(config, deterministic=not train, name="blocks")(x, mask)
+        return embed.attend(nn.LayerNorm()(x))
+
+
+class Unit(nn.Module):
+    filters: int
+    conv: Any
+    norm: Any
+    act: Callable
+    strides: tuple = (1, 1)
+
+    @nn.compact
+    def __call__(self, x):
+        y = self.conv(self.filters, (3, 3), self.strides)(x)
+        y = self.act(self.norm()(y))
+        y = self.conv(self.filters, (3, 3))(y)
+        y = self.norm(scale_init=nn.initializers.zeros_init())(y)
+        if x.shape != y.shape:
+            x = self.conv(self.filters, (1, 1), self.strides, name="conv_proj")(x)
+            x = self.norm(name="norm_proj")(x)
+        return self.act(x + y)
+
+
+class Factories(nn.Module):
+    """Layers are handed down as `partial`s, one of which has the mode in it."""
+
+    stage_sizes: tuple = (1, 1)
+    unit_cls: Any = Unit
+    filters: int = 4
+    conv: Any = nn.Conv
+
+    @nn.compact
+    def __call__(self, x, train: bool = True):
+        conv = functools.partial(self.conv, use_bias=False)
+        norm = functools.partial(nn.BatchNorm, use_running_average=not train, momentum=0.9)
+        x = nn.relu(norm(name="bn_init")(conv(self.filters, (3, 3), name="conv_init")(x)))
+        for i, size in enumerate(self.stage_sizes):
+            for j in range(size):
+                strides = (2, 2) if i > 0 and j == 0 else (1, 1)
+                x = self.unit_cls(self.filters * 2**i, conv, norm, nn.relu, strides=strides)(x)
+        return nn.Dense(3)(jnp.mean(x, axis=(1, 2)))
+
+
+class Doubled(nn.Dense):
+    gain: float = 2.0
+
+    def __call__(self, x):
+        return self.gain * super().__call__(x)
+
+
+class Stack(nn.Module):
+    sizes: tuple
+
+    def setup(self):
+        self.layers = [nn.Dense(size) for size in self.sizes]
+        self.scale = self.param("scale", nn.initializers.ones, (self.sizes[-1],))
+
+    def __call__(self, x):
+        for layer in self.layers:
+            x = jnp.tanh(layer(x))
+        return x * self.scale
+
+
+class Assorted(nn.Module):
+    """State, noise, a sown value, an ensemble, a subclass, and a table as long as the input."""
+
+    width: int = 6
+
+    @nn.compact
+    def __call__(self, x, train: bool = False):
+        _, length, features = x.shape
+        x = x + self.param("positions", nn.initializers.normal(0.5), (length, features))
+        mean = self.variable("batch_stats", "mean", jnp.zeros, (features,))
+        if train and not self.is_initializing():
+            mean.value = 0.9 * mean.value + 0.1 * x.mean((0, 1))
+            x = x + 0.1 * jax.random.normal(self.make_rng("noise"), x.shape)
+        x = nn.Sequential([Doubled(self.width), nn.relu, nn.Dense(5)])(x - mean.value)
+        self.sow("intermediates", "hidden", x)
+        heads = nn.vmap(
+            Stack, {"params": 0}, {"params": True}, in_axes=None, out_axes=0, axis_size=2
+        )
+        return heads((self.width, 7))(x)
+
+
+class Recurrent(nn.Module):
+    hidden: int = 6
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.RNN(nn.GRUCell(self.hidden))(x)
+        scan = nn.scan(
+            nn.OptimizedLSTMCell,
+            variable_broadcast="params",
+            split_rngs={"params": False},
+            in_axes=1,
+            out_axes=1,
+        )
+        zeros = jnp.zeros((x.shape[0], 5))
+        _, x = scan(5)((zeros, zeros), x)
+        return nn.Dense(2)(x)
+
+
+class Local(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Dense(4)(x)
+        return nn.ConvLocal(3, (2,))(x)
