@@ -157,6 +157,14 @@ def test_an_lstms_two_biases_become_one():
     assert back.lstm.bias_ih_l0.any() != back.lstm.bias_hh_l0.any()
 
 
+def test_a_bidirectional_lstm():
+    module, x, new = Lambda(lambda m, x: m.lstm(x)[0]), floats(1, 2, 3, 4), floats(2, 2, 7, 4)
+    module.lstm = nn.LSTM(4, 4, batch_first=True, bidirectional=True)
+    twin = linen.Bidirectional(*(linen.RNN(linen.OptimizedLSTMCell(4)) for _ in range(2)))
+    ported = bridge.port(module, bridge.view(twin, twin.init(KEY, x.numpy())), x).model
+    close(twin.apply(ported.unwrap(), new.numpy()), module(new))
+
+
 def leaky(m, x):
     return F.leaky_relu(x @ m.a) @ m.b
 

@@ -222,6 +222,32 @@ def test_convolutions(width, settings):
     gradients_agree(nn.Conv2d(4, width, **settings), floats(3, 1, 4, 6, 7))
 
 
+@pytest.mark.parametrize("scale", [0.4, 1.02, 2, 2.1])
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_interpolation(mode, scale):
+    settings = {"mode": mode, "antialias": scale < 1 and mode.startswith("bi")}
+    module = Lambda(lambda m, x: F.interpolate(x, scale_factor=scale, **settings))
+    # Where the size stays, PyTorch's bicubic gradient is not that of its own output.
+    (agree if (mode, scale) == ("bicubic", 1.02) else gradients_agree)(
+        module, floats(3, 1, 2, 5, 32)
+    )
+
+
+def test_pytorchs_own_checks_of_values_do_not_stop_the_export():
+    def function(m, x):
+        mask = nn.Transformer.generate_square_subsequent_mask(5)
+        y = x if torch.rand([]) < 0.0 else m.encoder(x, mask)
+        return torch.distributions.Normal(y, y.exp()).log_prob(x)
+
+    module = Lambda(function)
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    module.encoder = randomised(nn.TransformerEncoder(layer, 1))
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off.
+    gradients_agree(module.eval(), SEQUENCE)
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0, -1)
+
+
 @pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
 def test_cells(cell):
     state = (floats(3, 6, 4), floats(4, 6, 4)) if cell is nn.LSTMCell else floats(3, 6, 4)

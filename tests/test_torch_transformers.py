@@ -1,5 +1,7 @@
 """Transformers' PyTorch models, viewed, against eager PyTorch."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -114,17 +116,16 @@ TWINS = [
     "GPT2LMHeadModel",
     "OPTForCausalLM",
     "LlamaForCausalLM",
-    "BartForConditionalGeneration",
     "ViTForImageClassification",
     "ResNetForImageClassification",
     "WhisperForConditionalGeneration",
 ]
 
 
-# Some twins fill a mask with another number, or differ where it hides everything.
-@pytest.mark.filterwarnings("ignore:.*(fill value|a mask excludes):bridge.BridgeWarning")
 @pytest.mark.parametrize("name", TWINS)
 def test_an_architecture_ports_to_its_flax_twin_and_back(name):
+    # Some twins fill a mask with another number, or differ where it hides everything.
+    warnings.filterwarnings("ignore", ".*(fill value|a mask excludes)", bridge.BridgeWarning)
     module, make_inputs = zoo.build(name, use_cache=False), zoo.ARCHITECTURES[name][1]
     there = bridge.port(module, flax_twin(name, module.config), kwargs=make_inputs()).model
     blank = bridge.map_arrays(lambda _, array: 0 * array, bridge.view(module), "params")

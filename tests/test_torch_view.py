@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 import pickle
+import random
 import subprocess
 import sys
 import threading
@@ -130,6 +131,68 @@ def test_state_that_is_not_in_the_state_dict_is_warned_of():
         bridge.view(module := Counting())(X)
     assert ["calls" in str(caught[0].message), "total" in str(caught[1].message)] == [True, True]
     assert module.calls == 0 and not module.total.any()
+
+
+def first_or_appended(m, x):
+    m.cache = x if m.cache is None else torch.cat([m.cache, x])
+    return m.cache.sum(0)
+
+
+def listed(m, x):
+    m.seen.append(x.detach())
+    return sum(m.seen)
+
+
+def into_argument(m, x, cache):
+    cache["keys"][0] = x[0]
+    return x + 1
+
+
+def into_dict(m, x, cache):
+    cache["values"] = x * 2
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (first_or_appended, "changes cache"),
+        (listed, "changes seen"),
+        (into_argument, "changes one of its arguments"),
+        (into_dict, "changes one of its arguments"),
+        (lambda m, x: x * np.random.rand(), "numpy.random"),
+        (lambda m, x: x * random.random(), "numpy.random"),
+    ],
+)
+def test_what_a_pure_function_cannot_do_is_warned_of(function, cause):
+    module = Lambda(function)
+    module.cache, module.seen = None, []
+    extra = [{"keys": torch.zeros(2, 4)}] if function.__code__.co_argcount == 3 else []
+    with pytest.warns(bridge.BridgeWarning, match=cause):
+        bridge.view(module)(X, *extra)
+
+
+def test_attributes_that_are_only_written_or_hold_no_data():
+    def function(m, x):
+        m.table = torch.arange(4.0) if m.table is None else m.table
+        m.penalty = (y := x @ m.w).square().mean()
+        return y + m.table
+
+    module = Lambda(function, w=floats(1, 4, 4))
+    module.table = None
+    fresh = bridge.view(lambda m, x: m(x).sum() + m.penalty, module)
+    module(2 * X)  # Leaves a penalty that is not this call's.
+    used = bridge.view(lambda m, x: m(x).sum() + m.penalty, module)
+    (module(X).sum() + module.penalty).backward()
+    for model in (fresh, used):
+        close(bridge.grad(lambda m: m(X))(model)["w"], module.w.grad)
+
+
+def test_a_hook_on_a_parameters_gradient_is_never_lost_in_silence():
+    module = nn.Linear(4, 4)
+    module.weight.register_hook(torch.neg)
+    with pytest.raises(bridge.BridgeError, match="a hook on the gradient of weight"):
+        bridge.grad(lambda m: m(X).sum())(bridge.view(module))
 
 
 def test_a_write_to_a_parameter_is_refused():
@@ -333,6 +396,7 @@ def test_a_constant_on_meta_is_named():
         lambda m, x: x @ m.w + torch.no_grad()(torch.sin)(x @ m.w),
         lambda m, x: x @ m.w + torch.inference_mode()(torch.sin)(x @ m.w),
         lambda m, x: torch.no_grad()(torch.Tensor.round_)(y := x @ m.w + 1) * 0 + y * x,
+        lambda m, x: torch.no_grad()(lambda y: y[:2].zero_().sum())(y := x @ m.w + 1) + y * x,
         lambda m, x: x @ m.w * (x @ m.w).max().item(),
         lambda m, x: torch.utils.checkpoint.checkpoint(torch.sin, x @ m.w, use_reentrant=False),
     ],

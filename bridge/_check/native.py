@@ -74,7 +74,7 @@ class Native:
         @holding(natively, True)
         def run(*args: Any) -> list[Any]:
             if self._subject.graphs[side].has_checks:  # New inputs may fail them, harmlessly.
-                return checkify.checkify(function)(*args)[1][0]  # type: ignore[no-any-return]
+                return checkify.checkify(function)(*args)[1][0]
             return function(*args)[0]
 
         return jax.jit(run)

@@ -45,4 +45,4 @@ def with_arrays(tree: T) -> T:
     arrays = {id(leaf): as_array(leaf) for leaf in leaves}
     if all(arrays[id(leaf)] is leaf for leaf in leaves):
         return tree
-    return jax.tree.unflatten(treedef, [arrays[id(leaf)] for leaf in leaves])  # type: ignore[no-any-return]
+    return jax.tree.unflatten(treedef, [arrays[id(leaf)] for leaf in leaves])

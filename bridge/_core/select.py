@@ -127,7 +127,7 @@ def matching(
         return {i for i in among if test(layout.entries[i], arrays[i])}
     elif isinstance(selector, type):
         return {i for i in among if _is_of_class(layout.entries[i], arrays[i], selector)}
-    elif _is_predicate(selector):
+    elif callable(selector) and _is_predicate(selector):
         seen = ((i, _seen(layout.entries[i], arrays[i])) for i in among)
         return {i for i, param in seen if any(selector(name, param) for name in names(i))}
     else:

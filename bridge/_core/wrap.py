@@ -181,7 +181,9 @@ class Guest(Keyed):
             changed = (i for i in self.stored if after._arrays[i] is not before._arrays[i])
             return Written({i: after._arrays[i] for i in changed}, {})
         old, new = _by_place(before), _by_place(after)
-        made = {(tuple(map(str, p[0])), p[1]): new[p] for p in new.keys() - old.keys()}
+        made: dict[Place, Any] = {
+            (tuple(map(str, p[0])), p[1]): new[p] for p in new.keys() - old.keys()
+        }
         if self.extended(before, made if can_add else {})._structure is not after._structure:
             names = [name for name in after if name not in before._layout.index]
             raise BridgeValueError(

@@ -128,7 +128,7 @@ class Attempt:
                     return twins.get(node := fill.place.slot.node, node) is not node
 
                 def addresses(slot: Slot, twins: Mapping[Node, Node] = twins) -> Addresses:
-                    return slot.from_node(views[slot].addresses(twins.get(slot.node, slot.node)))  # type: ignore[no-any-return]
+                    return slot.from_node(views[slot].addresses(twins.get(slot.node, slot.node)))
 
                 choices = [
                     c._replace(

@@ -117,6 +117,7 @@ def _paired_rows(
     # Rows whose input is unknown or still zero, as a first recurrent state is, pair up in order.
     left = [t._replace(rows=np.flatnonzero(free)) for t, free in others.values() if free.any()]
     for term in spare:
+        left.sort(key=lambda other: _is_fed_back(other) != _is_fed_back(term))
         while len(term.rows):
             count = min(len(term.rows), len(left[0].rows))
             pairs.append(
@@ -125,6 +126,11 @@ def _paired_rows(
             term, rest = term._replace(rows=term.rows[count:]), left[0].rows[count:]
             left[:1] = [left[0]._replace(rows=rest)] if len(rest) else []
     return pairs
+
+
+def _is_fed_back(term: Term) -> bool:
+    """Whether its input is a recurrent state, which is of another kind at the first step."""
+    return term.site.layers[0].input.kind != term.site.layers[-1].input.kind
 
 
 def _place(term: Term) -> Place:

@@ -107,7 +107,7 @@ class LinenWrapper(nn.Module):
             stored.update({places[i]: value for i, value in written.own.items()})
         for keys, value in stored.items():
             variables = inserted(variables, keys, value)
-            self.put_variable(keys[0], str(keys[1]), variables[keys[0]][keys[1]])
+            self.put_variable(str(keys[0]), str(keys[1]), variables[keys[0]][keys[1]])
         return output
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -83,7 +83,7 @@ class TorchBackend(Backend):
         return run(native[0], call.method, call.args, call.kwargs, call.stream()), native
 
     def _arrays_if_unchanged(self, native: Native) -> Sequence[Any]:
-        return native[0]._arrays  # type: ignore[no-any-return]
+        return native[0]._arrays
 
     def _step_counts(self, model: Model) -> list[str]:
         return _statistics_named(model, "num_batches_tracked")

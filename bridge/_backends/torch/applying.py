@@ -27,7 +27,7 @@ from bridge._core.errors import MissingKeyError
 # A node's value is a `Cell`, a list of values, a graph, or a constant.
 Value = Any
 Arrays = Mapping[Node, Array]
-_NUMBER_TYPES = {
+_NUMBER_TYPES: dict[type, torch.dtype] = {
     **dict.fromkeys((int, torch.SymInt), torch.int64),
     **dict.fromkeys((float, torch.SymFloat), torch.float64),
     **dict.fromkeys((bool, torch.SymBool), torch.bool),
@@ -74,9 +74,10 @@ class Application:
         setting: Setting,
         run: Callable[[GraphModule, Sequence[Cell]], Value],
     ) -> None:
-        self._written: Operator = node.target
+        assert isinstance(node.target, Operator)
+        self._written = node.target
         self._operator = schemas.out_of_place(self._written)
-        self._arguments = node.args, node.kwargs
+        self._arguments: tuple[Sequence[Any], Mapping[str, Any]] = node.args, node.kwargs
         self._cells = {each: values[each] for each in node.all_input_nodes}
         self._setting, self._run = setting, run
         self._is_several = isinstance(like_of(node), list | tuple)
@@ -88,8 +89,10 @@ class Application:
         given = schemas.named(self._written, *self._arguments)
         cells = [self._cells[given[name]] for name in schemas.destinations(self._written)]
         for cell, new in zip(cells, found, strict=False):
-            is_unseen = self._setting.is_detached and jnp.issubdtype(new.dtype, jnp.inexact)
-            cell.write(with_gradient_of(new, cell.read()) if is_unseen else new)
+            old = cell.owner.read()
+            cell.write(new)
+            if self._setting.is_detached and jnp.issubdtype(old.dtype, jnp.inexact):
+                cell.owner.write(with_gradient_of(cell.owner.read(), old))  # Autograd saw nothing.
         cells = cells or [self._cell(i, value, arrays) for i, value in enumerate(found)]
         return cells if self._is_several else cells[0]
 

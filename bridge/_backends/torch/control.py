@@ -73,10 +73,10 @@ def lower(name: str, run: Run, args: list[Any]) -> Array | list[Array]:
     if name == "flat_apply" and args[2].endswith(".ModIndex"):  # PyTorch's indexing under vmap.
         return jnp.asarray(args[3]).at[tuple(map(as_index, args[4:]))].get(mode="fill")
     if name == "cond":
-        return _cond(run_narrow, *args)  # type: ignore[no-any-return]
+        return _cond(run_narrow, *args)
     if name not in _LOOPS:
         raise Unsupported
     if any(_is_random(each) for each in args if isinstance(each, GraphModule)):
         raise Unsupported("with random numbers in its body")
     args = [list(map(narrow, each)) if isinstance(each, list) else each for each in args]
-    return _LOOPS[name](run_narrow, *args)  # type: ignore[no-any-return]
+    return _LOOPS[name](run_narrow, *args)

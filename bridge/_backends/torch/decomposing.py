@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from bridge._backends.torch.exporting import tracing
 from bridge._backends.torch.padding import Padding, is_padded
-from bridge._backends.torch.schemas import Operator
+from bridge._backends.torch.schemas import Operator, mapped
 
 _graphs: dict[Hashable, torch.fx.GraphModule | None] = {}
 
@@ -29,17 +29,17 @@ def decomposed(
 ) -> torch.fx.GraphModule | None:
     """A graph that takes the values of the nodes among the arguments, in their order."""
     nodes: list[torch.fx.Node] = []
-    torch.fx.map_arg((args, kwargs), nodes.append)  # type: ignore[arg-type]
+    mapped(nodes.append, (args, kwargs))
     likes = [node.meta.get("val") for node in nodes]
     definition = _definition(operator)
     if definition is None or not all(isinstance(like, torch.Tensor) for like in likes):
         return None
     specs = tuple((padding.shape(x), None if is_padded(x) else x.stride(), x.dtype) for x in likes)  # type: ignore[union-attr]
-    key = operator, specs, repr(torch.fx.map_arg((args, kwargs), lambda _: ...))  # type: ignore[arg-type]
+    key = operator, specs, repr(mapped(lambda _: ..., (args, kwargs)))
 
     def call(*given: torch.Tensor) -> Any:
         remaining = iter(given)
-        filled: Any = torch.fx.map_arg((args, kwargs), lambda _: next(remaining))  # type: ignore[arg-type]
+        filled = mapped(lambda _: next(remaining), (args, kwargs))
         result = definition(*filled[0], **filled[1])
         return list(result) if isinstance(result, tuple) else result
 

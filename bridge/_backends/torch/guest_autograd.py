@@ -61,7 +61,7 @@ class Differentiable(torch.autograd.Function):
 def _address(array: Any) -> int | None:
     """Where an array's memory is, if this process can read it there."""
     if isinstance(array, np.ndarray):
-        return array.ctypes.data  # type: ignore[no-any-return]
+        return array.ctypes.data
     if not isinstance(array, jax.Array) or is_key(array) or not array.size:
         return None
     is_here = [device.platform for device in array.devices()] == ["cpu"]

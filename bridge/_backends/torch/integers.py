@@ -91,7 +91,7 @@ def needs_64_bits(args: list[Any], dtype: torch.dtype, bound: float) -> bool:
 
 
 def context(is_needed: bool) -> contextlib.AbstractContextManager[Any]:
-    return with_64_bits() if is_needed else contextlib.nullcontext()  # type: ignore[no-any-return]
+    return with_64_bits() if is_needed else contextlib.nullcontext()
 
 
 def for_floats(operator: Operator, value: Any, dtype: Any) -> Any:

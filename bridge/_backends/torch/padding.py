@@ -7,7 +7,7 @@ operator treats its rows apart, until they are summed or written back by index.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -49,7 +49,7 @@ class Length(NamedTuple):
 
 def _variable(like: Any) -> dict[int, Hashable]:
     """The symbol of each axis that has no fixed size."""
-    sizes = like.shape if isinstance(like, torch.Tensor) else ()
+    sizes: Sequence[Any] = like.shape if isinstance(like, torch.Tensor) else ()
     symbolic = {i: size.node.expr for i, size in enumerate(sizes) if isinstance(size, torch.SymInt)}
     return {i: symbol for i, symbol in symbolic.items() if not symbol.is_number}
 

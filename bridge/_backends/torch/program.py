@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,14 +12,16 @@ from torch.export.graph_signature import InputKind
 
 from bridge._backends.torch import integers, tensors
 from bridge._backends.torch.applying import Keys, Setting
-from bridge._backends.torch.exporting import Observed, Request, export, run_module
+from bridge._backends.torch.exporting import export
 from bridge._backends.torch.interpreter import Interpreter
+from bridge._backends.torch.losses import warn_of_losses, warn_of_lost_state
 from bridge._backends.torch.memory import Cell, read
 from bridge._backends.torch.operators.table import Array, cast
 from bridge._backends.torch.padding import Padding
+from bridge._backends.torch.running import Request, Run
 from bridge._backends.torch.schemas import has_effects
 from bridge._backends.torch.shell import Shell
-from bridge._core.errors import BridgeValueError, BridgeWarning, listing
+from bridge._core.errors import BridgeValueError, listing
 from bridge._core.leaves import is_traced, spec_of
 from bridge._core.rehearsing import capturing, natively
 
@@ -32,12 +33,14 @@ class Outcome(NamedTuple):
         outputs: The output's computed leaves, perhaps padded.
         sizes: For each, the real size of every padded axis.
         written: The new value of each weight that changed, by position.
+        kept: What was left in plain attributes, by name.
         overflows: For each output that was worked out in 64 bits, whether it needed them.
     """
 
     outputs: list[Array]
     sizes: list[dict[int, Array]]
     written: dict[int, Array]
+    kept: dict[str, Array]
     overflows: list[Array]
 
 
@@ -56,20 +59,21 @@ class Program:
             for node in self._graph.graph.output_node().args[0]
         ]
         self._compiled = jax.jit(self._interpret, static_argnums=3)
-        self._warn_of_lost_state(self._observed.attributes)
+        warn_of_losses(shell, request, self._observed, self._graph.graph)
 
     def _literal(self, value: Any) -> np.ndarray:
         if type(value) is not torch.Tensor or value.is_meta:
             raise BridgeValueError(
-                f"The model reads a {type(value).__name__} that is not inside it, such as a "
-                "global variable's parameter. Make that an attribute of the module."
+                f"{type(self._shell.hollow()[0]).__name__} does not export: it makes a tensor "
+                "in a way that torch.export does not follow, such as torch.autograd.grad. Take "
+                "that step out of the module, and write it in JAX."
             )
         return tensors.to_constant(value).copy()
 
     def __call__(
         self, weights: Sequence[Array], data: Sequence[Array], key: jax.Array | None
-    ) -> tuple[Any, dict[int, Array]]:
-        """The output, and the weights that changed."""
+    ) -> tuple[Any, dict[int, Array], dict[str, Array]]:
+        """The output, the weights that changed, and the tensors that were left in attributes."""
         outcome = self._compiled(list(weights), list(data), key, capturing.get())
         if any(not is_traced(each) and each for each in outcome.overflows):
             tensors.check_fits("The output", np.array(2**31))
@@ -85,7 +89,7 @@ class Program:
             )
         tree, fixed, remaining = self._observed.tree, self._observed.fixed, iter(outputs)
         leaves = [fixed[i] if i in fixed else next(remaining) for i in range(tree.num_leaves)]
-        return tree.unflatten(leaves), outcome.written
+        return tree.unflatten(leaves), outcome.written, outcome.kept
 
     def _interpret(
         self, weights: list[Array], data: list[Array], key: jax.Array | None, is_read: bool
@@ -100,10 +104,13 @@ class Program:
         cells = [Cell(x) for x in (*given, *self._constants(), *data)]
         interpreter = Interpreter(Setting(Keys(key), padding := Padding(), is_read))
         results = read(interpreter.run(self._graph, [*map(Cell, self._lifted), *cells]))
-        count = len(results) - len(observed.replaced)
+        count, first_kept = (
+            observed.tree.num_leaves - len(observed.fixed),
+            len(results) - len(observed.kept),
+        )
         written = {i: cell.read() for i, cell in enumerate(cells) if cell.writes}
-        written.update(zip(observed.replaced, results[count:], strict=True))
-        self._warn_of_lost_state(
+        written.update(zip(observed.replaced, results[count:first_kept], strict=True))
+        warn_of_lost_state(
             [
                 constant.slot.name
                 for i, constant in enumerate(self._shell.constants, len(slots))
@@ -122,10 +129,11 @@ class Program:
             [narrowed(each) for each in results[:count]],
             [padding.real_sizes(like) for like in self._likes[:count]],
             {i: narrowed(value) for i, value in written.items() if i < len(slots)},
+            dict(zip(observed.kept, results[first_kept:], strict=True)),
             overflows,
         )
 
-    def _constants(self) -> list[Array | None]:
+    def _constants(self) -> list[Array]:
         constants, inputs = self._shell.constants, self._inputs[len(self._shell.slots) :]
         pairs = zip(constants, inputs, strict=False)
         if unknown := [c.slot.name for c, node in pairs if c.values is None and node.users]:
@@ -135,16 +143,6 @@ class Program:
                 "accelerate.init_empty_weights() does, or assign that tensor its values."
             )
         return [None if c.values is None else tensors.as_constant(c.values) for c in constants]
-
-    def _warn_of_lost_state(self, names: Sequence[str]) -> None:
-        if names:
-            warnings.warn(
-                f"The call changes {listing(names)}, which is not in the state_dict, so every "
-                "call starts from the value that it had when it was viewed. To keep it, make it "
-                "a persistent buffer.",
-                BridgeWarning,
-                stacklevel=2,
-            )
 
     def _eager(
         self, results: Sequence[jax.ShapeDtypeStruct], weights: list[Array], data: list[Array]
@@ -161,11 +159,15 @@ class Program:
         given += [
             tensors.lent(x, spec.dtype) for x, spec in zip(data, specs[len(given) :], strict=True)
         ]
+        has_fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)  # It gives other values for padding.
         try:
             with torch.no_grad(), torch.random.fork_rng([]):
-                found = run_module(shell, self._request, given, Observed())
+                found, _ = Run(shell, self._request, given).call()
         except (IndexError, RuntimeError):  # Outside its domain, as NaN would say in JAX.
             return [np.full(like.shape, cast(np.nan, like.dtype)) for like in results]
+        finally:
+            torch.backends.mha.set_fastpath_enabled(has_fast_path)
         return [
             tensors.to_numpy(torch.as_tensor(value)).astype(like.dtype)
             for value, like in zip(found, results, strict=False)

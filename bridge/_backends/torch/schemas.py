@@ -31,8 +31,9 @@ def bound(
     positional, keywords = [], {}
     for i, parameter in enumerate(operator._schema.arguments):
         value = args[i] if i < len(args) else kwargs.get(parameter.name, parameter.default_value)
-        if parameter.N and isinstance(value, int):
-            value = [value] * parameter.N
+        length = getattr(parameter, "N", None)  # One number may stand for a list of that length.
+        if length and isinstance(value, int):
+            value = [value] * length
         if not parameter.kwarg_only:
             positional.append(value)
         elif parameter.name not in _PLACEMENT:
@@ -74,7 +75,7 @@ def out_of_place(operator: Operator) -> Operator:
             if not twin._schema.is_mutable and inputs(twin)[: len(inputs(operator))] == inputs(
                 operator
             ):
-                return twin  # type: ignore[no-any-return]
+                return twin
     return operator
 
 

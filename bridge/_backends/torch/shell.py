@@ -30,6 +30,7 @@ class Slot(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
+    has_hook: bool
 
     @property
     def is_parameter(self) -> bool:
@@ -95,7 +96,7 @@ class Shell(Keyed):
         return self.around(weights)
 
     def around(self, weights: Sequence[torch.Tensor]) -> torch.nn.Module:
-        return self.blueprint.build([*weights, *(each.tensor() for each in self.constants)])  # type: ignore[no-any-return]
+        return self.blueprint.build([*weights, *(each.tensor() for each in self.constants)])
 
     def hollow(self) -> tuple[torch.nn.Module, list[torch.Tensor]]:
         """A new module whose weights are empty, for looking at its code; and those weights."""
@@ -104,7 +105,14 @@ class Shell(Keyed):
 
 
 def _slot(name: str, tensor: torch.Tensor) -> Slot:
-    return Slot(name, type(tensor), tensor.dtype, tensor.device, tensor.requires_grad)
+    return Slot(
+        name,
+        type(tensor),
+        tensor.dtype,
+        tensor.device,
+        tensor.requires_grad,
+        bool(tensor._backward_hooks),
+    )
 
 
 def places_of(module: torch.nn.Module) -> dict[str, Any]:

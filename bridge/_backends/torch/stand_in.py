@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bridge._backends.torch import tensors
 from bridge._backends.torch.blueprint import take_apart
-from bridge._backends.torch.exporting import Request, Spec
 from bridge._backends.torch.program import Program
+from bridge._backends.torch.running import Request, Spec, tensors_in
 from bridge._backends.torch.shell import Shell, shell_of
 from bridge._backends.torch.tensors import Array
 from bridge._core.backend import entry_point
@@ -38,9 +38,20 @@ class _Member:
         if name.startswith("_"):
             raise AttributeError(name)
         module, weights = self._owner._shell.hollow()
-        found = functools.reduce(getattr, (*self._path, name), module)
+        path, kept = ".".join((*self._path, name)), self._owner._kept
+        parent = functools.reduce(getattr, self._path, module)
+        found = getattr(parent, name, None) if path in kept else getattr(parent, name)
+        if callable(found):
+            return _Member(self._owner, (*self._path, name))
+        if isinstance(found, torch.Tensor | int | float | None) and path in kept:
+            return kept[path]
         if not isinstance(found, torch.Tensor):
-            return _Member(self._owner, (*self._path, name)) if callable(found) else found
+            if path in kept or tensors_in(found):
+                raise BridgeTypeError(
+                    f"{path} holds tensors inside a {type(found).__name__}, which a JAX function "
+                    "cannot read. Have the module's forward return them."
+                )
+            return found
         own = [a for a, weight in zip(self._owner._arrays, weights, strict=True) if weight is found]
         return own[0] if own else tensors.to_array(name, found)
 
@@ -57,6 +68,7 @@ class StandIn(_Member):
 
     def __init__(self, shell: Shell, arrays: Sequence[Array]) -> None:
         self._shell, self._arrays = shell, list(arrays)
+        self._kept: dict[str, Array] = {}  # What the last call left in plain attributes.
 
     @property
     def _owner(self) -> StandIn:  # type: ignore[override]
@@ -153,7 +165,7 @@ def run(
     shell.programs[request] = program  # The latest to be used comes last.
     if len(shell.programs) > _MOST_PROGRAMS:
         del shell.programs[next(iter(shell.programs))]
-    output, written = program(arrays, [array for array, _ in arguments], key)
+    output, written, model._kept = program(arrays, [array for array, _ in arguments], key)
     for position, value in written.items():
         arrays[position] = value
     return output

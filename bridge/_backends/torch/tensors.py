@@ -71,7 +71,7 @@ def to_array(name: str, tensor: torch.Tensor) -> Array | jax.ShapeDtypeStruct:
         check_fits(name, values)
         return borrowed(values)
     with jax.ensure_compile_time_eval():
-        return borrowed(jax.device_put(values))  # type: ignore[no-any-return]
+        return borrowed(jax.device_put(values))
 
 
 def copy_of(name: str, tensor: torch.Tensor) -> Array | jax.ShapeDtypeStruct:

@@ -51,7 +51,9 @@ def update_for(
     if name == "transpose" and base.ndim:
         return lambda old, new: jnp.swapaxes(new, *args[1:])
     if name == "permute":
-        return lambda old, new: jnp.transpose(new, np.argsort([d % old.ndim for d in args[1]]))
+        return lambda old, new: jnp.transpose(
+            new, np.argsort([d % old.ndim for d in args[1]]).tolist()
+        )
     return None
 
 

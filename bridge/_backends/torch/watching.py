@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import torch
 import torch.fx.traceback
 
@@ -14,15 +15,16 @@ from bridge._backends.torch.lines import Line, at, users_line
 from bridge._core.errors import BridgeValueError
 
 _GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_LESS = torch.lt, torch.Tensor.lt, torch.Tensor.__lt__
 
 
 def line_of(node: torch.fx.Node) -> Line | None:
-    return node.meta.get("custom", {}).get("line")  # type: ignore[no-any-return]
+    return node.meta.get("custom", {}).get("line")
 
 
 def is_detached(node: torch.fx.Node) -> bool | None:
     """Whether autograd was off, if that is known. The graph's own switches can be left unpaired."""
-    return node.meta.get("custom", {}).get("detached")  # type: ignore[no-any-return]
+    return node.meta.get("custom", {}).get("detached")
 
 
 class Watcher(torch.overrides.TorchFunctionMode):
@@ -30,11 +32,14 @@ class Watcher(torch.overrides.TorchFunctionMode):
 
     Attributes:
         hooks: Descriptions of the hooks that the code has put on gradients.
+        operands: If this is set to a list, it gets all that any function is called with.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.hooks: list[str] = []
+        self.operands: list[object] | None = None
+        self._uniform: object = None
 
     def __torch_function__(
         self,
@@ -45,6 +50,15 @@ class Watcher(torch.overrides.TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Inside `torch.cond` and its kin.
             return func(*args, **(kwargs or {}))
+        if self.operands is not None:
+            self.operands += jax.tree.leaves((args, kwargs))
+        if (
+            func in _LESS
+            and args[0] is self._uniform
+            and type(args[1]) in (int, float)
+            and args[1] <= 0
+        ):
+            return torch.tensor(False)  # Layers that are dropped at a rate of zero never are.
         line = users_line(traceback.walk_stack(sys._getframe(1)))
         notes = {"line": line, "detached": not torch.is_grad_enabled()}
         with torch.fx.traceback.annotate(notes):
@@ -60,7 +74,10 @@ class Watcher(torch.overrides.TorchFunctionMode):
                 return self._set_data(*args)
             if func is torch.Tensor.register_hook:
                 self.hooks.append(f"a hook on a gradient{at(line)}")
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+        if func is torch.rand and not result.ndim:
+            self._uniform = result
+        return result
 
     @staticmethod
     def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:

@@ -13,6 +13,7 @@ from bridge._backends.torch.operators import (  # noqa: F401
     random,
     recurrent,
     reductions,
+    resizing,
     scattering,
 )
 from bridge._backends.torch.operators.table import Site, Unsupported, lowering_of

@@ -31,7 +31,7 @@ def _full(site: Site, *args: Any) -> Array:
 
 @lowers("eye")
 def _eye(site: Site, *args: int) -> Array:
-    return jnp.eye(*site.shape, dtype=site.dtype)
+    return jnp.eye(site.shape[0], site.shape[1], dtype=site.dtype)
 
 
 @lowers("arange")

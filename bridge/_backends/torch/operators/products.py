@@ -82,7 +82,7 @@ def _attention(
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
     logits = jnp.einsum("...qd,...kd->...qk", query * scale, key)
     if is_causal:
-        logits = jnp.where(jnp.tri(*logits.shape[-2:], dtype=bool), logits, -np.inf)
+        logits = jnp.where(jnp.tri(logits.shape[-2], logits.shape[-1], dtype=bool), logits, -np.inf)
     if mask is not None:
         # A query that may see no key gives zeros, not NaN.
         is_blind = jnp.all(~mask if mask.dtype == bool else mask == -np.inf, -1, keepdims=True)

@@ -74,7 +74,7 @@ def _layers(
 
     def scan(number: int, x: Array) -> tuple[Carry, Array]:
         own = [site.cast(p) for p in parameters[number * each : (number + 1) * each]]
-        weights = Weights(*own) if has_biases else Weights(*own[:2], None, None, *own[2:])
+        weights = Weights(*(own if has_biases else [*own[:2], None, None, *own[2:]]))
 
         def advance(carry: Carry, x: Array) -> tuple[Carry, Array]:
             carry = step(weights, carry, x)
