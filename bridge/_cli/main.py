@@ -16,7 +16,7 @@ import bridge
 from bridge._cli.remedies import with_flags
 from bridge._core.errors import BridgeError, printable
 
-_STATUSES = "Exit status: 0 for success; 1 for a difference, NaN or refused port; 2 for an error."
+_STATUSES = "Exit status: 0 for success; 1 for a difference, NaN or refusal; 2 for an error."
 
 
 class Result(NamedTuple):
@@ -35,9 +35,10 @@ def _add_loading(parser: argparse.ArgumentParser, command: str) -> None:
     """The options of `bridge.load`."""
     add = parser.add_argument_group("loading A" if command == "diff" else "loading").add_argument
     add("--root", metavar="PATH", help="read only this subtree, such as ema_params")
-    if command != "port":
+    has_source = command in ("port", "translate")
+    if not has_source:
         add("--plan", help="port the arrays with this plan; --filter then takes the target's paths")
-    whole = "the source" if command == "port" else "the plan"
+    whole = "the source" if has_source else "the plan"
     add(
         "--missing",
         choices=("error", "keep"),
@@ -71,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         sub.set_defaults(module=module)
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
-        if name in ("convert", "port", "matrix"):
+        if name in ("convert", "port", "translate", "matrix"):
             sub.add_argument("--force", action="store_true", help="replace existing files")
         if name in ("convert", "port"):
             sub.add_argument(
@@ -172,6 +173,49 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", "-o", help="where to write the ported weights")
     add("--plan", help="where to write the plan")
     add("--report", help="where to write the HTML report, also of a refusal")
+
+    add = command(
+        "translate",
+        "translating",
+        "Rewrite a Linen, Haiku or PyTorch model as Flax NNX, with its weights, and verify it.",
+        "old.py:build --weights old.pkl --input 2,128:int32 --output new_model/",
+        "old.py:build --input tokens.npy --also init_cache=true --output new_model/",
+    )
+    add(
+        "source",
+        help="FILE.py:FUNCTION or MODULE:FUNCTION; it returns a model, or view's arguments",
+    )
+    add("--weights", help="a checkpoint to load into the source")
+    add(
+        "--input",
+        action="append",
+        required=True,
+        metavar="SHAPE[:DTYPE]|FILE",
+        help="an argument of the example: a shape, or an .npy or .npz file; may be repeated",
+    )
+    add(
+        "--keyword",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a keyword argument of the example; may be repeated",
+    )
+    add(
+        "--also",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE,...",
+        help="a further example: the same inputs with these keywords; may be repeated",
+    )
+    add("--strict", action="store_true", help="refuse the translation if there is any warning")
+    add(
+        "--output",
+        "-o",
+        required=True,
+        metavar="FOLDER",
+        help="where to write the package, its weights, the plan and the report",
+    )
+    add("--draft", metavar="FOLDER", help="where to write the unverified draft of a refusal")
 
     add = command(
         "matrix",

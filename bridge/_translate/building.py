@@ -14,6 +14,16 @@ from bridge._core.model import Model
 from bridge._core.view import view
 
 
+def run_once(function: Callable[[Any], Any], key: Any) -> Any:
+    """Compiled as a whole, and with no time spent on making it fast."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(key)
+
+
+def quick_key(seed: int) -> Any:
+    """Initializers compile many times faster with this kind of key."""
+    return jax.random.key(seed, impl="unsafe_rbg")
+
+
 def built(build: Callable[[nnx.Rngs], Any], has_weights: bool) -> Any:
     """A new model. All that is not a parameter is real, and the parameters may be only shapes."""
     seen: list[Model] = []
@@ -26,11 +36,10 @@ def built(build: Callable[[nnx.Rngs], Any], has_weights: bool) -> Any:
             i: a for i, (e, a) in pairs if is_traced(a) and (e.collection == "params") == is_wanted
         }
 
-    # One compilation for all. The initializers compile many times faster with this kind of key.
-    found = jax.jit(arrays, static_argnums=1)(jax.random.key(0), False)
+    found = run_once(lambda key: arrays(key, False), jax.random.key(0))
     model = seen[0]
     if has_weights:
-        found |= jax.jit(arrays, static_argnums=1)(jax.random.key(0, impl="rbg"), True)
+        found |= run_once(lambda key: arrays(key, True), quick_key(0))
     leaves = [
         found.get(i, jax.ShapeDtypeStruct(a.shape, a.dtype)) if is_traced(a) else a
         for i, a in enumerate(model._arrays)

@@ -116,6 +116,10 @@ class Package:
         into.imports[name] = f"from .{file.stem} import {name}"
         return name
 
+    def note_reads(self, *texts: str) -> None:
+        """Keep the settings that these helpers read in the written configurations."""
+        self._read.update(*map(records.attributes_read, texts))
+
     def spell(self, value: Any, user: Definition | None = None) -> str:
         """Source for a value, in the file of `user`, or else in `build`. Raises `Unspellable`."""
         return self._spell(value, self._file(user.source) if user else self._top)
@@ -135,7 +139,9 @@ class Package:
         top.statements["__all__"] = (-1, f"__all__ = {sorted([*self._exports, 'build'])!r}\n")
         top.statements["build"] = (_LAST, text)
         files = [top, *sorted(self._files.values(), key=lambda file: file.stem)]
-        return tidied({f"{f.stem}.py": f.text() for f in files if f.statements})
+        lines = [line for origin in self.origins.values() for line in origin.lines]
+        is_wide = sum(len(line) > 101 for line in lines) > len(lines) // 100  # As the author has it.
+        return tidied({f"{f.stem}.py": f.text() for f in files if f.statements}, 120 if is_wide else 100)
 
     def _drain(self) -> None:
         while self._pending:
@@ -169,7 +175,7 @@ class Package:
     def _gather(self, text: str, user: Definition, file: File) -> str:
         """Provide each global name that `text` reads. `module.name` becomes `name` if copied."""
         tree, names, edits = ast.parse(text), global_names(text), []
-        local = bound_names(tree)
+        local, count = bound_names(tree), len(self.problems)
         inner = {n.value for n in ast.walk(tree) if isinstance(n, ast.Attribute)}
         for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
@@ -190,7 +196,9 @@ class Package:
                     new = f"{owner.__name__.rpartition('.')[2]}_{new}".lstrip("_")
                 home = source_of_module(owner)
                 self._provide(new, node.attr, value, home, vars(owner), user, ast.unparse(node))
-            edits.append((node, new))
+            if file.has(new) or public_name(value):
+                edits.append((node, new))
+        is_refused = len(self.problems) > count
         outer = {n.value for n, _ in edits}
         text = replaced(text, [edit for edit in edits if edit[0] not in outer])
         defined = {getattr(node, "name", None) for node in tree.body}
@@ -200,6 +208,8 @@ class Package:
             value = user.namespace.get(name, MISSING)
             if name in STANDARD_IMPORTS and (value is MISSING or self._is_foreign(value)):
                 file.imports[name] = STANDARD_IMPORTS[name]
+            elif isinstance(value, types.ModuleType) and self._is_foreign(value) and is_refused:
+                continue
             elif value is not MISSING and not name.startswith("__"):
                 self._provide(name, name, value, user.source, user.namespace, user, name)
             elif not hasattr(builtins, name) and not name.startswith("__"):

@@ -21,9 +21,13 @@ from bridge._core.model import Model
 from bridge._core.progress import Progress
 from bridge._core.view import view
 from bridge._explain.report import Report
+from bridge._explain.verdict import Verdict
+from bridge._plan.plan import Plan
 from bridge._port import memory
 from bridge._port.compare import compare
 from bridge._port.result import Ported, PortError
+from bridge._port.subject import Example as Call
+from bridge._port.subject import subject_of
 from bridge._translate.building import built, without_constants
 from bridge._translate.draft import Draft, Example, Problem, Variant
 from bridge._translate.loading import blamed, first_line, imported, old_place, whole_model
@@ -64,7 +68,7 @@ class Verifier:
             _not_reached(report, "training mode and further examples, which need real weights")
         else:
             with self.step("training"):
-                self.training(report, old, filled, first)
+                self.training(report, old, filled, first, ported.plan)
             for i, example in enumerate(examples):
                 with self.step(f"running example {i}"):
                     self.further(report, old, filled, example, i)
@@ -86,9 +90,15 @@ class Verifier:
         )
         return Ported(result, ported.plan, report)
 
-    def training(self, report: Report, old: Model, new: Model, example: Example) -> None:
-        found = compare(old, new, *example.args, kwargs=example.kwargs, mode="train", grads=True)
-        self.merge(report, found, "training")
+    def training(self, report: Report, old: Model, new: Model, example: Example, plan: Plan) -> None:
+        """As `compare` does, but the plan is known."""
+        given = Call(example.args, example.kwargs, None, None, None)
+        subject = dataclasses.replace(subject_of(old, new, given, "train"), plan=plan)
+        verdict = Verdict(subject, "train")
+        verdict.verify(lambda: (old._arrays, new._arrays))
+        if verdict.report.ok:
+            verdict.compare_gradients(subject_of(old, new, given, "eval"), plan)
+        self.merge(report, verdict.finished(False), "training")
 
     @contextlib.contextmanager
     def step(self, doing: str) -> Iterator[None]:

@@ -53,6 +53,8 @@ class Body:
         printer = self.printer
         if isinstance(node, ast.If | ast.While):
             text = f"{'if' if isinstance(node, ast.If) else 'while'} {printer(node.test)}"
+            if text in ("if True", "if not False", "if False", "if not True"):
+                return self.block(node.body if text in ("if True", "if not False") else node.orelse)
             return [Line(text, self.block(node.body), self.block(node.orelse), keep=False)]
         if isinstance(node, ast.For):
             text = f"for {printer(node.target)} in {printer(node.iter)}"
@@ -200,18 +202,25 @@ class Constructor(Body):
         samples = [(made.step, made.key in uses and made.key is not None) for made in site.made]
         if all(is_used for _, is_used in samples):
             return lines
-        if not fitting.varies(samples):
-            return [] if self._is_only_applied(name) else lines
-        conditions = fitting.Vocabulary(self.scope, node, samples).conditions()
-        methods = self.scope.owner.scopes if self.scope.owner else []
-        tests = [n.test for m in methods for n in m.nodes if isinstance(n, ast.If | ast.IfExp)]
-        conditions += [fitting.expression(ast.unparse(t)) for t in tests if reads(t) == {"self"}]
+        if self._is_only_applied(name):
+            return []
+        conditions = self._conditions_on(name)
+        if fitting.varies(samples):
+            conditions += fitting.Vocabulary(self.scope, node, samples).conditions()
         term = fitting.matching(samples, [*conditions, *map(fitting.opposite, conditions)])
         if term is None:
             return lines
         guard = Line(f"if {term.text()}", lines, above=lines[0].above)
         lines[0].above = []
         return [guard]
+
+    def _conditions_on(self, name: str) -> list[fitting.Term]:
+        """The tests of the module's settings under which its methods call a layer."""
+        methods = [s for s in (self.scope.owner.scopes if self.scope.owner else []) if s is not self.scope]
+        calls = [(m, n) for m in methods for n in m.nodes if own_attribute(getattr(n, "func", None)) == name]
+        tests = [{ast.unparse(a.test) for a in m.ancestors(n) if isinstance(a, ast.If | ast.IfExp) and reads(a.test) == {"self"} and not is_dynamic(m, a.test, or_modal=True)} for m, n in calls]
+        common = set.intersection(*tests) if tests else set()
+        return [fitting.expression(test) for test in sorted(common) if f"self.{name}" not in test]
 
     def _is_only_applied(self, name: str) -> bool:
         """Whether the layer only ever runs on another's weights."""

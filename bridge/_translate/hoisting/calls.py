@@ -110,7 +110,7 @@ def _own(printer: Printer, site: Site, width: Width) -> str:
     for unit in site.units:
         context.prepare(unit)
     widths = {}
-    for name, needs in _needs_by_name(site.units).items():
+    for name, needs in sorted(_needs_by_name(site.units).items(), key=lambda item: (item[0] != "in_features", item[0])):
         values = {key: value for need in needs for key, value in need.values.items()}
         own = {made.key: values[made.key] for made in site.made if made.key in values}
         if all(need.is_optional for need in needs) and all(v is None for v in own.values()):

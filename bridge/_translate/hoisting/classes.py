@@ -25,7 +25,7 @@ from bridge._translate.hoisting.lines import (
 from bridge._translate.hoisting.methods import Method
 from bridge._translate.hoisting.printer import Context, Printer
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Scope, Unit, calls_base, fields_of
+from bridge._translate.hoisting.program import Scope, Unit, calls_base, extends_stock, fields_of
 from bridge._translate.hoisting.shadow import Shadow
 from bridge._translate.hoisting.signatures import Parameter, header, own_parameters
 from bridge._translate.hoisting.sites import survey_unit
@@ -89,6 +89,8 @@ class Classes:
             if site.kind in ("param", "state") and names[:1] != [None] and vars(statement)["value"] is site.node:
                 is_array = site.kind == "param" or program.dialect.constructor == "__init__"
                 unit.attributes[names[0] or ""] = "param" if is_array else "variable"
+        if fields_of(unit) and extends_stock(unit):
+            self.stock_need(unit)
         making = [s for s in unit.scopes if s.role == "method" or unit.cls is None]
         layouts = {scope: Layout(Printer(self.context, scope), unit) for scope in making}
         lines = self._constructor(unit, constructor) if constructor else []
@@ -120,10 +122,10 @@ class Classes:
     def _base_call(self, printer: Printer, unit: Unit, node: ast.AST) -> str | None:
         """`super().__init__(...)`, or nothing if the base class is the framework's own."""
         call = node.value if isinstance(node, ast.Expr) else node
-        if not (isinstance(node, ast.Expr) and is_super_call(call, printer.dialect.constructor)):
+        if not isinstance(node, ast.Expr) or not any(is_super_call(call, n) for n in (printer.scope.name, "__init__")):
             return None
         assert isinstance(call, ast.Call)
-        if printer.dialect.constructor != "__init__":
+        if printer.scope.name != "__init__":
             return ""
         if unit.stock is not None:
             given = printer.given(call, positional_names(unit.stock.cls))
@@ -142,18 +144,22 @@ class Classes:
 
     def stock_base(self, unit: Unit, given: Given) -> str:
         """The call of a stock layer's constructor, in its subclass."""
-        assert unit.stock is not None and unit.cls is not None
+        assert unit.stock is not None
+        given.callee = "super().__init__"
+        given.args.pop("name", None)
+        given.widths = self.stock_need(unit)
+        return unit.stock.make(given)
+
+    def stock_need(self, unit: Unit) -> dict[str, str]:
+        if unit.stock is None or unit.cls is None or not unit.stock.needs_width:
+            return {}
         facts = self.context.program.facts
         uses = [u[0] for key, u in facts.uses.items() if isinstance(facts.modules[key], unit.cls)]
         uses = [use for use in uses if use.input is not None]
-        given.callee, given.use = "super().__init__", next(iter(uses), None)
-        given.args.pop("name", None)
-        if unit.stock.needs_width:
-            widths = {use.key: unit.stock.widths(use)["in_features"] for use in uses}
-            first = next(iter(uses[0].arguments), "") if uses else ""
-            need = needed(unit, ("__call__", first), "in_features", widths, is_input=True)
-            given.widths["in_features"] = need.name
-        return unit.stock.make(given)
+        widths = {use.key: unit.stock.widths(use)["in_features"] for use in uses}
+        first = next(iter(uses[0].arguments), "") if uses else ""
+        need = needed(unit, ("__call__", first), "in_features", widths, is_input=True)
+        return {"in_features": need.name}
 
     def _hoisted(self, unit: Unit, scope: Scope, layout: Layout) -> list[Line]:
         printer = Printer(self.context, scope, in_constructor=True)

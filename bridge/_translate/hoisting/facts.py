@@ -60,6 +60,8 @@ class Step:
         if isinstance(node, ast.Tuple | ast.List):
             if not any(isinstance(item, ast.Starred) for item in node.elts):
                 return tuple(map(self.value, node.elts))
+        if isinstance(node, ast.Name) and node.id in self.names:
+            return self.names[node.id]
         code = _compiled(node)
         if code is None:
             return MISSING
@@ -125,8 +127,8 @@ class Facts:
         self.uses: dict[Hashable, list[Use]] = defaultdict(list)
         self.modules: dict[Hashable, Any] = {}
         self.keys: dict[int, Hashable] = {}  # By the `id` of a layer, which its facts keep alive.
+        self.origins: dict[Hashable, tuple[ast.AST, type]] = {}  # Where each layer was made.
         self.reached: set[ast.AST] = set()
-        self.initializers: set[Function] = set()
 
     def first_use(self, made: Made) -> Use | None:
         """In the trace that made it, or else in another of the same configuration."""
@@ -156,6 +158,6 @@ def width_of(value: Any) -> int | None:
 
 def first_width(value: Any) -> int | None:
     """The width of a result, or of the first array in it."""
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
+    while isinstance(value, list | tuple | Mapping) and value:
+        value = next(iter(value.values())) if isinstance(value, Mapping) else value[0]
     return width_of(value)

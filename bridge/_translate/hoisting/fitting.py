@@ -44,7 +44,9 @@ class Term(NamedTuple):
 
 def expression(text: str) -> Term:
     """Old code that means the same in `__init__`."""
-    return Term(lambda: text, lambda step: step.value(text))
+    # At the first item, `sizes[i - 1]` is the last one, and could match only by chance.
+    guarded = re.sub(r"\[(\w+) - 1\]$", r"[\1 - 1 if \1 else None]", text)
+    return Term(lambda: text, lambda step: step.value(guarded))
 
 
 def constant(value: Any) -> Term:
@@ -169,7 +171,7 @@ def known_names(scope: Scope, node: ast.AST, step: Step) -> dict[str, Any]:
         if any(map(is_measure, ast.walk(statement.value)))
         for name in stored(statement)
     }
-    written = {n.attr for n in ast.walk(scope.source.tree) if isinstance(n, ast.Attribute)}
+    written = _attributes_in(scope.source.tree)
     found: dict[str, Any] = {}
 
     def add(text: str, value: Any, depth: int) -> None:
@@ -210,6 +212,11 @@ def known_names(scope: Scope, node: ast.AST, step: Step) -> dict[str, Any]:
     return found | {f"{index} == 0": True for index in indices}
 
 
+@functools.lru_cache(maxsize=16)
+def _attributes_in(tree: ast.AST) -> set[str]:
+    return {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+
+
 def _is_settings(value: Any) -> bool:
     if isinstance(value, type):
         return False
@@ -228,7 +235,7 @@ class Vocabulary:
         if not self._samples:
             return {}
         names = known_names(self._scope, self._node, self._samples[0][0])
-        code = ast.unparse(self._scope.definition.node)
+        code = self._scope.definition.text
 
         def rank(text: str) -> tuple[bool, ...]:
             last = text.rpartition(".")[2]

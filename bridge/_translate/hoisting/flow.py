@@ -73,6 +73,24 @@ def is_dynamic(scope: Scope, node: ast.AST, or_modal: bool = False) -> bool:
     return any(is_dynamic(scope, child, or_modal) for child in ast.iter_child_nodes(node))
 
 
+def is_sized(scope: Scope, node: ast.AST, depth: int = 0) -> bool:
+    """Whether a value comes from an array's batch size or length, which a call may change."""
+    if depth > 4 or node in scope.sites:
+        return False
+    if isinstance(node, ast.Subscript) and is_measure(node.value):
+        return ast.unparse(node.slice) != "-1" and is_sized(scope, node.value, depth)
+    if is_measure(node):
+        return last_name(node) in ("shape", "size") and any(is_dynamic(scope, n) for n in ast.iter_child_nodes(node))
+    if isinstance(node, ast.Name) and (home := scope.home_of(node.id)) is not None:
+        for statement in (n for n in home.nodes if isinstance(n, ast.Assign) and node.id in stored(n)):
+            names = stored(statement.targets[0])
+            is_width = len(names) > 1 and is_measure(statement.value) and names[-1] == node.id
+            if not is_width and is_sized(home, statement.value, depth + 1):
+                return True
+        return False
+    return any(is_sized(scope, child, depth) for child in ast.iter_child_nodes(node))
+
+
 def is_factory_partial(scope: Scope, node: ast.AST) -> bool:
     if not (isinstance(node, ast.Call) and scope.resolve(node.func) is functools.partial):
         return False
@@ -215,11 +233,11 @@ def carried_by(scope: Scope, node: ast.AST) -> dict[str, ast.expr | str]:
     return flags | _handed(scope, {k.arg: k.value for k in node.keywords if k.arg}, units)
 
 
-def _handed(scope: Scope, named: dict[str, ast.expr], units: list[Unit]) -> dict[str, ast.expr | str]:
+def _handed(scope: Scope, named: dict[str, ast.expr], units: list[Unit], sized: Iterable[str] = ()) -> dict[str, ast.expr | str]:
     """Of the arguments for the constructors of `units`, what has to go with each call."""
     passed: dict[str, ast.expr | str] = {}
     for name, value in named.items():
-        if is_dynamic(scope, value) and name != "name":
+        if (is_dynamic(scope, value) or name in sized) and name != "name":
             passed[name] = value
             for unit in units:
                 unit.moving.add(name)
@@ -241,7 +259,8 @@ def _pass_on(site: Site) -> None:
         if site.kind == "reference":
             unit.moving.update(arg.arg for arg in parameters(unit.scopes[0].node))
         given = {**named, **{name.removeprefix("self."): node for name, node in free.items()}}
-        found = _handed(scope, given, site.units)
+        sized = [name for name, node in given.items() if is_sized(scope, node)]
+        found = _handed(scope, given, site.units, sized)
         site.passed = {k: v for k, v in found.items() if k not in given}
         return
     assert isinstance(site.node, ast.Call)
@@ -249,7 +268,8 @@ def _pass_on(site: Site) -> None:
     if site.stock is not None:
         site.passed |= {flag: named[flag] for flag in site.stock.flags if flag in named}
     else:
-        site.passed |= _handed(scope, named, [unit for unit in site.units if unit.cls])
+        arrays = [n for n, v in named.items() if is_sized(scope, v) and holds_arrays(scope.values(v))]
+        site.passed |= _handed(scope, named, [unit for unit in site.units if unit.cls], arrays)
     for outer in scope.ancestors(site.node):
         if outer in scope.sites and scope.sites[outer].kind == "layer":
             if not any(site.node is getattr(n, "func", None) for n in ast.walk(outer)):

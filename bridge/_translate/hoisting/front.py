@@ -10,15 +10,14 @@ import warnings
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-import jax
-
 from bridge._core.errors import BridgeTypeError, BridgeValueError
 from bridge._core.model import Model
 from bridge._core.progress import Progress
+from bridge._translate.building import quick_key
 from bridge._translate.draft import Draft, Example, Problem, Variant
 from bridge._translate.hoisting import flow
 from bridge._translate.hoisting.decoding import check_decoding
-from bridge._translate.hoisting.facts import Facts
+from bridge._translate.hoisting.facts import Facts, width_of
 from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.program import Program, Unit
 from bridge._translate.hoisting.sites import survey, survey_unit
@@ -60,6 +59,8 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
         files = writer.package.finish(lambda: _build(subject, writer, first, facts, root))
         problems = [p for scope in writer.written for p in writer.program.problems.get(scope, ())]
         problems += writer.package.problems
+        # What a rule refused is also a name that cannot be gathered. One problem for a line will do.
+        problems = list({(p.file, p.line): p for p in reversed(problems)}.values())[::-1]
         variants = [] if problems or unseen is None else _variant(subject, writer, unseen, later)
     return Draft(
         files,
@@ -67,7 +68,7 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
         tuple(sorted(set(_unreached(writer, reached)))),
         writer.package.origins,
         tuple(variants),
-        lambda seed: subject.initialised(first, examples[0], jax.random.key(seed, impl="rbg")),
+        lambda seed: subject.initialised(first, examples[0], quick_key(seed)),
         check_decoding if decodes else None,
         tuple(writer.package.notes),
     )
@@ -109,7 +110,7 @@ def _analysed(subject: Subject, facts: Facts, exposed: set[ast.AST] | None = Non
     return writer
 
 
-def _needs(writer: Writer, known: Writer) -> Any:
+def _needs(writer: Writer, known: Writer, facts: Facts) -> Any:
     """The values of a class's added arguments, as the traces of `known` had them."""
 
     def values(unit: Unit, key: Hashable) -> dict[str, str]:
@@ -119,8 +120,10 @@ def _needs(writer: Writer, known: Writer) -> Any:
         for identity, need in unit.needs.items():
             other = others.get(identity) or next((n for n in others.values() if n.name == need.name), None)
             value = other.values.get(key) if other else None
-            if value is None and need.input and (uses := known.program.facts.uses.get(key)):
-                value = getattr(uses[0].arguments.get(need.input[1]), "shape", [None])[-1]
+            if value is None and need.input:
+                calls = [u.arguments for u in facts.uses.get(key, ()) if u.method == need.input[0]]
+                calls += [a.steps[0].names for a in facts.activations.get(node, ()) if a.key == key]
+                value = width_of(calls[0].get(need.input[1])) if calls else None
             if value is None and not need.is_optional:
                 raise Unspellable(f"no example tells {unit.name}'s {need.name}. Add one that uses it")
             if value is not None:
@@ -132,7 +135,7 @@ def _needs(writer: Writer, known: Writer) -> Any:
 
 def _build(subject: Subject, writer: Writer, setting: Setting, facts: Facts, root: Unit | None) -> str:
     try:
-        text = subject.construction(writer, setting, _needs(writer, writer), facts)
+        text = subject.construction(writer, setting, _needs(writer, writer, facts), facts)
     except Unspellable as error:
         place = Problem("<model>", 0, "the model's arguments", str(error))
         if root is not None:
@@ -146,9 +149,9 @@ def _build(subject: Subject, writer: Writer, setting: Setting, facts: Facts, roo
 
 def _variant(subject: Subject, writer: Writer, setting: Setting, facts: Facts) -> list[Variant]:
     """Only the values of the widths that `build` would give are taken from its trace."""
-    known = _analysed(subject, _merged(writer.program.facts, facts), writer.program.exposed) if any(u.needs for u in writer.program.units.values()) else writer
+    known = _analysed(subject, _merged(writer.program.facts, facts), writer.program.exposed) if _has_other_needs(writer) else writer
     try:
-        old, text, example = subject.variant(writer, setting, _needs(writer, known), facts)
+        old, text, example = subject.variant(writer, setting, _needs(writer, known, facts), facts)
     except Unspellable:
         return []
 
@@ -164,6 +167,12 @@ def _variant(subject: Subject, writer: Writer, setting: Setting, facts: Facts) -
     return [Variant(setting.name.rpartition(" #")[0], old, new, example, example is setting.example)]
 
 
+def _has_other_needs(writer: Writer) -> bool:
+    """Whether a constructor takes more than the plain width of an input."""
+    needs = (need for unit in writer.program.units.values() for need in unit.needs.values())
+    return any(need.input is None or need.annotation != "int" for need in needs)
+
+
 def _merged(a: Facts, b: Facts) -> Facts:
     both = Facts()
     for facts in (a, b):
@@ -172,6 +181,7 @@ def _merged(a: Facts, b: Facts) -> Facts:
                 getattr(both, name)[key] += items
         both.modules |= facts.modules
         both.keys |= facts.keys
+        both.origins |= facts.origins
     return both
 
 

@@ -20,6 +20,7 @@ from bridge._core.errors import BridgeTypeError
 from bridge._core.model import Model
 from bridge._core.modes import flags_for
 from bridge._core.view import view
+from bridge._translate.building import run_once
 from bridge._translate.draft import Example, Untranslatable
 from bridge._translate.hoisting import flow
 from bridge._translate.hoisting.dialect import Dialect, Given, PathOf, Stock
@@ -158,6 +159,11 @@ class HaikuSubject(Subject):
                 cls = next(c for c in type(activation.module).__mro__ if c.__name__ == vars(owner_name)["name"])
                 arguments = {name: activation.steps[0].names[name] for name in names if name != "name"}
                 self._constructions[calls[0]] = _Construction(cls, activation.module.module_name, arguments)
+        for made_here in (m for a in facts.activations.get(top or ast.Pass(), ()) for m in a.made):
+            cls = type(made_here.value)
+            if dataclasses.is_dataclass(cls) and self.dialect.is_module_class(cls):
+                arguments = {f.name: getattr(made_here.value, f.name) for f in dataclasses.fields(cls) if f.init and f.name != "name"}
+                self._constructions.setdefault(made_here.node, _Construction(cls, made_here.value.module_name, arguments))
         for node, made in self._constructions.items():
             is_last = [n for n, c in self._constructions.items() if c.path == made.path][-1] is node
             plain = {n: v for n, v in made.arguments.items() if not self.dialect.holds_modules(v)}
@@ -218,7 +224,7 @@ class HaikuSubject(Subject):
         scope.unit = unit = program.function_unit(scope)
         unit.moving.update(arg.arg for arg in parameters(scope.node) if arg.arg not in self.preset)
         # The function may only stand in front of the model, whose flag should follow the mode too.
-        methods = [u.method("__call__") for site in scope.sites.values() for u in site.units if u.cls]
+        methods = [u.method("__call__") for site in scope.sites.values() for u in site.units if u.cls and len(scope.sites) == 1]
         inner = [m for m in methods if m and not defaults(m.node).keys() & flow.MODE_FLAGS.keys()]
         return unit, [scope, *inner]
 
@@ -264,7 +270,7 @@ def _initialised(function: Callable[..., Any], example: Example, key: Any) -> Mo
     net = hk.transform_with_state(function)
     if key is None:
         return view(net, *on_shapes(lambda e, k: net.init(k, *e.args, **e.kwargs), example))
-    return view(net, *jax.jit(lambda k: net.init(k, *example.args, **example.kwargs))(key))
+    return view(net, *run_once(lambda k: net.init(k, *example.args, **example.kwargs), key))
 
 
 def _overriding(changes: dict[str, Any]) -> Callable[[Any], Any]:

@@ -15,6 +15,7 @@ from flax.linen import partitioning
 from bridge._core.model import Model
 from bridge._core.modes import flags_for
 from bridge._core.view import view
+from bridge._translate.building import run_once
 from bridge._translate.draft import Example
 from bridge._translate.hoisting.dialect import Dialect, Given, PathOf, Stock
 from bridge._translate.hoisting.facts import Activation, Facts
@@ -138,7 +139,7 @@ class LinenSubject(Subject):
         if key is None:
             variables = self.run(setting, example, "train")
         else:
-            variables = jax.jit(lambda k: self._init(setting, example, "train", k))(key)
+            variables = run_once(lambda k: self._init(setting, example, "train", k), key)
         kept = {n: tree for n, tree in variables.items() if n not in ("cache", "intermediates")}
         return view(setting.values.get("model", self.module), kept)
 

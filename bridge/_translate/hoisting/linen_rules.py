@@ -95,6 +95,13 @@ class LinenRules:
             return self._sow(printer, node.value)
         if isinstance(node, ast.Call):
             return self._method(printer, node) or self._function(printer, node)
+        if isinstance(node, ast.BoolOp):  # Without what always holds now, such as `not False`.
+            idle = ("not False", "True") if isinstance(node.op, ast.And) else ("False", "not True")
+            asks = [v for v in node.values if any(printer.scope.kind_of(n) == "context" for n in ast.walk(v) if isinstance(n, ast.Call))]
+            kept = [v for v in node.values if v not in asks or printer(v) not in idle]
+            if kept and len(kept) < len(node.values):
+                texts = [atom(printer(v)) if isinstance(v, ast.BoolOp | ast.IfExp) else printer(v) for v in kept]
+                return (" and " if isinstance(node.op, ast.And) else " or ").join(texts)
         if isinstance(node, ast.Subscript):
             return _read_by_name(printer, node)
         if not isinstance(node, ast.Attribute | ast.Name):

@@ -167,7 +167,7 @@ class Measurer(Widths):
         operands = sorted(self._operands(node), key=lambda n: like not in {getattr(m, "id", "") for m in ast.walk(n)})
         arrays = [self.term(n) for n in operands if not self.is_list(n)]
         lists = [n for n in operands if self.is_list(n)]
-        arrays += [self._item(n, "{}[0]", lambda widths: widths[0]) for n in lists]
+        items = [self._item(n, "{}[0]", lambda widths: widths[0]) for n in lists]
         sums = [*(self.term(n) for n in self._operands(node) if not self.is_list(n)), *(self._item(n, "sum({})", sum) for n in lists)]
         is_join = last_name(node) in ("concatenate", "concat", "hstack")
         joins = [fitting.total(sums)] if sums and is_join else []
@@ -183,7 +183,10 @@ class Measurer(Widths):
         sizes = [self._here(n) for n in reversed(written)]
         words = Vocabulary(self.scope, node, samples)
         is_constant = not fitting.varies(samples)
-        likely = [*own, *joins, *arrays, *sizes, *words.convincing(samples)]
+        likely = [*own, *joins, *arrays, *sizes, *words.convincing(samples), *items]
+        if last_name(node) in ("reshape", "rearrange"):  # As when heads are merged.
+            factors = [*sizes, *words.integers()]
+            likely += [fitting.joined(k, "*", width) for width in arrays for k in factors if not is_constant or "head" in ast.unparse(self.scope.node)]
         term = matching(samples, likely)
         if term is None and not sites:
             term = fitting.combined(samples, [*arrays, *sizes, *([] if is_constant else words.integers())][: 2 if is_constant else None])

@@ -131,6 +131,8 @@ class Scope:
         self.dynamic: set[str] = set()
         self.modal: set[str] = set()
         self.carried: dict[str, dict[str, ast.expr | str]] = {}
+        self._samples: dict[ast.AST, list[tuple[Step, Any]]] = {}
+        self._callees: dict[ast.AST, list[Any]] = {}
         program.scopes[node] = self
         self.children = [
             Scope(program, inner, definition, self, owner)
@@ -143,7 +145,7 @@ class Scope:
         if isinstance(self.node, ast.FunctionDef):
             return self.node.name
         targets = targets_of(self.source.parents[self.node])
-        return (getattr(targets[0], "id", "") if targets else "") or "layer"
+        return (getattr(targets[0], "id", "") if targets else "") or ("model" if self.node is self.program.entry else "layer")
 
     @property
     def is_method(self) -> bool:
@@ -204,14 +206,24 @@ class Scope:
         return self.program.facts.steps.get(self.node if is_whole else inner, [])
 
     def samples(self, node: ast.AST) -> list[tuple[Step, Any]]:
-        found = ((step, step.value(node)) for step in self.steps(node))
-        return [(step, value) for step, value in found if value is not MISSING]
+        if node not in self._samples:
+            found = ((step, step.value(node)) for step in self.steps(node))
+            self._samples[node] = [(step, value) for step, value in found if value is not MISSING]
+        return self._samples[node]
 
     def values(self, node: ast.AST) -> list[Any]:
         return [value for _, value in self.samples(node)]
 
     def callees(self, call: ast.AST) -> list[Any]:
-        return [step.callees[call] for step in self.steps(call) if call in step.callees]
+        """What a call called. Of the layers that one site made, the first stands for all."""
+        if call not in self._callees:
+            facts, found = self.program.facts, {}
+            for callee in (step.callees[call] for step in self.steps(call) if call in step.callees):
+                is_method = inspect.ismethod(callee)
+                kind = (type(callee.__self__), callee.__func__) if is_method else id(callee)
+                found.setdefault(facts.origins.get(facts.keys.get(id(callee)), kind), callee)
+            self._callees[call] = list(found.values())
+        return self._callees[call]
 
     def assignments(self, target: ast.AST) -> list[tuple[Scope, ast.expr]]:
         """What is assigned to a local name, or to an attribute of `self`, and where."""
@@ -221,7 +233,8 @@ class Scope:
             scopes = [scope for unit in self.owner.lineage() for scope in unit.scopes]
         else:
             return []
-        return [(s, value) for s in scopes for value in s.assigned.get(ast.unparse(target), ())]
+        text = target.id if isinstance(target, ast.Name) else f"self.{own_attribute(target)}"
+        return [(s, value) for s in scopes for value in s.assigned.get(text, ())]
 
     @functools.cached_property
     def assigned(self) -> dict[str, list[ast.expr]]:
@@ -337,3 +350,9 @@ def fields_of(unit: Unit) -> Mapping[str, dataclasses.Field[Any]]:
         return {}
     fields = dataclasses.fields(unit.cls)
     return {f.name: f for f in fields if f.init and f.name not in ("parent", "name")}
+
+
+def extends_stock(unit: Unit) -> bool:
+    """Whether a subclass of a stock layer still runs that layer."""
+    own = next((scope for scope in unit.scopes if scope.name == "__call__"), None)
+    return unit.stock is not None and (own is None or any(is_super_call(n, "__call__") for n in own.nodes))

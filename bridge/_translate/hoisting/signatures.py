@@ -85,7 +85,7 @@ def with_needs(given: list[Parameter], unit: Unit) -> list[Parameter]:
     """The old arguments, then the widths, then `rngs`."""
     added = [
         Parameter(n.name, f"{n.annotation} | None" if n.is_optional else n.annotation, "None" if n.is_optional else None, is_keyword=True)
-        for n in sorted(unit.needs.values(), key=lambda need: need.name != "in_features")
+        for n in sorted(unit.needs.values(), key=lambda need: (need.name != "in_features", need.name))
     ]
     added.append(Parameter("rngs", "nnx.Rngs", is_keyword=True))
     return [*(p for p in given if p.stars != "**"), *added, *(p for p in given if p.stars == "**")]

@@ -56,7 +56,8 @@ def survey_unit(unit: Unit) -> Unit:
 
 def _role(scope: Scope) -> str:
     dialect, sites = scope.program.dialect, scope.sites.values()
-    if scope.is_method and scope.name == dialect.constructor:
+    is_haiku = dialect.constructor == "__init__"
+    if scope.is_method and (scope.name == dialect.constructor or (is_haiku and scope.name == "__post_init__")):
         return "constructor"
     if not sites:
         is_free = scope.owner is None and scope.parent is None
@@ -216,7 +217,9 @@ def _as_targets(scope: Scope, values: list[Any]) -> list[Target]:
         if scope.program.dialect.is_module_class(value):
             found.append(scope.program.dialect.written_class(value))
         elif (function := scope.program.scope_of(value)) is not None:
-            found.append(survey(function))
+            is_marked = function.is_method or getattr(function.node, "decorator_list", None)
+            if is_marked or not hasattr(value, "__wrapped__"):  # Else its site is where it was wrapped.
+                found.append(survey(function))
     return found
 
 

@@ -99,6 +99,8 @@ class Tracer:
             for made in activation.made:
                 if made.activation is None:
                     made.key = facts.keys[id(made.value)] = key_of(made.value)
+                    if made.key is not None and made.value is not activation.module:
+                        facts.origins.setdefault(made.key, (made.node, type(made.value)))
             if not activation.is_altered:
                 facts.activations[activation.node].append(activation)
                 for step in activation.steps:
@@ -232,10 +234,10 @@ class Tracer:
         made = None
         if isinstance(inner, type) and self.dialect.is_module(value):
             made = Made(node, step, value, callee)
-        elif self._finished is not None and self._finished.node is self.watch(inner):
-            made = Made(node, step, value, callee, self._finished)
         elif last_name(node) == "__init__" and step.activation.module is not None:
             made = Made(node, step, step.activation.module, callee)
+        elif self._finished is not None and self._finished.node is self.watch(inner):
+            made = Made(node, step, value, callee, self._finished)
         if made is not None:
             step.made[node] = made
             step.activation.made.append(made)

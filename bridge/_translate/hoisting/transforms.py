@@ -129,7 +129,7 @@ def called(printer: Printer, site: Site, layer: str, args: list[ast.expr], keywo
     for kind, call in site.transforms:
         if kind == "remat" and isinstance(call, ast.Call):
             callee = call_text(printer.helper("remat_layer"), [one], remat_options(printer, call))
-    options = {"in_axes": f"({', '.join(axes)})", "out_axes": transform.out_axes(printer)}
+    options = {"in_axes": f"({', '.join(axes)})" if axes[1:] else axes[0], "out_axes": transform.out_axes(printer)}
     function = "nnx.vmap" if transform.kind == "vmap" else "nnx.scan"
     header = f"@{call_text(function, [], options | transform.options(printer))}\ndef {step}({', '.join(names)})"
     printer.before.append(Line(header, [Line(f"return {callee}({', '.join([*inner, *keywords])})")]))

@@ -6,6 +6,7 @@ import ast
 import copy
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ from bridge._translate.hoisting.syntax import last_name, literal
 
 # How many layers all further traces may call together. A count, so that each run writes the same.
 _BUDGET = 2400
-_LEAST = 8
+_LEAST, _PAIRS = 8, 6
 _SOUNDS_LIKE_A_DEPTH = re.compile(r"layers?$|layers_|depths?$|blocks|stage_sizes|^num_res|repeats")
 Path = tuple[Hashable, ...]
 
@@ -110,12 +111,14 @@ class Variations:
         self._shapes = _shapes(shapes)
         self._spent, self._count = 0, 0
         self._sizes: list[Knob] = []
+        self._switches: list[tuple[Path, Any]] = []
         self._tried: set[Path] = set()
 
     def trace(self, progress: Progress) -> None:
         for knob in self._all():
             if _SOUNDS_LIKE_A_DEPTH.search(knob.name):
                 self._shrink(knob)
+        self._batch()
         self._inputs()
         while knobs := [knob for knob in self._all() if knob.path not in self._tried]:
             for i, knob in enumerate(knobs):  # A new branch may read further settings.
@@ -123,6 +126,9 @@ class Variations:
                 self._tried.add(knob.path)
                 if self._spent < _BUDGET or self._count < _LEAST:
                     self._vary(knob)
+        for a, b in list(itertools.combinations(self._switches, 2))[:_PAIRS]:
+            if self._spent < 2 * _BUDGET:  # One new branch may be inside another.
+                self._attempt("two settings", dict([a, b]))
 
     def _all(self) -> list[Knob]:
         nodes = [node for function in self.facts.activations for node in ast.walk(function)]
@@ -162,6 +168,13 @@ class Variations:
             self.base, self._shapes = found
             self._tried.add(knob.path)
 
+    def _batch(self) -> None:
+        """So that no width is taken for the batch size."""
+        example = self.base.example
+        sizes = {x.shape[0] for x in jax.tree.leaves((example.args, example.kwargs)) if is_array(x) and x.ndim}
+        other = _resized(example, {min(sizes): min(sizes) + 1}, slice(0, 1)) if sizes else None
+        self._attempt("the batch size", {}, other)
+
     def _inputs(self) -> None:
         example = self.base.example
         arrays = [x for x in jax.tree.leaves((example.args, example.kwargs)) if is_array(x) and x.ndim]
@@ -172,7 +185,10 @@ class Variations:
 
     def _vary(self, knob: Knob) -> None:
         for new in self._alternatives(knob):
+            seen = len(self.facts.made)
             found = self._attempt(knob.name, {knob.path: new})
+            if len(self.facts.made) > seen + 1:
+                self._switches.append((knob.path, new))
             if found is None and (example := self._following(knob.value, new)) is not None:
                 found = self._attempt(knob.name, {knob.path: new}, example)
             if found is not None and not isinstance(knob.value, str):
@@ -211,7 +227,8 @@ class Variations:
     def unseen(self, facts: Facts) -> Setting | None:
         """A configuration that differs from all that were traced. Its trace goes to `facts`."""
         knobs = [k for k in self._sizes if "vocab" not in k.name and self.subject.can_rebuild(k.path, self._sizes[0].path)]
-        knobs = [k for k in knobs if np.max(k.value) <= 4096][:3]
+        knobs = [k for k in knobs if np.max(k.value) <= 4096]
+        knobs = [k for k in knobs if not _SOUNDS_LIKE_A_DEPTH.search(k.name)][:3] or knobs[:1]
 
         def third(value: Any) -> Any:
             if not is_integer(value):

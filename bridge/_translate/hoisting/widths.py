@@ -24,7 +24,14 @@ from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.program import Site, Unit
 from bridge._translate.hoisting.sites import arguments
-from bridge._translate.hoisting.syntax import own_attribute, parameters, targets_of, unused_name
+from bridge._translate.hoisting.syntax import (
+    own_attribute,
+    parameters,
+    reads,
+    stored,
+    targets_of,
+    unused_name,
+)
 from bridge._translate.source import MISSING
 
 _LOOKED_AT = 24
@@ -69,7 +76,7 @@ class Widths:
         inputs = self.inputs(samples[0][0])
 
         def simply(part: Samples) -> Term | None:
-            terms = [*producers, *self._running, *self._known(), *words.convincing(samples), *inputs]
+            terms = [*self._running, *producers, *self._known(), *words.convincing(samples), *inputs]
             return matching(part, terms)
 
         term = simply(samples)
@@ -102,7 +109,14 @@ class Widths:
         """One of the author's expressions, as it would come out at another place."""
         text = ast.unparse(node)
         is_static = not is_dynamic(self.scope, node) and ".shape" not in text
-        return Term(lambda: self.printer(node), lambda s: s.value(text) if is_static else MISSING)
+        loops = [n for n in self.scope.ancestors(node) if isinstance(n, ast.For)]
+        counted = [set(ast.walk(loop)) for loop in loops if reads(node) & set(stored(loop))]
+
+        def value(step: Step) -> Any:  # A loop's names are not to be read after it.
+            is_inside = all(step.node in loop for loop in counted)
+            return step.value(text) if is_static and is_inside else MISSING
+
+        return Term(lambda: self.printer(node), value)
 
     def _known(self) -> list[Term]:
         return [
@@ -271,8 +285,18 @@ class Widths:
                         return self.printer(out)
                     if out is not None and all(n.id == "self" for n in ast.walk(out) if isinstance(n, ast.Name)):
                         return self.printer(out)
+        earlier = [s for s in self.scope.sites.values() if s.node.lineno < site.node.lineno]
+        if name is None:  # Layers that are kept in a list tend to run in the order of their making.
+            for other in (s for s in reversed(earlier) if s.stock and s.stock.out in arguments(s).named):
+                return self.outputs(other)[0].text()
         if self._chosen:
             return self._chosen[0]
+        for other in reversed(earlier):
+            used = [(m.step, first_width(u.output)) for m in other.made if (u := self.facts.first_use(m))]
+            used = [(step, width) for step, width in used if width is not None]
+            words = Vocabulary(self.scope, other.node, used)
+            if used and (term := matching(used, words.convincing(used))) is not None:
+                return term.text()
         activations = self.scope.activations
         if activations:
             steps = [(a, a.steps[0]) for a in activations]

@@ -19,7 +19,14 @@ from bridge._translate.hoisting.dialect import Given, Unsupported
 from bridge._translate.hoisting.lines import Line, as_text
 from bridge._translate.hoisting.printer import Context, Printer, Rules
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Program, Scope, Unit, calls_base, fields_of
+from bridge._translate.hoisting.program import (
+    Program,
+    Scope,
+    Unit,
+    calls_base,
+    extends_stock,
+    fields_of,
+)
 from bridge._translate.hoisting.signatures import (
     Parameter,
     annotation,
@@ -29,7 +36,6 @@ from bridge._translate.hoisting.signatures import (
 )
 from bridge._translate.hoisting.sites import survey
 from bridge._translate.hoisting.syntax import (
-    is_super_call,
     mentions,
     negated,
     own_attribute,
@@ -160,7 +166,7 @@ class Writer:
                     found.append(printer(written))
             elif unit.stock is not None and base is unit.stock.cls:
                 new = unit.stock.new
-                found.append("nnx.Module" if not _extends_stock(unit) else new if "." in new else printer.helper(new))
+                found.append("nnx.Module" if not extends_stock(unit) else new if "." in new else printer.helper(new))
             else:
                 found.append(printer(written))
         return found
@@ -172,7 +178,7 @@ class Writer:
         base = unit.base if unit.base and calls_base(unit, self.dialect.constructor) else None
         if unit.cls is None:
             given = parts.given
-        elif self.dialect.constructor != "__init__":
+        elif self.dialect.constructor != "__init__" or (fields and not unit.method("__init__")):
             given = self._fields(unit)
         elif own:
             given = [p for p in own_parameters(printer)[1:] if p.name != "name" or calls.keeps_name(unit)]
@@ -183,12 +189,14 @@ class Writer:
         is_same = base is not None and list(fields.items()) == list(fields_of(base).items())
         if (is_same or (unit.stock and not fields)) and not (lines or unit.uses_rngs or parts.mode):
             return []
+        if own and own[0].name == "__init__":
+            fields = {}
         if base is not None and fields:
             names = {p.name: p.name for p in self._fields(base)}
             start.append(Line(call_text("super().__init__", [], names | forwarded(base))))
         elif base is not None and not own:
             start.append(Line(call_text("super().__init__", ["*args"], forwarded(base), "**kwargs")))
-        elif fields and _extends_stock(unit) and unit.stock is not None:
+        elif fields and extends_stock(unit) and unit.stock is not None:
             names = {p.name: p.name for p in given if p.name in fields_of(Unit("", unit.definition, unit.stock.cls))}
             try:
                 start.append(Line(self.classes.stock_base(unit, Given(names, printer.helper))))
@@ -287,12 +295,6 @@ class Writer:
         new = getattr(nnx, stock.new.removeprefix("nnx."), None) if stock else None
         is_plain = not callable(field.default) and not name.endswith(("general", "dilated", "_cls"))
         return new is not None and is_plain and name in inspect.signature(new.__init__).parameters
-
-
-def _extends_stock(unit: Unit) -> bool:
-    """Whether a subclass of a stock layer still runs that layer."""
-    own = next((scope for scope in unit.scopes if scope.name == "__call__"), None)
-    return unit.stock is not None and (own is None or any(is_super_call(n, "__call__") for n in own.nodes))
 
 
 def _with_children(scope: Scope) -> list[Scope]:
