@@ -19,6 +19,7 @@ STANDARD_IMPORTS = {
     "jnp": "import jax.numpy as jnp",
     "np": "import numpy as np",
     "math": "import math",
+    "collections": "import collections",
     "functools": "import functools",
     "itertools": "import itertools",
     "dataclasses": "import dataclasses",

@@ -68,7 +68,7 @@ class Verifier:
             _not_reached(report, "training mode and further examples, which need real weights")
         else:
             with self.step("training"):
-                self.training(report, old, filled, first, ported.plan)
+                self.training(report, self.draft.in_training(old), filled, first, ported.plan)
             for i, example in enumerate(examples):
                 with self.step(f"running example {i}"):
                     self.further(report, old, filled, example, i)
