@@ -41,7 +41,7 @@ from bridge._translate.pytorch.guesses import (
 
 Arguments = dict[str, Any]
 
-_MOST_LAYERS = 150_000  # In all the trials. A count, so that the result is repeatable.
+_MOST_LAYERS = 120_000  # In all the trials. A count, so that the result is repeatable.
 _LENGTHS = (2, 3, 4, 1, 5, 6)
 _CUSTOMARY = (1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 0.5, 0.25, 0.1, 0.0, 1.0, 2.0)
 
@@ -112,10 +112,23 @@ class _Mapping(dict[str, Any]):
         raise Used(self.slot, "mapping", key)
 
 
+class _Sequence(list[Any]):
+    slot: Slot
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int) and not -len(self) <= index < len(self):
+            raise Used(self.slot, "longer")
+        return super().__getitem__(index)
+
+
 def _given(value: Any, slot: Slot) -> Any:
     """A copy for the constructor, which may change it."""
-    if type(value) in (list, tuple):
-        return type(value)(_given(each, (*slot, i)) for i, each in enumerate(value))
+    if type(value) is list:
+        sequence = _Sequence(_given(each, (*slot, i)) for i, each in enumerate(value))
+        sequence.slot = slot
+        return sequence
+    if type(value) is tuple:
+        return tuple(_given(each, (*slot, i)) for i, each in enumerate(value))
     if type(value) in (dict, Fields):
         items = {key: _given(each, (*slot, key)) for key, each in value.items()}
         if isinstance(value, Fields):
@@ -123,7 +136,7 @@ def _given(value: Any, slot: Slot) -> Any:
         mapping = _Mapping(items)
         mapping.slot = slot
         return mapping
-    if isinstance(value, torch.nn.Module) or dataclasses.is_dataclass(value):
+    if isinstance(value, torch.nn.Module | torch.Tensor) or dataclasses.is_dataclass(value):
         return copy.deepcopy(value)
     return value
 
@@ -183,6 +196,8 @@ class _Search:
         elif use.kind == "sequence":
             self.has_sequence = True
             values = [[Unknown((*slot, i)) for i in range(n)] for n in (self.length, *_LENGTHS)]
+        elif use.kind == "longer":
+            values = [[*now, *now[-1:]]] if now and len(now) < 24 else []
         elif use.kind == "callable":
             values = self.pool.callables()
         elif use.kind == "text":
@@ -205,9 +220,16 @@ class _Search:
         for args, kwargs in written_calls(self.cls):
             written = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
             yield self.completed({**first, **kept, **written}, 8)
+        private = {n: vars(self.model)[f"_{n}"] for n in first if f"_{n}" in vars(self.model)}
+        if private:
+            yield self.completed({**first, **private, **kept}, 8)
+        tried = set()
         unknown = {name: defaults.get(name, Unknown((name,))) for name in first}
         given = {n: m for n, m in children.items() if n in first and n not in defaults}
         for start in ({**first, **kept, **given}, {**first, **kept}, first, unknown):
+            if (key := repr(start)) in tried:
+                continue
+            tried.add(key)
             sequences = {
                 n: [Unknown((n, i)) for i in range(self.length)]
                 for n, v in start.items()
@@ -263,7 +285,8 @@ class _Search:
         if is_number(value):
             found, moves = self.solutions(best, slot, value)
             if not is_stuck:
-                return [*named, *(n for n in pool.sizes if moves), *found]
+                near = [n for n in pool.sizes if any(abs(n - each) < n / 3 for each in found)]
+                return [*named, *near, *found]
             wide = [*pool.of_type(type(value))[:24], *_CUSTOMARY] if moves else []
             words = pool.of_type(str)[:8] if isinstance(slot[-1], int) else []
             return [value + 1, value - 1, *wide, 0, None, *words]
@@ -291,8 +314,8 @@ class _Search:
                 trial = self.changed(start, slot, value)
                 if trial is not None and trial.distance < best.distance - 1e-9:
                     best = trial
-                if best.distance == 0:
-                    break
+                    if not is_stuck or best.distance == 0:
+                        break
         return best
 
     def kicked(self, best: Trial) -> Trial:
@@ -318,21 +341,16 @@ class _Search:
         return best
 
     def run(self) -> Trial | None:
-        ends = []
+        starts: dict[float, Trial] = {}
         for self.length in _LENGTHS:  # noqa: B020
-            ends += filter(None, [self.searched()])
-            if not self.has_sequence or (ends and ends[-1].distance == 0):
+            for trial in filter(None, self.starts()):
+                if trial.distance == 0:
+                    return trial
+                starts.setdefault(trial.distance, trial)
+            if not self.has_sequence:
                 break
-        return min(ends, key=lambda t: t.distance, default=None)
-
-    def searched(self) -> Trial | None:
-        starts = []
-        for trial in filter(None, self.starts()):
-            if trial.distance == 0:
-                return trial
-            starts.append(trial)
         ends = []
-        for trial in {t.distance: t for t in sorted(starts, key=lambda t: t.distance)}.values():
+        for _, trial in sorted(starts.items()):
             ends.append(self.descended(trial))
             if ends[-1].distance == 0:
                 break

@@ -13,6 +13,7 @@ import torch
 
 from bridge._translate import records
 from bridge._translate.draft import Problem, Untranslatable
+from bridge._translate.pytorch import plumbing
 from bridge._translate.pytorch.arguments import arguments_of, as_call
 from bridge._translate.pytorch.fingerprint import attributes
 from bridge._translate.pytorch.guesses import is_own, parameters_of
@@ -69,6 +70,12 @@ def _stock_arguments(module: torch.nn.Module) -> dict[str, Any] | None:
         return {"args": tuple(module)}
     if isinstance(module, torch.nn.ModuleList):
         return {"modules": list(module)}
+    if type(module).__module__.startswith("einops"):
+        names = {"pattern", "reduction"}.intersection(vars(module))
+        return {
+            **{name: vars(module)[name] for name in sorted(names)},
+            **vars(module)["axes_lengths"],
+        }
     if list(module.children()):
         return None
     held, found = attributes(module), {}
@@ -106,7 +113,7 @@ def recipe_of(module: torch.nn.Module, sizes: Sequence[int], notes: list[str]) -
                         "to its layers in a constructor",
                     )
             notes.append(f"build() may not give {path} the model's value, {_said(wanted)}.")
-        arguments = found.arguments
+        arguments = mapped(found.arguments, plumbing.with_plain_kernel)
     return Recipe(
         cls,
         mapped(

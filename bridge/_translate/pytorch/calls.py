@@ -59,6 +59,12 @@ def call_text(writer: Writer, node: ast.Call, picked: int | None = None) -> str:
         return _operator(writer, node, operator, picked)
     callee = writer.program.resolve(function)
     if isinstance(function, ast.Attribute):
+        if function.attr == "warning_once":  # Transformers adds it to every logger.
+            return writer.spliced(node, {function: f"{writer.text(function.value)}.warning"})
+        if function.attr == "_init_weights" and plumbing.is_pretrained(
+            writer.program.owner(node) or object
+        ):
+            return with_arguments(writer.spliced(node), f"rngs={writer.context.rngs(node)}")
         if inference.is_super(function.value) and function.attr == "__init__":
             return _super_init(writer, node)
         if (text := _of_module(writer, node, function)) is not None:
@@ -80,8 +86,7 @@ def call_text(writer: Writer, node: ast.Call, picked: int | None = None) -> str:
                 given[node.args[1]] = repr(axes.pattern_for(axes.literal(node.args[1]), *ends))
     _check_reachable(writer, node, callees)
     text = writer.spliced(node, given)
-    is_helper = plumbing.takes_rngs(inference.values(function), function)
-    if is_helper or any(_takes_rngs(writer, node, each) for each in callees):
+    if any(_takes_rngs(writer, node, each) for each in callees):
         _share_signature(writer, callees)
         return with_arguments(text, f"rngs={writer.context.rngs(node)}")
     return text
@@ -152,16 +157,16 @@ def _of_module(writer: Writer, node: ast.Call, function: ast.Attribute) -> str |
     if not layers or any(writer.program.member(each.cls, name) for each in layers):
         return None
     is_sequential = any(issubclass(each.cls, torch.nn.Sequential) for each in layers)
+    if name == "parameters" and writer.context.is_running(node):
+        text = f"jax.tree.leaves(nnx.state({writer.text(function.value)}, nnx.Param))"
+        return f"iter({text})" if _is_in_next(writer, node) else text
     if name in _WALKS and not node.args and not node.keywords:
         text = call(writer.context.helper(_WALKS[name]), writer.text(function.value))
-        is_first = (
-            writer.program.resolve(getattr(writer.program.parent(node), "func", node)) is next
-        )
-        return f"iter({text})" if is_first else text
+        return f"iter({text})" if _is_in_next(writer, node) else text
     if name == "children" and is_sequential:
         return writer.sequence(function.value)
     if name == "children":
-        return f"(child for _, child in nnx.iter_children({writer.text(function.value)}))"
+        return f"(m for _, m in nnx.iter_children({writer.text(function.value)}) if isinstance(m, nnx.Module))"
     if name == "named_modules":
         pairs = f"nnx.iter_modules({writer.text(function.value)})"
         return f'((".".join(map(str, path)), module) for path, module in {pairs})'
@@ -179,6 +184,10 @@ def _of_module(writer: Writer, node: ast.Call, function: ast.Attribute) -> str |
                 writer.context.needs.takes_rngs.add(method)
         return with_arguments(writer.spliced(node), f"rngs={writer.context.rngs(node)}")
     return None
+
+
+def _is_in_next(writer: Writer, node: ast.Call) -> bool:
+    return writer.program.resolve(getattr(writer.program.parent(node), "func", node)) is next
 
 
 def _sequential(writer: Writer, node: ast.Call, head: str) -> str:
@@ -283,7 +292,10 @@ def _operator(writer: Writer, node: ast.Call, operator: Operator, picked: int | 
     if name in ("item", "tolist") and space == "Tensor":
         return f"{Code(writer.concrete(operator.args[0])):.}.{name}()"
     if space == "nn" and name in ("Rearrange", "Reduce"):
-        return _einops_layer(writer, node, name.lower())
+        options = dict(zip(("pattern", "reduction"), map(writer.text, node.args), strict=False))
+        options |= {k.arg: writer.text(k.value) for k in node.keywords if k.arg}
+        spread = [f"**{writer.head(k.value)}" for k in node.keywords if not k.arg]
+        return einops_layer(layouts, node, name, options, *spread)
     if node in layouts.orders and (layouts.is_last(node) or layouts.graph.is_last(node)):
         order = axes.permutation(
             layouts.orders[node], layouts.is_last(node), layouts.graph.is_last(node)
@@ -353,20 +365,16 @@ def _rebound(function: Function) -> set[str]:
     }
 
 
-def _einops_layer(writer: Writer, node: ast.Call, function: str) -> str:
-    layouts, graph, pattern = writer.layouts, writer.layouts.graph, node.args[0]
-    ends = graph.is_last(("enter", node)), graph.is_last(("leave", node))
-    is_known = axes.sides(axes.literal(pattern)) is not None
-    text = (
-        repr(axes.pattern_for(axes.literal(pattern), *ends))
-        if is_known and any(ends)
-        else writer.text(pattern)
+def einops_layer(
+    layouts: Layouts, site: ast.Call, name: str, options: dict[str, str], *spread: str
+) -> str:
+    ends = layouts.graph.is_last(("enter", site)), layouts.graph.is_last(("leave", site))
+    pattern = Code(options["pattern"]).literal
+    if any(ends) and ("enter", site) not in layouts.wanted and axes.sides(pattern):
+        options = {**options, "pattern": repr(axes.pattern_for(pattern, *ends))}
+    return between_moves(
+        layouts, site, call("partial", f"einops.{name.lower()}", *spread, **options)
     )
-    options = {"pattern": text, **{"reduction": writer.text(each) for each in node.args[1:]}}
-    options |= {k.arg: writer.text(k.value) for k in node.keywords if k.arg}
-    spread = [f"**{writer.head(k.value)}" for k in node.keywords if not k.arg]
-    made = call("partial", f"einops.{function}", *spread, **options)
-    return made if is_known else between_moves(layouts, node, made)
 
 
 def between_moves(layouts: Layouts, node: ast.Call, text: str) -> str:
@@ -379,28 +387,13 @@ def between_moves(layouts: Layouts, node: ast.Call, text: str) -> str:
     function = parsed(text)
     if isinstance(function, ast.Lambda):
         body = ast.unparse(function.body)
-        if enter:
-            first = next(
-                n for n in ast.walk(function.body) if isinstance(n, ast.Name) and n.id == "x"
-            )
-            if (
-                body.count("x")
-                and sum(getattr(n, "id", 0) == "x" for n in ast.walk(function.body)) == 1
-                or body == "x.reshape(x.shape[0], -1)"
-            ):
-                first = min(
-                    (n for n in ast.walk(function.body) if getattr(n, "id", 0) == "x"),
-                    key=lambda n: (n.lineno, n.col_offset),
-                )  # type: ignore[attr-defined,assignment]
-                first.id = f"jnp.moveaxis(x, {enter[0]}, {enter[1]})"
-                body, enter = ast.unparse(function.body), None
+        if enter and body.startswith("x.") and "x" not in body[2:].replace("x.shape[0]", ""):
+            body, enter = f"jnp.moveaxis(x, {enter[0]}, {enter[1]}){body[1:]}", None
         if leave:
             body, leave = f"jnp.moveaxis({body}, {leave[0]}, {leave[1]})", None
         text = f"lambda {ast.unparse(function.args)}: {body}"
-    first, last = (
-        move and f"lambda x: jnp.moveaxis(x, {move[0]}, {move[1]})" for move in (enter, leave)
-    )  # type: ignore[assignment]
-    return call("nnx.Sequential", first, text, last) if enter or leave else text  # type: ignore[arg-type]
+    moves = [f"lambda x: jnp.moveaxis(x, {m[0]}, {m[1]})" if m else None for m in (enter, leave)]
+    return call("nnx.Sequential", moves[0], text, moves[1]) if enter or leave else text
 
 
 def _checkpoint(writer: Writer, node: ast.Call) -> str:

@@ -98,10 +98,10 @@ class Context:
         scope = (self.program.scopes(node) or [node])[-1]
         return {getattr(n, "id", None) or getattr(n, "arg", None) for n in ast.walk(scope)}
 
-    def variables(self, node: ast.AST) -> Iterator[str]:
+    def variables(self, node: ast.AST, first: str = "") -> Iterator[str]:
         """Names that the function around `node` does not use."""
         taken = self.names_in(node)
-        names = itertools.chain("hyz", (f"h{i}" for i in itertools.count(2)))
+        names = itertools.chain(first.split(), "hyz", (f"h{i}" for i in itertools.count(2)))
         return (name for name in names if name not in taken)
 
     def is_running(self, node: ast.AST) -> bool:

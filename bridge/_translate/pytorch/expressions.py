@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from bridge._translate.edits import line_starts, span
-from bridge._translate.pytorch import axes, calls, plumbing, references, weights
+from bridge._translate.pytorch import axes, calls, helpers, plumbing, references, weights
 from bridge._translate.pytorch.code import ATOM, Code, Refused, grouped, needed
 from bridge._translate.pytorch.context import Context
 from bridge._translate.pytorch.kinds import Array, Many, has, layers_in, rank_of
@@ -113,9 +113,11 @@ class Writer:
         if (answer := self.program.folded(node)) is not None:
             return repr(answer)
         value = self.program.resolve(node)
+        if isinstance(node, ast.Subscript) and value is not MISSING:
+            return str(value.__name__)
         if value is not MISSING:
             if helper := plumbing.helper_for(value):
-                return helper if "." in helper else self.context.helper(helper)
+                return self.context.helper(helper) if helper in helpers.texts() else helper
             if is_stock(value) or (
                 isinstance(node, ast.Attribute) and is_stock(self.program.resolve(node.value))
             ):
@@ -246,6 +248,8 @@ class Writer:
     def _attribute(self, node: ast.Attribute) -> str:
         values, name = self.inference.values(node.value), node.attr
         layers = layers_in(values)
+        if name == "type" and getattr(node.value, "attr", "") == "device":
+            return '"cpu"'
         if name in ("values", "indices") and self.is_pair(node.value):
             return self.picked(node.value, int(name == "indices"))
         if name == "device" and (

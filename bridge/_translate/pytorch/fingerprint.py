@@ -20,7 +20,9 @@ Fingerprint = dict[Place, object]
 
 PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype)
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {"_flat_weights", "_flat_weight_refs"}
-_DRAWS = {"uniform_", "normal_", "kaiming_uniform_", "erfinv_"}
+_DRAWS = (torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.kaiming_uniform_)
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_ABSENT = object()
 _DEEPEST = 5
 
 
@@ -31,9 +33,17 @@ def attributes(module: torch.nn.Module) -> dict[str, object]:
 def fingerprint(model: torch.nn.Module) -> Fingerprint:
     found: Fingerprint = {}
     first: dict[int, Place] = {}
-    saved = {id(each) for each in model.state_dict(keep_vars=True).values()}
+    saved = {
+        id(tensor)
+        for module in model.modules()
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if name not in module._non_persistent_buffers_set
+    }
 
     def visit(value: object, place: Place, depth: int) -> None:
+        if type(value) in _SCALARS:
+            found[place] = value
+            return
         if isinstance(value, torch.nn.Module | torch.nn.Parameter):
             if first.setdefault(id(value), place) != place:
                 found[*place, "<same as>"] = ".".join(first[id(value)])
@@ -91,7 +101,8 @@ def same(a: Any, b: Any) -> bool:
 
 def differences(wanted: Fingerprint, got: Fingerprint) -> list[Place]:
     """Plain attributes that only `wanted` has were set later, and so are left out."""
-    places = [p for p, value in got.items() if p not in wanted or not same(wanted[p], value)]
+    unequal = (p for p, value in got.items() if wanted.get(p, _ABSENT) != value)
+    places = [p for p in unequal if p not in wanted or not same(wanted[p], got[p])]
     return places + [p for p in wanted if p not in got and p[-1] in ("<class>", "<rank>")]
 
 
@@ -111,6 +122,10 @@ def distance(wanted: Fingerprint, got: Fingerprint) -> float:
 
 
 class _WithoutDraws(torch.overrides.TorchFunctionMode):
+    def __init__(self, is_for_running: bool) -> None:
+        super().__init__()
+        self.is_for_running = is_for_running
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -119,8 +134,9 @@ class _WithoutDraws(torch.overrides.TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in _DRAWS:
-            return args[0] if args else kwargs["tensor"]
+        if func in _DRAWS:
+            tensor = args[0] if args else kwargs["tensor"]
+            return torch.nn.init.zeros_(tensor) if self.is_for_running else tensor
         return func(*args, **kwargs)
 
 
@@ -138,8 +154,12 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def cheaply(like: torch.nn.Module) -> Iterator[None]:
+def cheaply(like: torch.nn.Module, is_for_running: bool = False) -> Iterator[None]:
     """Modules are made without drawing their weights, and on `meta` if `like` is."""
     is_meta = any(each.is_meta for each in like.parameters())
-    with quietly(), torch.device("meta" if is_meta else "cpu"), _WithoutDraws():
+    is_elsewhere = is_meta or torch.get_default_device().type != "cpu"
+    device = (
+        torch.device("meta" if is_meta else "cpu") if is_elsewhere else contextlib.nullcontext()
+    )
+    with quietly(), device, _WithoutDraws(is_for_running):
         yield

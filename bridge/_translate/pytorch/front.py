@@ -49,13 +49,8 @@ def _tensors(example: Example, device: torch.device) -> Example:
 
 
 def _made(recipe: Recipe, like: torch.nn.Module, made: Any = None) -> torch.nn.Module:
-    """With zeros where the weights were not drawn."""
-    with cheaply(like):
-        model: torch.nn.Module = recipe.make(made)
-    with torch.no_grad():
-        for each in model.parameters():
-            each.zero_()
-    return model
+    with cheaply(like, is_for_running=True):
+        return recipe.make(made)  # type: ignore[no-any-return]
 
 
 def _run(model: torch.nn.Module, example: Example) -> None:
@@ -178,7 +173,7 @@ def draft(old: Model, examples: Sequence[Example], progress: Progress) -> Draft:
     recipe = recipe_of(module, list(dict.fromkeys(reversed(sizes))), notes)
     progress(stage="Tracing")
     program = Program()
-    program.gather(module, list(recipe.walk()))
+    program.gather(_made(recipe, module), list(recipe.walk()))
     facts = _record(program, recipe, module, examples)
     progress(stage="Rewriting")
     inference = Inference(program, facts)

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import torch
 
 from bridge._translate.pytorch.fingerprint import PLAIN, attributes
+from bridge._translate.pytorch.stock import is_stock
 
 Slot = tuple[Any, ...]  # An argument's name, then the indices and fields that lead into it.
 
@@ -36,6 +37,9 @@ class Unknown:
 
     def __init__(self, slot: Slot) -> None:
         self._slot = slot
+
+    def __repr__(self) -> str:
+        return "?"
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
@@ -136,7 +140,7 @@ class Pool:
 def is_own(value: object) -> bool:
     """Whether this class, or this object's class, is not PyTorch's."""
     cls = value if isinstance(value, type) else type(value)
-    return cls.__module__.partition(".")[0] != "torch"
+    return not is_stock(cls)
 
 
 def _file_of(cls: type) -> str:

@@ -444,13 +444,6 @@ class Layouts:
         is_either = name == "nn.BatchNorm1d" and not passed
         if layout is Layout.POINTWISE or is_either or plumbing.is_activation(layer.cls):
             return (object(),) * 2
-        if (
-            name in ("nn.Rearrange", "nn.Reduce")
-            and layer.site
-            and self.inference.operator(layer.site)
-        ):
-            if axes.sides(axes.literal(layer.site.args[0])) is not None:
-                return ("enter", layer.site), ("leave", layer.site)
         own, ends = LAST if layout is Layout.LAST else FIRST, []
         is_written = (
             layer.site is not None
@@ -460,6 +453,8 @@ class Layouts:
                 or not self.program.parent(layer.site)
             )
         )
+        if is_written and name in ("nn.Rearrange", "nn.Reduce") and _has_pattern(layer):
+            return ("enter", layer.site), ("leave", layer.site)
         for i, side in enumerate(("enter", "leave")):
             if passed and not self._cost([passed[i]], 1):
                 ends.append(object())
@@ -547,3 +542,10 @@ def _order(name: str, bound: dict[str, Any], rank: int) -> list[int] | None:
     order = list(range(rank))
     order[pair[0]], order[pair[1]] = order[pair[1]], order[pair[0]]
     return order
+
+
+def _has_pattern(layer: Layer) -> bool:
+    """Whether an einops layer's pattern is written out, and so can be given either layout."""
+    given = layer.site.args[:1] if layer.site else []
+    pattern = axes.literal(given[0]) if given else getattr(layer.instance, "pattern", None)
+    return axes.sides(pattern) is not None

@@ -5,6 +5,7 @@ Each of its pieces that a model's code calls has a short helper, of the same nam
 
 from __future__ import annotations
 
+import copy
 import inspect
 import sys
 from typing import Any
@@ -12,20 +13,18 @@ from typing import Any
 import torch
 
 _HELPERS = {
-    "modeling_utils": {"PreTrainedModel", "ALL_ATTENTION_FUNCTIONS"},
-    "activations": {"ACT2FN", "get_activation"},
-    "pytorch_utils": {"apply_chunking_to_forward"},
-    "masking_utils": {"create_causal_mask", "create_sliding_window_causal_mask"},
-    "modeling_attn_mask_utils": {
-        "_prepare_4d_attention_mask",
-        "_prepare_4d_attention_mask_for_sdpa",
-        "_prepare_4d_causal_attention_mask",
-        "_prepare_4d_causal_attention_mask_for_sdpa",
-    },
-    "modeling_rope_utils": {"ROPE_INIT_FUNCTIONS"},
-    "cache_utils": {"Cache", "DynamicCache", "EncoderDecoderCache"},
-    "utils.generic": {"torch_int"},
+    "modeling_utils": ("PreTrainedModel",),
+    "activations": ("ACT2FN", "get_activation"),
+    "pytorch_utils": ("apply_chunking_to_forward",),
+    "masking_utils": ("create_causal_mask", "create_sliding_window_causal_mask"),
+    "modeling_attn_mask_utils": ("_prepare_4d_attention_mask", "_prepare_4d_causal_attention_mask"),
+    "modeling_rope_utils": ("ROPE_INIT_FUNCTIONS",),
+    "cache_utils": ("Cache", "DynamicCache", "EncoderDecoderCache"),
+    "utils.generic": ("can_return_tuple", "check_model_inputs", "torch_int"),
 }
+_BUILT_IN = {"torch_int": "int"}
+# Every kernel computes the same attention, and this one is written out in the model's own file.
+_KERNEL = "eager"
 _PLAIN_BASES = {"GenerationMixin", "GradientCheckpointingLayer", "ModuleUtilsMixin"}
 
 
@@ -39,7 +38,7 @@ def helper_for(value: Any) -> str | None:
         held = getattr(sys.modules.get(f"transformers.{module}"), "__dict__", {})
         for name in names:
             if name in held and held[name] is value:
-                return name
+                return _BUILT_IN.get(name, name)
     return "nnx.Module" if is_plain_base(value) else None
 
 
@@ -64,26 +63,29 @@ def is_pretrained(cls: type) -> bool:
     return any(helper_for(base) == "PreTrainedModel" for base in cls.__mro__)
 
 
-def takes_rngs(values: list[Any], node: Any) -> bool:
-    return False
-
-
 def _is_pretrained(model: torch.nn.Module) -> bool:
     return is_pretrained(type(model))
 
 
 def settings(model: torch.nn.Module) -> dict[str, object]:
     """By attribute, the choices of a kernel that do not change the function."""
-    for module in filter(_is_pretrained, model.modules()):
-        chosen = module.config._attn_implementation  # type: ignore[union-attr]
-        names = ("_attn_implementation", "attn_implementation")
-        return {**dict.fromkeys(names, chosen), "gradient_checkpointing": False}
-    return {}
+    if not any(map(_is_pretrained, model.modules())):
+        return {}
+    kernels = dict.fromkeys(("_attn_implementation", "attn_implementation"), _KERNEL)
+    return {**kernels, "gradient_checkpointing": False, "model_parallel": False}
+
+
+def with_plain_kernel(value: Any) -> Any:
+    if not hasattr(value, "_attn_implementation") or isinstance(value, torch.nn.Module):
+        return value
+    value = copy.deepcopy(value)
+    value._attn_implementation = _KERNEL
+    return value
 
 
 def called(model: torch.nn.Module) -> set[str]:
     """The methods that the helpers call."""
-    names = {"_init_weights", "_tie_weights", "get_input_embeddings", "get_output_embeddings"}
+    names = {"_init_weights", "base_model_prefix", "get_input_embeddings", "get_output_embeddings"}
     return names if any(map(_is_pretrained, model.modules())) else set()
 
 

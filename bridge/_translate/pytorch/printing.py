@@ -12,8 +12,9 @@ from typing import Any
 
 import libcst as cst
 import torch
+from libcst import matchers
 
-from bridge._translate.edits import global_names
+from bridge._translate.edits import bound_names, global_names
 from bridge._translate.pytorch import plumbing, references, statements
 from bridge._translate.pytorch.context import Context
 from bridge._translate.pytorch.expressions import Writer
@@ -258,8 +259,13 @@ class Printer:
 
     def _decorators(self, node: ast.FunctionDef | ast.ClassDef, old: Any) -> list[cst.Decorator]:
         values = [self.program.resolve(getattr(each, "func", each)) for each in node.decorator_list]
-        pairs = zip(old.decorators, values, strict=True)
-        return [each for each, value in pairs if not (is_stock(value) or plumbing.is_note(value))]
+        kept = []
+        for each, value in zip(old.decorators, values, strict=True):
+            if helper := plumbing.helper_for(value):
+                kept.append(each.with_changes(decorator=cst.Name(self.context.helper(helper))))
+            elif not (is_stock(value) or plumbing.is_note(value)):
+                kept.append(each)
+        return kept
 
     def _parameter(self, node: ast.arg, default: ast.expr | None, old: cst.Param) -> cst.Param:
         if node.annotation is not None:
@@ -324,10 +330,11 @@ class Printer:
                 )
             )
         name = cst.Name("__call__") if is_method and node.name == "forward" else old.name
-        return _without_devices(
+        return _without_unread(
+            node,
             old.with_changes(
                 name=name, params=params, body=body, decorators=self._decorators(node, old)
-            )
+            ),
         )
 
     def _kept(self, cls: type, name: str) -> list[str]:
@@ -405,19 +412,28 @@ class Printer:
         return f"vars(self).update(vars({made}(*args, rngs=rngs, **kwargs)))"
 
 
-def _without_devices(function: cst.FunctionDef) -> cst.FunctionDef:
-    """Without `device = None`, which is what is left of a variable that only placed tensors."""
-    code = cst.Module([function]).code
-    names = [each for each in ast.walk(ast.parse(code)) if isinstance(each, ast.Name)]
-    read = {each.id for each in names if isinstance(each.ctx, ast.Load)}
+def _names_read(node: ast.AST) -> set[str]:
+    return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
 
-    def kept(line: Any) -> bool:
-        text = cst.Module([line.with_changes(leading_lines=())]).code
-        found = re.fullmatch(r"(\w+) = None\s*", text)
-        return found is None or found[1] in read
 
-    return function.with_changes(
-        body=function.body.with_changes(
-            body=[*filter(kept, function.body.body)] or [_statement("pass")]
-        )
-    )
+class _Unassigning(cst.CSTTransformer):
+    """Removes plain assignments to these names."""
+
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
+
+    def leave_SimpleStatementLine(self, original: Any, line: Any) -> Any:
+        first = line.body[0]
+        if len(line.body) > 1 or not isinstance(first, cst.Assign) or len(first.targets) > 1:
+            return line
+        if getattr(first.targets[0].target, "value", None) not in self.names:
+            return line
+        calls = matchers.findall(first.value, matchers.Call(func=~matchers.Name("isinstance")))
+        return line if calls else cst.RemoveFromParent()
+
+
+def _without_unread(old: ast.FunctionDef, new: cst.FunctionDef) -> cst.FunctionDef:
+    """Without the variables, such as `device`, whose only uses are gone."""
+    unread = _names_read(old) - _names_read(ast.parse(cst.Module([new]).code))
+    unread &= bound_names(old)
+    return new.visit(_Unassigning(unread)) if unread else new  # type: ignore[return-value]

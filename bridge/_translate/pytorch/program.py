@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import dataclasses
 import functools
 import inspect
 import types
@@ -39,6 +40,7 @@ class Program:
         self.settings: dict[str, object] = {}
         self._parents: dict[ast.AST, ast.AST] = {}
         self._seen: dict[int, object] = {}
+        self._constants: dict[Function, dict[str, bool | None]] = {}
         self._read: set[ast.AST] = set()
         self._bound = functools.cache(bound_names)
 
@@ -55,7 +57,7 @@ class Program:
                 for node in self.live(part):
                     if isinstance(node, ast.Attribute):
                         self.used.add(node.attr)
-                    if isinstance(node, ast.Name | ast.Attribute):
+                    if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
                         self.add(self.resolve(node))
 
     def add(self, value: Any) -> None:
@@ -66,7 +68,9 @@ class Program:
             return
         if isinstance(value, type) and plumbing.is_activation(value):
             return
-        if isinstance(value, functools.partial):
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            self.add([type(value), *vars(value).values()] if hasattr(value, "__dict__") else [])
+        elif isinstance(value, functools.partial):
             self.add([value.func, value.args, value.keywords])
         elif type(value) in (list, tuple) or isinstance(value, dict):
             for each in dict.values(value) if isinstance(value, dict) else value:
@@ -112,6 +116,8 @@ class Program:
         yield node
         if isinstance(node, ast.expr) and self.folded(node) is not None:
             return
+        if isinstance(node, ast.Subscript) and self.resolve(node) is not MISSING:
+            return
         skipped = [getattr(node, name, None) for name in ("annotation", "returns")]
         skipped += getattr(node, "decorator_list", ())
         children = [each for each in ast.iter_child_nodes(node) if each not in skipped]
@@ -129,6 +135,8 @@ class Program:
         if isinstance(node, ast.BoolOp):
             answers, decides = list(map(self.folded, node.values)), isinstance(node.op, ast.Or)
             return decides if decides in answers else None if None in answers else not decides
+        if isinstance(node, ast.Name):
+            return self._constant(node)
         if isinstance(node, ast.Attribute):
             setting = False if node.attr == "is_cuda" else self.settings.get(node.attr)
             return setting if isinstance(setting, bool) and isinstance(node.ctx, ast.Load) else None
@@ -142,6 +150,28 @@ class Program:
             is_known = isinstance(owner, types.ModuleType) and is_stock(owner)
             return hasattr(owner, str(node.args[1].value)) if is_known else None
         return False if stock_name(function) in _NEVER or plumbing.is_never(function) else None
+
+    def _constant(self, name: ast.Name) -> bool | None:
+        """A variable that is assigned once, an answer of that kind."""
+        scope = self.scope_of(name) if isinstance(name.ctx, ast.Load) else None
+        return self._answers(scope).get(name.id) if scope else None
+
+    def _answers(self, scope: Function) -> dict[str, bool | None]:
+        if scope not in self._constants:
+            found = self._constants[scope] = {}
+            names = [
+                getattr(n, "id", None) or n.arg  # type: ignore[union-attr]
+                for n in ast.walk(scope)
+                if isinstance(n, ast.arg)
+                or (isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+            ]
+            for node in ast.walk(scope):
+                if (
+                    isinstance(node, ast.Assign)
+                    and names.count(name := getattr(node.targets[0], "id", "")) == 1
+                ):
+                    found[name] = self.folded(node.value)
+        return self._constants[scope]
 
     def _compared(self, left: ast.expr, operator: ast.cmpop, right: ast.expr) -> bool | None:
         settings: Mapping[str, object] = self.settings
@@ -200,6 +230,13 @@ class Program:
 
     def resolve(self, node: ast.AST) -> Any:
         """The value of a dotted global name, or `MISSING`."""
+        if isinstance(node, ast.Subscript) and getattr(node.slice, "attr", "") in self.settings:
+            table = self.resolve(node.value)  # Of a class for each kernel.
+            return (
+                table.get(self.settings[node.slice.attr], MISSING)
+                if type(table) is dict
+                else MISSING
+            )  # type: ignore[attr-defined]
         root = node
         while isinstance(root, ast.Attribute):
             root = root.value

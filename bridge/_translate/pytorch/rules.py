@@ -43,7 +43,7 @@ class Site(Protocol):
     def rngs(self) -> str:
         """The `nnx.Rngs` that is at hand here."""
 
-    def once(self, code: Code) -> Code:
+    def once(self, code: Code, name: str = "") -> Code:
         """Code that can be repeated without computing anything twice."""
 
 

@@ -39,14 +39,14 @@ class CallSite:
     def rngs(self) -> str:
         return "rngs" if self._before is None else self._context.rngs(self._node)
 
-    def once(self, code: Code) -> Code:
+    def once(self, code: Code, name: str = "") -> Code:
         if not has(ast.walk(parsed(code)), (ast.Call, ast.BinOp)) or self._before is None:
             return code
         for line in self._before:  # The same expression may be written more than once.
             if line.partition(" = ")[2] in (code, f"({code}\n)") and ".rngs" not in code:
                 return type(code).of(line.partition(" ")[0], code.values, code.node)
         used = {line.partition(" ")[0] for line in self._before} | set(self._bound)
-        name = next(each for each in self._context.variables(self._node) if each not in used)
+        name = next(each for each in self._context.variables(self._node, name) if each not in used)
         around = []
         for node in self._context.program.ancestors(self._node):
             around.append(node)

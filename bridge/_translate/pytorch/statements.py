@@ -6,14 +6,20 @@ import ast
 
 import torch
 
-from bridge._translate.pytorch import axes, references, weights, writes
+from bridge._translate.pytorch import axes, plumbing, references, weights, writes
 from bridge._translate.pytorch.code import Refused, call
 from bridge._translate.pytorch.expressions import Writer
 from bridge._translate.pytorch.kinds import Array, Layer, Many, arrays_in, has, layers_in
 from bridge._translate.pytorch.stock import is_stock
 from bridge._translate.source import MISSING
 
-_NO_EFFECT = ("flatten_parameters", "manual_seed", "empty_cache", "_log_api_usage_once")
+_NO_EFFECT = (
+    "warn_if_padding_and_no_attention_mask",
+    "flatten_parameters",
+    "manual_seed",
+    "empty_cache",
+    "_log_api_usage_once",
+)
 
 
 def rewritten(writer: Writer, node: ast.stmt) -> list[str]:
@@ -80,7 +86,7 @@ def annotation(writer: Writer, node: ast.expr) -> str:
     """What the new code does not have becomes `Any`."""
     value = writer.program.resolve(node)
     if isinstance(node, ast.Name | ast.Attribute):
-        if value is MISSING:
+        if value is MISSING or plumbing.helper_for(value):
             return "Any"
         if is_stock(value):
             return references.class_name(writer.context, value) or "Callable"
@@ -196,10 +202,12 @@ def _effect(writer: Writer, node: ast.Call) -> list[str] | None:
         return None
     value, key = writer.code(given["value"]), axes.literal(given["name"])
     text: str = value
-    if name == "register_buffer":
+    if name == "register_buffer" and weights.is_saved(node):
         text = "nnx.data(None)" if value.is_none else f"nnx.Variable({value})"
         if None in value.values and not value.is_none:
             text = f"None if {value:+} is None else {text}"
+    elif name == "register_buffer" and value.is_none:
+        text = "nnx.data(None)"
     if isinstance(key, str) and key.isidentifier():
         return [f"{owner}.{key} = {text}"]
     return [call("setattr", owner, writer.text(given["name"]), text)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -78,15 +78,21 @@ def is_variable(inference: Inference, node: ast.expr) -> bool:
     if not isinstance(node, ast.Attribute):
         return False
     for layer in layers_in(inference.values(node.value)):
-        if layer.instance is not None and node.attr in (
-            *layer.instance._buffers,
-            *layer.instance._parameters,
-        ):
-            return True
+        if (module := layer.instance) is not None:
+            saved = {*module._buffers, *module._parameters} - module._non_persistent_buffers_set
+            if node.attr in saved:
+                return True
         for stored in inference.stores(layer.cls, node.attr):
-            if getattr(getattr(stored, "func", None), "attr", "") in ("register_buffer", "Buffer"):
+            name = getattr(getattr(stored, "func", None), "attr", "")
+            if name in ("register_buffer", "Buffer") and is_saved(stored):
                 return True
     return False
+
+
+def is_saved(buffer: Any) -> bool:
+    """Whether this call makes a buffer that is in the `state_dict`. Others become plain arrays."""
+    flags = [*buffer.args[2:], *(k.value for k in buffer.keywords if k.arg == "persistent")]
+    return not any(getattr(each, "value", True) is False for each in flags)
 
 
 def may_be_none(inference: Inference, node: ast.expr) -> bool:

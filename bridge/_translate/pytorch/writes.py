@@ -94,7 +94,7 @@ def update(writer: Writer, target: ast.Subscript, method: str, value: Code) -> s
     if isinstance(base, ast.Subscript) and writer.inference.is_array(base.value):
         writer.given[base] = f"{writer.head(base.value)}[{writer.index(base.slice)}]"
     whole, index = writer.head(base), writer.index(target.slice)
-    if mask is not None and writer.context.is_running(target):
+    if mask is not None:
         rank, own = (rank_of(writer.inference.values(each)) for each in (base, mask))
         is_uniform = not has(value.values, Array) or (
             rank and own and (rank_of(value.values) or 0) <= rank - own
@@ -148,8 +148,8 @@ def tie(writer: Writer, target: ast.Attribute, value: ast.Attribute) -> list[str
     if linear.to_old != ".T" or table.to_old:
         raise Refused("NNX stores these two weights with different axes, so they cannot be tied")
     first = [f"{table.text}[...] = {linear.text}.T"] if linear is old else []
-    owner, helper = linear.text.removesuffix(".kernel"), writer.context.helper("dot_transposed")
-    return [*first, f"{linear.text}, {owner}.dot_general = {table.text}, {helper}"]
+    owner, product = linear.text.removesuffix(".kernel"), "lambda x, table, *_, **__: x @ table.T"
+    return [*first, f"{linear.text} = {table.text}", f"{owner}.dot_general = {product}"]
 
 
 def assignment(writer: Writer, target: ast.expr, value: ast.expr) -> list[str] | None:

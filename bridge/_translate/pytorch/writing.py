@@ -31,6 +31,7 @@ class Writing:
     def __init__(self, context: Context, recipe: Recipe) -> None:
         self.context, self.recipe = context, recipe
         self.package = Package(self._rewrite, is_stock)
+        self.package.special = self._special
         definitions = context.program.definitions.values()
         self._is_one_file = len({each.source for each in definitions}) == 1
 
@@ -53,6 +54,7 @@ class Writing:
 
     def _provide(self, text: str, user: Definition | None) -> None:
         """Write the helpers that `text` needs: beside it, if the model is all in one file."""
+        self.package.note_reads(*self.context.helpers.values())
         helpers, names = self.context.helpers, global_names(text)
         needed = set(names).intersection(helpers)
         for name in reversed(helpers):
@@ -89,11 +91,15 @@ class Writing:
             return call(CLASSES[name[3:]], *args, *kwargs.values())
         if name in KEPT:
             return call(self.context.helper(name[3:]), *args, **kwargs, rngs="rngs")
+        module = self.context.facts.made[id(recipe)]
+        if name in ("nn.Rearrange", "nn.Reduce"):
+            return calls.einops_layer(
+                self.context.layouts, self.context.facts.sites[module], name[3:], kwargs
+            )
         found = rule_for(name)
         lost = set(kwargs) - set(found.signature.parameters if found else ()) - PLACEMENT
         if found is None or lost:
             raise Refused(f"{call(name, *sorted(lost))} has no translation to NNX")
-        module = self.context.facts.made[id(recipe)]
         site = CallSite(self.context, ast.Pass(), None)
         site.results = [self.context.facts.layer(module)]
         given = {key: Code(text) for key, text in kwargs.items()}
@@ -115,6 +121,19 @@ class Writing:
         if isinstance(value, functools.partial):
             named = {name: self._spell(each) for name, each in value.keywords.items()}
             return call("partial", *map(self._spell, (value.func, *value.args)), **named)
-        if is_stock(value):
-            return references.spelled(self.context, value, ast.Pass())
         return self.package.spell(value)
+
+    def _special(self, value: Any, user: Definition | None) -> str | None:
+        if isinstance(value, type) and hasattr(value, "_fields") and not hasattr(value, "__orig_bases__"):
+            if value.__bases__ == (tuple,):  # It has no class statement to copy.
+                fields = f"{value.__name__!r}, {' '.join(value._fields)!r}"  # type: ignore[attr-defined]
+                text = f"{value.__name__} = collections.namedtuple({fields})\n"
+                return self.package.helper(value.__name__, text, user)
+        if not is_stock(value):
+            return None
+        try:
+            text = references.spelled(self.context, value, ast.Pass())
+        except Refused as error:
+            raise Unspellable(f"{getattr(value, '__name__', type(value).__name__)}: {error}") from None
+        self._provide(text, user)
+        return text

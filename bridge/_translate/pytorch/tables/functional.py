@@ -112,8 +112,13 @@ def _by_class(name: str, scores: str) -> None:
         kinds = [each.dtype for each in target.values if isinstance(each, Array) and each.dtype]
         if any(kind.is_floating_point for kind in kinds):
             return _reduced(f"-({target:*} * {logs}).sum(axis=1)", reduction)
-        options = {"ignore_index": ignore_index.unless(-100), "reduction": reduction.unless("mean")}
-        return call(site.helper("nll_loss"), logs, target, **options)
+        target = site.once(target, "labels")
+        picked = f"jnp.take_along_axis({logs}, {target:.}[:, None].clip(0), 1)"
+        losses = f"{site.once(Code(picked), 'picked'):.}[:, 0]"
+        counted = f"{target:+} != {ignore_index:+}"
+        if reduction.constant == "none":
+            return f"jnp.where({counted}, -{losses}, 0)"
+        return f"-{losses}.{reduction.constant}(where={counted})"
 
 
 def _by_element(name: str, template: str) -> None:

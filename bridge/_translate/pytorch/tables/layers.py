@@ -309,7 +309,7 @@ def _parameter(site: Site, data: Code, requires_grad: Any = True) -> str:
 
 @rule("nn.Buffer")
 def _buffer(site: Site, data: Code, *, persistent: Any = True) -> str:
-    return call("nnx.Variable", data)
+    return data if persistent.is_off else call("nnx.Variable", data)
 
 
 def _recurrent(name: str) -> None:
