@@ -1,7 +1,10 @@
 """Public names stay for good. After adding one, run this file as a script to pin it."""
 
+import doctest
 import inspect
 import pathlib
+
+import pytest
 
 import bridge
 
@@ -57,6 +60,16 @@ def test_every_public_name_is_in_the_reference_with_a_docstring():
     for name, value in public():
         assert name in listed or name.rpartition(".")[0] in listed - {"bridge"}, name
         assert value.__doc__, name
+
+
+@pytest.mark.parametrize(("name", "value"), list(public()), ids=[name for name, _ in public()])
+def test_every_public_name_has_an_example_that_runs(name, value, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": __name__}
+    exec(REFERENCE.read_text().split("```")[1].removeprefix("python"), names)
+    test = doctest.DocTestParser().get_doctest(value.__doc__, names, name, None, None)
+    assert test.examples
+    assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, clear_globs=False).failed
 
 
 if __name__ == "__main__":

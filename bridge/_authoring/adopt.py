@@ -15,6 +15,7 @@ from bridge._authoring.frame import (
     scope,
     store_state,
 )
+from bridge._core.inside import arrays_of, layout_of, structure_of
 from bridge._core.leaves import shape_of
 from bridge._core.model import Model
 from bridge._core.view import as_model, view
@@ -34,7 +35,9 @@ def _as_model(external: Any) -> tuple[Model, Callable[[Model], Any]]:
 
 
 def _store_changes(frame: Frame, stem: str, model: Model, known: dict[str, Any]) -> None:
-    for name, entry, value in zip(model.paths(), model._layout.entries, model._arrays, strict=True):
+    for name, entry, value in zip(
+        model.paths(), layout_of(model).entries, arrays_of(model), strict=True
+    ):
         if entry.collection != "params" and known.get(name) is not value:
             store_state(frame, stem + name, value)
             known[name] = value
@@ -46,6 +49,12 @@ def convert_external_params(external_params: T, prefix: str) -> T:
     Its `params` become parameters and all else becomes state. State goes back to the context
     by itself from an NNX module, and from `apply` of a `Model`. Where a framework returns new
     state instead, pass that to `set_external_state`.
+
+    Examples:
+        >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        >>> net = context.transform(lambda x: context.convert_external_params(layer, "dense")(x))
+        >>> sorted(net.init(None, jnp.ones(4)).params.keys())
+        ['dense.bias', 'dense.kernel']
     """
     frame = current("convert_external_params")
     model, restore = _as_model(external_params)
@@ -53,7 +62,9 @@ def convert_external_params(external_params: T, prefix: str) -> T:
         stem = key_for("")
     frame.adopted.pop(stem, lambda: None)()
     arrays = []
-    for name, entry, value in zip(model.paths(), model._layout.entries, model._arrays, strict=True):
+    for name, entry, value in zip(
+        model.paths(), layout_of(model).entries, arrays_of(model), strict=True
+    ):
         what = "parameter" if entry.collection == "params" else "state"
         if what == "state" and frame.states is None and entry.collection != "batch_stats":
             arrays.append(value)  # Without state these stay constants; a write is an error.
@@ -61,8 +72,8 @@ def convert_external_params(external_params: T, prefix: str) -> T:
             arrays.append(fetch(frame, what, stem + name, shape_of(value), None, value))
     known = dict(zip(model.paths(), arrays, strict=True))
     if isinstance(external_params, Model):
-        return Model(model._structure.replace(listener=_StoreState(stem)), arrays)  # type: ignore[return-value]
-    adopted = restore(Model(model._structure, arrays))
+        return Model(structure_of(model).replace(listener=_StoreState(stem)), arrays)  # type: ignore[return-value]
+    adopted = restore(Model(structure_of(model), arrays))
     frame.adopted[stem] = lambda: _store_changes(frame, stem, _as_model(adopted)[0], known)
     return adopted
 
@@ -71,6 +82,19 @@ def set_external_state(external: Any, prefix: str) -> None:
     """Store the state of a model that was adopted under `prefix`. Its parameters are ignored.
 
     `external` is of the kind that was adopted; of Linen variables, the updated collections do.
+
+    Raises:
+        ValueError: Nothing was adopted under `prefix`.
+
+    Examples:
+        >>> norm, x = flax.linen.BatchNorm(False, momentum=0.5), jnp.ones((4, 1))
+        >>> start = norm.init(jax.random.key(0), x)
+        >>> def forward(x):
+        ...     variables = context.convert_external_params(start, "norm")
+        ...     y, written = norm.apply(variables, x, mutable="batch_stats")
+        ...     context.set_external_state(written, "norm")
+        >>> context.transform_with_state(forward).init(None, x).states["norm.mean"].tolist()
+        [0.5]
     """
     frame = current("set_external_state")
     is_linen = isinstance(external, Mapping) and all(
@@ -89,5 +113,5 @@ class _StoreState:
 
     def __call__(self, before: Model, after: Model) -> None:
         if (frame := current_or_none()) is not None:
-            known = dict(zip(before.paths(), before._arrays, strict=True))
+            known = dict(zip(before.paths(), arrays_of(before), strict=True))
             _store_changes(frame, self.stem, after, known)

@@ -36,6 +36,12 @@ def field(
         static: Overrides the annotation's choice between static and data.
         nested: In a `Stateful`, the field holds a list of modules.
         stack: In a `Stateful`, the field holds stacked modules.
+
+    Examples:
+        >>> class World(struct.PyTreeNode):
+        ...     gravity: float = struct.field(static=False, default=9.8)
+        >>> jax.tree.leaves(World())
+        [9.8]
     """
     marks = {"static": static, "nested": nested, "stack": stack}
     return dataclasses.field(metadata={**marks, **(kwargs.pop("metadata", None) or {})}, **kwargs)
@@ -139,6 +145,13 @@ def dataclass(cls: Any = None, /, **kwargs: Any) -> Any:
 
     A field is data if `jax.Array` or a `Param` occurs in its annotation, and static otherwise.
     Keywords are those of `dataclasses.dataclass`.
+
+    Examples:
+        >>> @struct.dataclass
+        ... class Body:
+        ...     mass: jax.Array
+        >>> float(Body(jnp.ones(())).replace(mass=jnp.array(2.0)).mass)
+        2.0
     """
     if cls is None:
         return functools.partial(dataclass, **kwargs)
@@ -154,7 +167,15 @@ def dataclass(cls: Any = None, /, **kwargs: Any) -> Any:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field, dataclasses.field))
 class PyTreeNode:
-    """Subclass this for a frozen pytree dataclass, as `dataclass` makes."""
+    """Subclass this for a frozen pytree dataclass, as `dataclass` makes.
+
+    Examples:
+        >>> class Body(struct.PyTreeNode):
+        ...     mass: jax.Array
+        ...     name: str
+        >>> len(jax.tree.leaves(Body(jnp.ones(()), "link")))
+        1
+    """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__()

@@ -81,7 +81,15 @@ def key_for(name: str) -> str:
 
 @contextlib.contextmanager
 def scope(name: str) -> Iterator[None]:
-    """Nest names under `name`, as `with scope(name):` or as a function's decorator."""
+    """Nest names under `name`, as `with scope(name):` or as a function's decorator.
+
+    Examples:
+        >>> def forward():
+        ...     with context.scope("dense"):
+        ...         context.get_parameter("w", init=1.0)
+        >>> list(context.transform(forward).init(None).params.keys())
+        ['dense.w']
+    """
     current(f"scope({name!r})")
     with holding(_scopes, (*_scopes.get(), str(name))):
         yield
@@ -148,13 +156,27 @@ def get_parameter(name: str, shape: Any = None, dtype: Any = None, *, init: Any)
 
     `init` is a constant, or is called as `init(shape, dtype)`, or as `init()` when both are
     `None`. The value may be a pytree.
+
+    Raises:
+        BridgeError: It is called outside `init` and `apply`, or `apply` lacks the parameter.
+
+    Examples:
+        >>> net = context.transform(lambda: context.get_parameter("w", (2,), init=jnp.ones))
+        >>> net.init(None).params["w"].tolist()
+        [1.0, 1.0]
     """
     frame = current(f"get_parameter({name!r})")
     return fetch(frame, "parameter", key_for(name), shape, dtype, init)
 
 
 def get_state(name: str, shape: Any = None, dtype: Any = None, *, init: Any = _ABSENT) -> Any:
-    """The state `name` of the current scope. Created as `get_parameter` creates."""
+    """The state `name` of the current scope. Created as `get_parameter` creates.
+
+    Examples:
+        >>> net = context.transform_with_state(lambda: context.get_state("steps", init=3))
+        >>> int(net.init(None).states["steps"])
+        3
+    """
     return fetch(current(f"get_state({name!r})"), "state", key_for(name), shape, dtype, init)
 
 
@@ -190,12 +212,31 @@ def store_state(frame: Frame, key: str, value: Any) -> None:
 
 
 def set_state(name: str, value: Any) -> None:
-    """Replace an existing state with a value of the same structure."""
+    """Replace an existing state with a value of the same structure.
+
+    Raises:
+        BridgeError: The state does not exist, or has another structure.
+
+    Examples:
+        >>> def count():
+        ...     context.set_state("steps", context.get_state("steps", init=0) + 1)
+        >>> int(context.transform_with_state(count).init(None).states["steps"])
+        1
+    """
     store_state(current(f"set_state({name!r})"), key_for(name), value)
 
 
 def next_rng_key() -> jax.Array:
-    """A fresh key, derived from the one that `init` or `apply` was given."""
+    """A fresh key, derived from the one that `init` or `apply` was given.
+
+    Raises:
+        BridgeError: No key was given.
+
+    Examples:
+        >>> net = context.transform(lambda: jax.random.normal(context.next_rng_key(), (2,)))
+        >>> net.init(jax.random.key(0)).fn_val.shape
+        (2,)
+    """
     frame = current("next_rng_key()")
     if frame.rng is None:
         raise MissingKeyError(
@@ -208,7 +249,14 @@ def next_rng_key() -> jax.Array:
 
 
 def wrap_random(f: Callable[..., Any]) -> Callable[..., Any]:
-    """Pass `f` a fresh key first, so that `init=wrap_random(jax.random.normal)` works."""
+    """Pass `f` a fresh key first, so that `init=wrap_random(jax.random.normal)` works.
+
+    Examples:
+        >>> init = context.wrap_random(jax.random.normal)
+        >>> net = context.transform(lambda: context.get_parameter("w", (2,), init=init))
+        >>> net.init(jax.random.key(0)).params["w"].shape
+        (2,)
+    """
 
     @functools.wraps(f)
     def with_key(*args: Any, **kwargs: Any) -> Any:

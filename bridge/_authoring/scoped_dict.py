@@ -19,6 +19,11 @@ class ScopedDict(MutableMapping[str, Any]):
 
     `d[name]` and `in` look in the current scope, and also take a full key. `keys`, `values`,
     `items` and `to_dict` give full keys.
+
+    Examples:
+        >>> net = context.transform(lambda: context.get_parameter("w", init=1.0))
+        >>> list(net.init(None).params.keys())
+        ['.w']
     """
 
     def __init__(self, values: Mapping[str, Any] | None = None) -> None:

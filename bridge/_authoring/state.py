@@ -26,6 +26,11 @@ class State:
     """An immutable pytree of one module's fields and its children's states.
 
     Made from keywords or from one dataclass instance, and read as `s.x` or `s["x"]`.
+
+    Examples:
+        >>> state = stateful.State(steps=1)
+        >>> state.replace(steps=2).steps, state["steps"]
+        (2, 1)
     """
 
     __slots__ = ("_callbacks", "_children", "_fields", "_owner", "_record")

@@ -23,7 +23,18 @@ _BOOKKEEPING = ("_addresses", "_stacked")
 
 
 class Stateful:
-    """A module whose `setup` makes its state, and whose methods take and return it."""
+    """A module whose `setup` makes its state, and whose methods take and return it.
+
+    Examples:
+        >>> class Counter(stateful.Stateful):
+        ...     def setup(self, key):
+        ...         return stateful.State(total=jnp.zeros(()))
+        ...     def add(self, state, x):
+        ...         return state.replace(total=state.total + x)
+        >>> counter = Counter()
+        >>> float(counter.add(counter.init(), 2.0).total)
+        2.0
+    """
 
     # Not annotated, so that they never become the fields of a dataclass.
     _struct_carried = _BOOKKEEPING
@@ -193,6 +204,18 @@ def use_state(func: Callable[..., Any], index: Any = None) -> Callable[..., Any]
         func: A bound method `(state, ...)`, or a function `(module, state, ...)`. It returns a
             state or `(*aux, state)`.
         index: Runs one member of a stack.
+
+    Examples:
+        >>> class Counter(stateful.Stateful):
+        ...     def setup(self, key):
+        ...         return stateful.State(total=jnp.zeros(()))
+        ...     def add(self, state, x):
+        ...         return state.replace(total=state.total + x)
+        >>> parent = stateful.Stateful()
+        >>> parent.counter = Counter()
+        >>> state = stateful.use_state(parent.counter.add)(parent.init(), 2.0)
+        >>> float(state.query_state("counter").total)
+        2.0
     """
     bound = isinstance(getattr(func, "__self__", None), Stateful)
     function = func.__func__ if bound else func  # type: ignore[attr-defined]
@@ -233,7 +256,19 @@ class _MemberError(BridgeValueError, IndexError):
 
 
 def jit_method(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a method with `self` static, unless it is a pytree dataclass."""
+    """Compile a method with `self` static, unless it is a pytree dataclass.
+
+    Examples:
+        >>> class Counter(stateful.Stateful):
+        ...     def setup(self, key):
+        ...         return stateful.State(total=jnp.zeros(()))
+        ...     @stateful.jit_method
+        ...     def add(self, state, x):
+        ...         return state.replace(total=state.total + x)
+        >>> counter = Counter()
+        >>> float(counter.add(counter.init(), 2.0).total)
+        2.0
+    """
     traced = jax.jit(method)
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -250,7 +285,19 @@ def jit_method(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def jit_class(cls: C) -> C:
-    """Apply `jit_method` to each public method that the class defines."""
+    """Apply `jit_method` to each public method that the class defines.
+
+    Examples:
+        >>> @stateful.jit_class
+        ... class Counter(stateful.Stateful):
+        ...     def setup(self, key):
+        ...         return stateful.State(total=jnp.zeros(()))
+        ...     def add(self, state, x):
+        ...         return state.replace(total=state.total + x)
+        >>> counter = Counter()
+        >>> float(counter.add(counter.init(), 2.0).total)
+        2.0
+    """
     for name, member in list(vars(cls).items()):
         public = not name.startswith("_") or name == "__call__"
         if inspect.isfunction(member) and public and name not in ("init", "replace"):

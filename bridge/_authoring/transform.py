@@ -90,6 +90,12 @@ def transform(f: Callable[..., Any]) -> Transformed:
     """Make `f` pure.
 
     `init(rng, ...)` gives `(fn_val, params)`, and `apply(params, rng, ...)` gives `(fn_val,)`.
+
+    Examples:
+        >>> net = context.transform(lambda x: x * context.get_parameter("w", init=2.0))
+        >>> _, params = net.init(None, 1.0)
+        >>> float(net.apply(params, None, 3.0).fn_val)
+        6.0
     """
     return Transformed(f)
 
@@ -99,6 +105,14 @@ def transform_with_state(f: Callable[..., Any]) -> TransformedWithState:
 
     `init(rng, ...)` gives `(fn_val, params, states)`, with the state as it stands after `f` ran.
     `apply(params, states, rng, ...)` gives `(fn_val, states)`.
+
+    Examples:
+        >>> def count():
+        ...     context.set_state("steps", context.get_state("steps", init=0) + 1)
+        >>> net = context.transform_with_state(count)
+        >>> _, params, states = net.init(None)
+        >>> int(net.apply(params, states, None).states["steps"])
+        2
     """
     return TransformedWithState(f)
 
@@ -111,7 +125,21 @@ def scan(
     reverse: bool = False,
     unroll: int | bool = 1,
 ) -> tuple[Any, Any]:
-    """`jax.lax.scan`, with the context's state carried through and fresh keys at each step."""
+    """`jax.lax.scan`, with the context's state carried through and fresh keys at each step.
+
+    Returns:
+        The last carry and the stacked outputs.
+
+    Examples:
+        >>> def add(carry, x):
+        ...     context.set_state("total", context.get_state("total") + x)
+        ...     return carry, None
+        >>> def forward(xs):
+        ...     context.get_state("total", init=0.0)
+        ...     context.scan(add, None, xs)
+        >>> float(context.transform_with_state(forward).init(None, jnp.arange(4.0)).states["total"])
+        6.0
+    """
     outer = current("scan")
     outer.collect()
     rng = None if outer.rng is None else next_rng_key()

@@ -17,6 +17,7 @@ from bridge._core.backend import (
     signature_of,
 )
 from bridge._core.errors import BridgeAttributeError, BridgeTypeError
+from bridge._core.inside import arrays_of, structure_of, switched
 from bridge._core.leaves import is_array
 from bridge._core.model import Model
 from bridge._core.path import Keys, parse_leniently
@@ -29,9 +30,9 @@ def _is_leaf(value: Any) -> bool:
 
 def _walk_model(walker: Walker, model: Model, path: Keys, scope: Scope) -> Builder:
     if "mode" in walker.notes:
-        model = model._in_mode(walker.notes["mode"])
-    structure = model._structure
-    parts = Parts(structure.layout.entries, model._arrays, structure)
+        model = switched(model, walker.notes["mode"])
+    structure = structure_of(model)
+    parts = Parts(structure.layout.entries, arrays_of(model), structure)
     return walker.embed(parts, path, lambda arrays: Model(structure, arrays))
 
 

@@ -15,6 +15,7 @@ from bridge._graph.domains import Domain, Sort
 from bridge._graph.evaluate import Array
 from bridge._graph.nodes import Kind, Node, ancestors, literals_of
 from bridge._plan import steps as recipes
+from bridge._plan.plan import entries_of
 
 Shape = tuple[int, ...]
 
@@ -134,7 +135,7 @@ def inputs_of(cuts: Cuts, nodes: Sequence[Node]) -> list[int]:
 def weights_of(cuts: Cuts, nodes: Sequence[Node]) -> list[str]:
     """The paths of the source's probe weights that `nodes` read, in either graph."""
     pair, found = cuts.pair, []
-    steps = pair.subject.plan._steps if pair.subject.plan else {}
+    steps = entries_of(pair.subject.plan).steps if pair.subject.plan else {}
     for node in nodes:
         if node.op == "weight" and node in pair.in_source:
             found.append(node.params["path"])

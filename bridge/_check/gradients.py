@@ -10,10 +10,11 @@ import numpy as np
 from jax.experimental import checkify
 
 from bridge._check.subject import Subject
+from bridge._core.inside import arrays_of, layout_of
 from bridge._core.leaves import is_inexact, is_key, to_host
 from bridge._graph.domains import Sort
 from bridge._plan import steps as recipes
-from bridge._plan.plan import Plan
+from bridge._plan.plan import Plan, entries_of
 
 Gradients = dict[Any, np.ndarray]
 
@@ -30,12 +31,14 @@ def _gradients(subject: Subject, side: int) -> tuple[Gradients, Gradients]:
     function = subject.functions[side]
     model, data = function.model, function.inputs.arrays()
     chosen = [
-        i for i in model._layout.by_collection.get("params", ()) if is_inexact(model._arrays[i])
+        i
+        for i in layout_of(model).by_collection.get("params", ())
+        if is_inexact(arrays_of(model)[i])
     ]
     floats = [i for i, x in enumerate(data) if not is_key(x) and is_inexact(x)]
 
     def loss(weights: dict[int, Any], inputs: dict[int, Any]) -> Any:
-        arrays = [weights.get(i, array) for i, array in enumerate(model._arrays)]
+        arrays = [weights.get(i, array) for i, array in enumerate(arrays_of(model))]
         results, _ = function(arrays, [inputs.get(i, x) for i, x in enumerate(data)], function.key)
         wide = [jnp.real(y).astype("float32") for y in results if is_inexact(y)]
         return sum((jnp.tanh(y) + jnp.cos(y)).sum() for y in wide) + 0.0
@@ -47,10 +50,10 @@ def _gradients(subject: Subject, side: int) -> tuple[Gradients, Gradients]:
 
     with jax.default_matmul_precision("highest"):
         found = jax.jit(gradients)(
-            {i: model._arrays[i] for i in chosen}, {i: data[i] for i in floats}
+            {i: arrays_of(model)[i] for i in chosen}, {i: data[i] for i in floats}
         )
     weights, inputs = jax.tree.map(lambda g: recipes.widened(to_host(g)), found)
-    return {model._layout.names[i]: g for i, g in weights.items()}, inputs
+    return {layout_of(model).names[i]: g for i, g in weights.items()}, inputs
 
 
 def _errors(found: Gradients, expected: Gradients) -> dict[Any, float]:
@@ -63,16 +66,18 @@ def gradient_errors(subject: Subject, plan: Plan) -> GradientErrors:
     (theirs, their_inputs), (ours, our_inputs) = _gradients(subject, 0), _gradients(subject, 1)
     source = subject.functions[0].model
     given = {name: recipes.widened(jnp.asarray(to_host(source[name].value))) for name in source}
-    ours = {name: gradient for name, gradient in ours.items() if name in plan._steps}
+    ours = {name: gradient for name, gradient in ours.items() if name in entries_of(plan).steps}
 
     def through_plan(weights: dict[str, Any]) -> dict[str, Any]:
         read = {**given, **weights}.__getitem__
-        return {name: recipes.run(plan._steps[name], read, jnp) for name in ours}
+        return {name: recipes.run(entries_of(plan).steps[name], read, jnp) for name in ours}
 
     # By the chain rule, the target's gradients pulled back through the plan are the source's.
     _, pull_back = jax.vjp(through_plan, {name: given[name] for name in theirs})
     (pulled,) = pull_back(ours)
-    dropped = {name for steps, _ in plan._requirements for name in recipes.sources_of(steps)}
+    dropped = {
+        name for steps, _ in entries_of(plan).requirements for name in recipes.sources_of(steps)
+    }
     weights = _errors(pulled, {name: g for name, g in theirs.items() if name not in dropped})
     expected = {
         i: link.layout.apply(their_inputs[link.source])

@@ -24,6 +24,7 @@ from bridge._graph import kernels
 from bridge._graph.domains import is_wrap
 from bridge._graph.evaluate import Array, Run
 from bridge._graph.nodes import Node, ancestors, unmoved
+from bridge._plan.plan import entries_of
 
 _EQUAL = 1e-9
 # A constant c stands as c ** _POWER, which keeps products and reciprocals. 1e-12 becomes 0.3.
@@ -86,7 +87,7 @@ class _Symbolic(Run):
         if node in self._pair.in_source:
             return node.params["path"] in self._weights.spreads
         plan = self._pair.subject.plan
-        return plan is not None and node.params["path"] in plan._steps
+        return plan is not None and node.params["path"] in entries_of(plan).steps
 
     def agrees(self, cut: Cut) -> bool:
         if cut.source not in self._varying or cut.target not in self._varying:

@@ -17,6 +17,7 @@ from bridge._plan import steps as recipes
 from bridge._plan.addresses import Addresses, origin_of
 from bridge._plan.factored import Part
 from bridge._plan.infer import FOLLOWED, addresses_of
+from bridge._plan.plan import entries_of
 
 
 class _Unlike(Exception):
@@ -28,10 +29,15 @@ class _Places:
 
     def __init__(self, subject: Subject) -> None:
         assert subject.plan is not None
-        self._steps, self._theirs = subject.plan._steps, set(subject.graphs[0].weights.values())
+        self._steps, self._theirs = (
+            entries_of(subject.plan).steps,
+            set(subject.graphs[0].weights.values()),
+        )
         self._shapes = {path: leaf.shape for path, leaf in subject.graphs[0].weights.items()}
         self._carried = {path for s in self._steps.values() for path in recipes.sources_of(s)}
-        required = (path for s, _ in subject.plan._requirements for path in recipes.sources_of(s))
+        required = (
+            path for s, _ in entries_of(subject.plan).requirements for path in recipes.sources_of(s)
+        )
         self._carried.difference_update(required)
         self._found: dict[Node, Addresses] = {}
 

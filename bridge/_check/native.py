@@ -13,6 +13,7 @@ from bridge._check.findings import Excluded, Findings, Setting
 from bridge._check.noise import Arrays, Simulation
 from bridge._check.subject import Subject
 from bridge._check.weights import Point, Weights
+from bridge._core.inside import arrays_of
 from bridge._core.leaves import byte_size, dtype_of, is_key, place, placement_of, to_host
 from bridge._core.rehearsing import holding, natively
 from bridge._graph.domains import Sort
@@ -141,7 +142,7 @@ class Native:
         model = self._subject.functions[side].model
         return [
             place(arrays[path], placement_of(old)) if path in arrays else concrete(old)
-            for path, old in zip(model.paths(), model._arrays, strict=True)
+            for path, old in zip(model.paths(), arrays_of(model), strict=True)
         ]
 
     def _rescaled(self, point: Point) -> Iterator[Mapping[int, Array]]:
@@ -157,7 +158,7 @@ class Native:
 
     def _arrays(self, side: int, weights: Weights) -> Mapping[str, Array]:
         model = self._subject.functions[side].model
-        arrays = zip(model.paths(), model._arrays, strict=True)
+        arrays = zip(model.paths(), arrays_of(model), strict=True)
         dtypes = {path: dtype_of(array) for path, array in arrays if not is_key(array)}
         found = _OnDemand(dtypes, weights.target if side else weights.source)
         return found if self.is_large else dict(found)

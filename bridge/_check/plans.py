@@ -13,7 +13,7 @@ from bridge._graph.normal import rounding_of
 from bridge._graph.outputs import error_between
 from bridge._plan import steps as recipes
 from bridge._plan.entries import slots
-from bridge._plan.plan import Plan
+from bridge._plan.plan import Plan, entries_of
 
 # Weights that went through float32 arithmetic are still the same weights within this.
 _SAME_WEIGHTS = 1e-5
@@ -22,10 +22,12 @@ _SAME_WEIGHTS = 1e-5
 def check_shapes(plan: Plan, source: Model, target: Model) -> None:
     """Raises unless the plan's arrays are the models', by path and shape."""
     theirs, ours = slots(source), slots(target)
-    wrong = [f"it lacks the source's {path}" for path in theirs if path not in plan._sources]
+    wrong = [
+        f"it lacks the source's {path}" for path in theirs if path not in entries_of(plan).sources
+    ]
     for role, planned, found in (
-        ("source", plan._sources, theirs),
-        ("target", plan._targets, ours),
+        ("source", entries_of(plan).sources, theirs),
+        ("target", entries_of(plan).targets, ours),
     ):
         for path, slot in planned.items():
             if path not in found:
@@ -42,8 +44,14 @@ def check_shapes(plan: Plan, source: Model, target: Model) -> None:
 def left_out(subject: Subject) -> tuple[list[str], list[str]]:
     """The float arrays that each model reads, and that the plan says nothing of."""
     assert subject.plan is not None
-    every = [*subject.plan._steps.values(), *(steps for steps, _ in subject.plan._requirements)]
-    named = {path for steps in every for path in recipes.sources_of(steps)}, subject.plan._steps
+    every = [
+        *entries_of(subject.plan).steps.values(),
+        *(steps for steps, _ in entries_of(subject.plan).requirements),
+    ]
+    named = (
+        {path for steps in every for path in recipes.sources_of(steps)},
+        entries_of(subject.plan).steps,
+    )
     theirs, ours = (
         [
             path
@@ -73,7 +81,7 @@ def gives_the_target(plan: Plan, subject: Subject) -> bool:
     def read(path: str) -> np.ndarray:
         return recipes.widened(to_host(theirs[path]))
 
-    for path, steps in plan._steps.items():
+    for path, steps in entries_of(plan).steps.items():
         arrays = [ours[path], *(theirs[name] for name in recipes.sources_of(steps))]
         if any(map(is_key, arrays)):
             continue
@@ -84,4 +92,7 @@ def gives_the_target(plan: Plan, subject: Subject) -> bool:
             rounding, _SAME_WEIGHTS if types else 0
         ):
             return False
-    return all((recipes.run(steps, read, np) == value).all() for steps, value in plan._requirements)
+    return all(
+        (recipes.run(steps, read, np) == value).all()
+        for steps, value in entries_of(plan).requirements
+    )

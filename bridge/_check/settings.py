@@ -16,6 +16,7 @@ from bridge._graph.evaluate import stored
 from bridge._graph.nodes import Kind, Node, ancestors, consumers_in
 from bridge._graph.normal import as_written, rounding_of
 from bridge._plan import steps as recipes
+from bridge._plan.plan import entries_of
 
 # Finite fills beyond this all mean "the type's lowest number", and no logit gets near them.
 _LOWEST = 1e30
@@ -136,7 +137,9 @@ def _stored_types(pair: Pair) -> list[tuple[Node, Node]]:
     return [
         (source.weights[path], leaf)
         for leaf in (leaves if plan else ())
-        for path in recipes.sources_of(plan._steps.get(leaf.params["path"], []) if plan else [])
+        for path in recipes.sources_of(
+            entries_of(plan).steps.get(leaf.params["path"], []) if plan else []
+        )
         if source.weights[path].is_float and source.weights[path].dtype != leaf.dtype
     ]
 

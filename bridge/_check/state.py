@@ -11,6 +11,7 @@ from bridge._graph.evaluate import Array
 from bridge._graph.nodes import Node, Origin
 from bridge._graph.statistics import statistics_of
 from bridge._plan import steps as recipes
+from bridge._plan.plan import entries_of
 
 
 def written(subject: Subject, side: int) -> dict[str, Node]:
@@ -31,7 +32,7 @@ def state_pairs(subject: Subject) -> dict[str, tuple[Node, Node]]:
         s.hidden for s in statistics_of(subject.functions[1].model).values() if s.hidden != s.value
     }
     found, carried = {}, set()
-    for path, steps in subject.plan._steps.items() if subject.plan else ():
+    for path, steps in entries_of(subject.plan).steps.items() if subject.plan else ():
         names, leaf = recipes.sources_of(steps), target.weights[path]
         new = [source.state.get(name, source.weights[name]) for name in names]
         is_written = path in ours or not theirs.keys().isdisjoint(names)

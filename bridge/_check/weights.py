@@ -27,6 +27,7 @@ from bridge._graph.nodes import (
 )
 from bridge._graph.statistics import statistics_of
 from bridge._plan import steps as recipes
+from bridge._plan.plan import entries_of
 
 
 class Spread(NamedTuple):
@@ -84,9 +85,9 @@ class Weights:
 
     def _planned(self, path: str) -> Array:
         plan = self._subject.plan
-        if plan is None or path not in plan._steps:
+        if plan is None or path not in entries_of(plan).steps:
             return self._own(1, path)
-        steps = plan._steps[path]
+        steps = entries_of(plan).steps[path]
         sources = [self._averages.get(name, name) for name in recipes.sources_of(steps)]
         if self._like is not None and self._like[1].isdisjoint(sources):
             return self._like[0].target(path)
@@ -104,7 +105,9 @@ class Weights:
 
     def _required(self, path: str, value: Array) -> Array:
         """The plan holds only where the weights that it drops have one value."""
-        for steps, required in self._subject.plan._requirements if self._subject.plan else ():
+        for steps, required in (
+            entries_of(self._subject.plan).requirements if self._subject.plan else ()
+        ):
             if recipes.sources_of(steps) == [path] and recipes.only_moves(steps):
                 places = np.arange(value.size).reshape(value.shape)
                 value = np.array(value, np.result_type(value, np.float64))
@@ -163,7 +166,11 @@ def _spreads(subject: Subject) -> dict[str, Spread]:
         return {}
     graph = subject.graphs[0]
     consumers = consumers_in(ancestors(graph.roots))
-    carried = {path for steps in subject.plan._steps.values() for path in recipes.sources_of(steps)}
+    carried = {
+        path
+        for steps in entries_of(subject.plan).steps.values()
+        for path in recipes.sources_of(steps)
+    }
     return {
         path: _spread(leaf, consumers)._replace(is_factored=stays_factored(leaf, consumers))
         for path, leaf in graph.weights.items()

@@ -26,17 +26,17 @@ class Checkpoint(Mapping[str, np.ndarray]):
 
     def __init__(self, name: str, format: str, items: list[Stored]) -> None:
         self.name, self.format = printable(name), format
-        self._layout = Layout(
+        self.layout = Layout(
             tuple(Entry(i.keys, i.collection or "params", aliases=i.aliases) for i in items)
         )
-        self.stored = dict(zip(self._layout.names, items, strict=True))
+        self.stored = dict(zip(self.layout.names, items, strict=True))
 
     def __getitem__(self, path: str) -> np.ndarray:
-        return self.stored[self._layout.names[self._layout.position(path)]].read()
+        return self.stored[self.layout.names[self.layout.position(path)]].read()
 
     def __contains__(self, path: Any) -> bool:
         try:
-            return self._layout.find(path) is not None
+            return self.layout.find(path) is not None
         except (TypeError, ValueError):
             return False
 

@@ -28,13 +28,14 @@ from bridge._core.boxes import Box, Shape
 from bridge._core.buffers import bytes_of
 from bridge._core.errors import BridgeValueError, listing, nearest, printable
 from bridge._core.files import FilePath
+from bridge._core.inside import arrays_of, layout_of, structure_of
 from bridge._core.layout import Entry
 from bridge._core.lazy import Lazy, Region, combined
 from bridge._core.leaves import NUMBERS, dtype_of, is_abstract, is_key, placement_of, shape_of
 from bridge._core.model import Model
 from bridge._core.path import parse_leniently, write
 from bridge._core.view import as_model
-from bridge._plan.plan import Plan
+from bridge._plan.plan import Plan, entries_of
 
 # What a file may lack, with a warning.
 _OPTIONAL = {"rngs": "random streams", NUMBER_COLLECTION: "numbers"}
@@ -181,15 +182,16 @@ class Loader:
                 "an .eqx file has no names for a plan to use. Load it into its own model, then "
                 "use plan.apply."
             )
-        names = list(plan._sources)
+        names = list(entries_of(plan).sources)
         entries = [
-            Entry(parse_leniently(name)[0], slot.collection) for name, slot in plan._sources.items()
+            Entry(parse_leniently(name)[0], slot.collection)
+            for name, slot in entries_of(plan).sources.items()
         ]
-        shapes = [slot.shape for slot in plan._sources.values()]
+        shapes = [slot.shape for slot in entries_of(plan).sources.values()]
         found = self.find(entries, names, shapes, needed_sources(plan))
         sources = {}
         for i, item in found.items():
-            slot = plan._sources[names[i]]
+            slot = entries_of(plan).sources[names[i]]
             is_typed_key = item.key_impl is not None and slot.dtype.startswith("key<")
             sources[names[i]] = (
                 item if is_typed_key else self.fitted(names[i], item, slot.shape, item.dtype)
@@ -201,9 +203,9 @@ class Loader:
         """`model` with any settings that the file has, and the file's arrays by its paths."""
         if self.checkpoint.format == "eqx":
             return self._by_position(model)
-        arrays, numbers = model._arrays, Numbers(model)
-        entries = [*model._layout.entries, *numbers.entries]
-        names = [*model._layout.names, *map(write, numbers.values)]
+        arrays, numbers = arrays_of(model), Numbers(model)
+        entries = [*layout_of(model).entries, *numbers.entries]
+        names = [*layout_of(model).names, *map(write, numbers.values)]
         shapes = [shape_of(value) for value in (*arrays, *numbers.values.values())]
         items, values = {}, {}
         for i, item in self.find(entries, names, shapes).items():
@@ -228,23 +230,23 @@ class Loader:
             if position is not None or not isinstance(old, NUMBERS):
                 fitted = self.like(name, item, old)
                 if position is not None:
-                    found[model._layout.names[position]] = fitted
+                    found[layout_of(model).names[position]] = fitted
             else:
                 values[i] = self.number(name, item, old)
         return records.filled(values), found
 
     def filled(self, model: Model, items: dict[str, Stored]) -> Model:
         """`model` with `items` read into it, from what `paired` returns."""
-        arrays = dict(zip(model.paths(), model._arrays, strict=True))
+        arrays = dict(zip(model.paths(), arrays_of(model), strict=True))
         wide = {name: item.read() for name, item in items.items() if _is_wide(arrays[name])}
         items = {name: item for name, item in items.items() if name not in wide}
         olds, label = [arrays[name] for name in items], f"Loading {self.checkpoint.name}"
         arrays.update(wide)
         arrays.update(zip(items, placed(list(items.values()), olds, label), strict=True))
-        for (name, array), entry in zip(arrays.items(), model._layout.entries, strict=True):
+        for (name, array), entry in zip(arrays.items(), layout_of(model).entries, strict=True):
             if entry.collection == "rngs" and is_abstract(array):  # It has no value to keep.
                 arrays[name] = jnp.zeros(array.shape, array.dtype, device=placement_of(array))
-        return Model(model._structure, arrays.values())
+        return Model(structure_of(model), arrays.values())
 
     def warn(self) -> None:
         for remark in self.remarks:
@@ -305,8 +307,18 @@ def load(
         root: The subtree to read, such as `"ema_params"` or `"state.online"`. Without it, the
             model is found by its names and shapes, under any root.
 
+    Returns:
+        The filled model, or without `into` the mapping.
+
     Raises:
         ValueError: The file is damaged, does not fit the model, or holds it more than once.
+
+    Examples:
+        >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        >>> bridge.save("run.msgpack", {"online": layer, "target": layer})
+        >>> empty = nnx.eval_shape(lambda: layer)
+        >>> bridge.load("run.msgpack", into=empty, root="online").kernel.shape
+        (4, 2)
     """
     loader = Loader(open_checkpoint(path), missing, unexpected, cast, root)
     if plan is not None:

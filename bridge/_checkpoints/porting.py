@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,13 +10,16 @@ from bridge._checkpoints.stored import Stored
 from bridge._checkpoints.streaming import is_anywhere
 from bridge._core.errors import BridgeValueError
 from bridge._core.path import parse
-from bridge._plan.plan import Plan
+from bridge._plan.plan import Plan, dtype_for, entries_of, producible
 from bridge._plan.regions import lazy_result
 from bridge._plan.steps import Steps, sources_of
 
 
 def needed_sources(plan: Plan) -> set[str]:
-    every = [*plan._steps.values(), *(steps for steps, _ in plan._requirements)]
+    every = [
+        *entries_of(plan).steps.values(),
+        *(steps for steps, _ in entries_of(plan).requirements),
+    ]
     return {name for steps in every for name in sources_of(steps)}
 
 
@@ -32,9 +34,13 @@ def planned(plan: Plan, sources: Mapping[str, Stored]) -> dict[str, Stored]:
         )
 
     def target(name: str) -> Stored:
-        slot, steps, keys = plan._targets[name], plan._steps[name], parse(name)[0]
+        slot, steps, keys = (
+            entries_of(plan).targets[name],
+            entries_of(plan).steps[name],
+            parse(name)[0],
+        )
         if not slot.dtype.startswith("key<"):
-            data = lazy_result(steps, arrays).astype(plan._dtype(name, dtypes))
+            data = lazy_result(steps, arrays).astype(dtype_for(plan, name, dtypes))
             return Stored(keys, data, slot.collection, spelling=keys)
         if [step["op"] for step in steps] != ["source"]:
             raise BridgeValueError(
@@ -45,6 +51,7 @@ def planned(plan: Plan, sources: Mapping[str, Stored]) -> dict[str, Stored]:
         return Stored(keys, key.data, slot.collection, key_impl=key.key_impl, spelling=keys)
 
     # The plan reads a requirement's sources whole, so it gets only those that it must refuse.
-    rest = copy.copy(plan)
-    rest._requirements = [each for each in plan._requirements if not is_met(*each)]
-    return {name: target(name) for name in rest._producible(sources, lambda n: sources[n].read())}
+    entries = entries_of(plan)
+    unmet = [each for each in entries.requirements if not is_met(*each)]
+    rest = Plan(*entries._replace(requirements=unmet))
+    return {name: target(name) for name in producible(rest, sources, lambda n: sources[n].read())}

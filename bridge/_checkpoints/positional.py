@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from bridge._core.errors import BridgeValueError
+from bridge._core.inside import arrays_of, structure_of, switched
 from bridge._core.leaves import NUMBERS, is_array, spec_of
 from bridge._core.model import Model
 from bridge._core.path import write
@@ -31,7 +32,7 @@ class Records:
         if not position.keys() <= {id(leaf) for _, leaf in keyed}:
             # No pytree, as a PyTorch module is not, so the view gives the order.
             keyed, self._treedef = jax.tree_util.tree_flatten_with_path(
-                Model(model._structure, tags)
+                Model(structure_of(model), tags)
             )
         if model.backend == "paths":
             keyed.sort(key=lambda item: int(item[0][0].key))
@@ -42,43 +43,43 @@ class Records:
         self.positions = [position.get(id(self._leaves[i])) for i in self._recorded]
         self.names = [write(map(path_key, keyed[i][0])) for i in self._recorded]
         self.values = [
-            self._leaves[i] if p is None else model._arrays[p]
+            self._leaves[i] if p is None else arrays_of(model)[p]
             for i, p in zip(self._recorded, self.positions, strict=True)
         ]
 
     def filled(self, values: list[Any]) -> Model:
-        arrays, leaves = list(self.model._arrays), list(self._leaves)
+        arrays, leaves = list(arrays_of(self.model)), list(self._leaves)
         for i, position, value in zip(self._recorded, self.positions, values, strict=True):
             if position is not None:
                 arrays[position] = value
             elif isinstance(leaves[i], NUMBERS):
                 leaves[i] = value
-        model = Model(self.model._structure, arrays)
+        model = Model(structure_of(self.model), arrays)
         pairs = zip(leaves, self._leaves, strict=True)
         if any(isinstance(a, NUMBERS) and a != b for a, b in pairs):
             # As in Equinox, settings such as a dropout rate come from the file too.
             model = with_skeleton(model, self._treedef.unflatten(leaves))
-        return model if model.mode is None else model._in_mode(model.mode)
+        return model if model.mode is None else switched(model, model.mode)
 
 
 def skeleton_of(model: Model) -> tuple[Any, list[jax.ShapeDtypeStruct]]:
     """The native tree with a tag in the place of each array, and the tags."""
-    tags = [spec_of(array) for array in model._arrays]
-    return Model(model._structure, tags).unwrap(), tags
+    tags = [spec_of(array) for array in arrays_of(model)]
+    return Model(structure_of(model), tags).unwrap(), tags
 
 
 def with_skeleton(model: Model, skeleton: Any) -> Model:
     """`model` with the settings of a changed skeleton."""
-    structure = model._structure
-    native = structure.native(model._arrays)
+    structure = structure_of(model)
+    native = structure.native(arrays_of(model))
     is_pair = len(native) > 1 and model.backend == "equinox"
     entries, _, static = structure.backend.split(
         *(skeleton if is_pair else (*native[:-1], skeleton))
     )
-    if len(entries) != len(model._arrays):
+    if len(entries) != len(arrays_of(model)):
         raise BridgeValueError(
             "The file's settings differ from the model's, and loading them would undo a tie."
         )
     return Model(
-        make_structure(structure.backend, static, entries, structure.options), model._arrays
+        make_structure(structure.backend, static, entries, structure.options), arrays_of(model)
     )

@@ -26,6 +26,7 @@ from bridge._core.boxes import Box
 from bridge._core.buffers import native_order
 from bridge._core.errors import BridgeValueError, listing
 from bridge._core.files import explaining, replacing
+from bridge._core.inside import arrays_of, layout_of
 from bridge._core.layout import Entry
 from bridge._core.lazy import Lazy, Origin
 from bridge._core.leaves import (
@@ -98,10 +99,10 @@ def _native_keys(model: Model, entry: Entry, format: str) -> Keys:
     if model.backend == "linen":
         return (entry.collection, *entry.path, *boxed)
     if model.backend == "haiku":
-        outer = ("params" if entry.collection == "params" else "state",) * (
-            len(model.collections) > 1
-        )
-        return (*outer, "/".join(map(str, entry.path[:-1])), *entry.path[-1:])
+        keys = "/".join(map(str, entry.path[:-1])), *entry.path[-1:]
+        if len(model.collections) == 1:
+            return keys
+        return ("params" if entry.collection == "params" else "state", *keys)
     if model.backend == "nnx" and format == "orbax":
         return (*entry.path, *boxed)
     # Linen's boxes are structs, and have their field in a state dict wherever they are.
@@ -159,7 +160,9 @@ def save_model(
                 value = np.asarray(value)  # With all its bits, as Equinox writes it.
             items[str(i)] = item(str(i), name if position is None else paths[position], value)
     else:
-        for name, entry, value in zip(paths, model._layout.entries, model._arrays, strict=True):
+        for name, entry, value in zip(
+            paths, layout_of(model).entries, arrays_of(model), strict=True
+        ):
             items[name] = dataclasses.replace(
                 item(name, name, value),
                 keys=entry.path,
@@ -236,6 +239,16 @@ def save(
         max_shard_size: Bytes, or a size such as `"5GB"` or `"2GiB"`. A larger safetensors
             checkpoint is written as shards and an index, named after `path` as Hugging Face
             names them. `load(path)` reads them.
+
+    Raises:
+        ValueError: The suffix names no format, or the format cannot hold the model.
+        OSError: The file cannot be written. The old one is then as it was.
+
+    Examples:
+        >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        >>> bridge.save("layer.safetensors", layer)
+        >>> sorted(bridge.load("layer.safetensors"))
+        ['bias', 'kernel']
     """
     format = format_for(path, format)
     limit = shards.shard_limit(path, format, max_shard_size)

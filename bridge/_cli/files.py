@@ -18,10 +18,11 @@ from bridge._checkpoints.stored import Stored, dtype_named
 from bridge._cli.main import Result
 from bridge._cli.outputs import check_free, written_as
 from bridge._core.errors import BridgeValueError, printable
+from bridge._core.inside import layout_of
 from bridge._core.progress import Progress
 from bridge._core.select import select
 from bridge._core.table import format_bytes, text_table
-from bridge._plan.plan import Plan
+from bridge._plan.plan import Plan, entries_of
 
 _CHUNK = 2**20
 
@@ -34,7 +35,9 @@ def _opened(path: str, options: Namespace) -> Checkpoint:
     if plan is None or not options.cast:
         return checkpoint
     items = [
-        item if item.key_impl else cast_to(name, item, dtype_named(plan._targets[name].dtype))
+        item
+        if item.key_impl
+        else cast_to(name, item, dtype_named(entries_of(plan).targets[name].dtype))
         for name, item in checkpoint.stored.items()
     ]
     return Checkpoint(checkpoint.name, checkpoint.format, items)
@@ -42,7 +45,7 @@ def _opened(path: str, options: Namespace) -> Checkpoint:
 
 def _chosen(checkpoint: Checkpoint, globs: list[str] | None) -> dict[str, Stored]:
     items = list(checkpoint.stored.items())
-    return dict(items[i] for i in select(checkpoint._layout, items, where=globs))
+    return dict(items[i] for i in select(checkpoint.layout, items, where=globs))
 
 
 def _is_number(item: Stored) -> bool:
@@ -157,12 +160,12 @@ def diff(options: Namespace) -> Result:
         if len(errors) == 2:
             raise errors[0]
     twins = {
-        path: b._layout.find(path.partition("@")[0] if path not in b else path)
+        path: layout_of(b).find(path.partition("@")[0] if path not in b else path)
         for path in a
         if path in wanted
     }
     missing = [path for path, twin in twins.items() if twin is None]
-    paired = {path: b._layout.names[twin] for path, twin in twins.items() if twin is not None}
+    paired = {path: layout_of(b).names[twin] for path, twin in twins.items() if twin is not None}
     taken, changed = set(paired.values()), {}
     extra = [path for path in b if path in wanted and path not in taken]
     with Progress("Comparing") as progress:

@@ -26,10 +26,13 @@ from bridge._cli.outputs import check_free, written_as
 from bridge._cli.remedies import with_flags
 from bridge._core.errors import BridgeValueError, listing, printable
 from bridge._core.files import write_text
+from bridge._core.inside import arrays_of
 from bridge._core.leaves import byte_size, dtype_of, is_abstract, is_key, spec_of
 from bridge._core.places import is_url
 from bridge._core.table import format_bytes
+from bridge._explain.report import as_data
 from bridge._graph.function import concrete
+from bridge._plan.plan import entries_of
 from bridge._port import memory
 
 
@@ -90,7 +93,7 @@ def _with_weights(
             "Build it with values."
         )
     loader.warn()
-    if memory.fits(sum(map(byte_size, source._arrays))):
+    if memory.fits(sum(map(byte_size, arrays_of(source)))):
         return loader.filled(source, stored), stored, True
     return bridge.map_arrays(lambda _, array: spec_of(array), source), stored, False
 
@@ -105,7 +108,7 @@ def _save_through(
 ) -> None:
     """Save `target` with what `plan` makes of the checkpoint. Its other arrays stay its own."""
     theirs, ours = bridge.get_arrays(source), bridge.get_arrays(target)
-    sources = {name: item for name, item in stored.items() if name in plan._sources}
+    sources = {name: item for name, item in stored.items() if name in entries_of(plan).sources}
     for name in needed_sources(plan) - sources.keys():  # A checkpoint may lack random streams.
         sources[name] = in_memory(name, concrete(theirs[name]))
     made = {
@@ -148,7 +151,7 @@ def port(options: Namespace) -> Result:
     elif options.root is not None:
         raise BridgeValueError("--root chooses a part of --weights. Add --weights.")
     else:
-        is_real = not any(map(is_abstract, source._arrays))
+        is_real = not any(map(is_abstract, arrays_of(source)))
         if options.output and not is_real:
             raise BridgeValueError(
                 f"Cannot write {printable(options.output)}: the source has only shapes. Give its "
@@ -172,7 +175,7 @@ def port(options: Namespace) -> Result:
             write_text(options.report, error.report.to_html())
         text = with_flags(str(error), "port")
         print("bridge: " + "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
-        return Result("", error.report._as_data(), 1)
+        return Result("", as_data(error.report), 1)
     if options.output and options.weights:
         _save_through(ported.plan, source, stored, target, options.output, limit)
     elif options.output:
@@ -190,5 +193,5 @@ def port(options: Namespace) -> Result:
             "free, so the plan was verified on probe weights only."
         )
     lines += [f"Wrote {printable(path)}." for path in written]
-    data = {**ported.report._as_data(), "real_weights_run": is_real, "written": written}
+    data = {**as_data(ported.report), "real_weights_run": is_real, "written": written}
     return Result("\n".join(lines), data)

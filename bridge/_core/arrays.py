@@ -35,6 +35,17 @@ def get_arrays(
         where: A glob, a compiled regex, a `Param` or Variable class, a predicate of
             `(path, param)`, or a list of these. A glob or regex that matches nothing is an error.
         exclude: The same, for arrays to leave out. Matching nothing is a warning.
+
+    Returns:
+        The arrays themselves, not copies, in the model's order.
+
+    Raises:
+        ValueError: A selector matches nothing, or cannot be read.
+
+    Examples:
+        >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        >>> list(bridge.get_arrays(layer, "params", exclude="bias"))
+        ['kernel']
     """
     viewed, _ = as_model(model)
     names, arrays = viewed._layout.names, viewed._arrays
@@ -101,6 +112,18 @@ def set_arrays(model: M, arrays: Mapping[Any, Any], *, strict: bool = True) -> M
         model: A `Model`, or any object that `view` takes alone.
         arrays: New arrays by path. An unknown path is a `ValueError`.
         strict: Whether another shape or dtype is a `ValueError` too.
+
+    Returns:
+        An object of the same kind as `model`.
+
+    Raises:
+        ValueError: A path is unknown, or an array does not fit.
+        TypeError: A value is no array.
+
+    Examples:
+        >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        >>> bridge.set_arrays(layer, {"bias": jnp.ones(2)}).bias[...].tolist()
+        [1.0, 1.0]
     """
     if not isinstance(arrays, Mapping):
         raise BridgeTypeError(
@@ -154,6 +177,17 @@ def map_arrays(
     """A copy of `model` with each selected array replaced by `fn(path, array)`, unchecked.
 
     For Optax masks and labels, map over `get_arrays(model, "params")`.
+
+    Returns:
+        An object of the same kind as `model`.
+
+    Raises:
+        ValueError: A selector matches nothing, or cannot be read.
+
+    Examples:
+        >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        >>> bridge.map_arrays(lambda path, w: w.astype("bfloat16"), layer).kernel.dtype
+        dtype(bfloat16)
     """
     viewed, restore = as_model(model)
     arrays = list(viewed._arrays)

@@ -33,6 +33,19 @@ class Backend(BaseBackend[Model]):
     Attributes:
         name: What `model.backend` reports and `backend=` takes.
         version: The version of this protocol that the backend was written for.
+
+    Examples:
+        >>> class Scale:
+        ...     pass
+        >>> class ScaleBackend(bridge.Backend):
+        ...     name = "scale"
+        ...     def accepts(self, obj, *held):
+        ...         return isinstance(obj, Scale)
+        ...     def call(self, native, call):
+        ...         return native[1]["by"] * call.args[0], native
+        >>> bridge.register_backend(ScaleBackend)
+        >>> float(bridge.view(Scale(), {"by": jnp.array(2.0)})(3.0))
+        6.0
     """
 
     def split(self, obj: Any, *held: Any) -> Parts:

@@ -5,7 +5,15 @@ from collections.abc import Iterable
 
 
 class BridgeError(Exception):
-    """Base of every error that bridge raises on purpose."""
+    """Base of every error that bridge raises on purpose.
+
+    Examples:
+        >>> try:
+        ...     bridge.view({"w": jnp.ones(2)})["v"]
+        ... except bridge.BridgeError as error:
+        ...     print(isinstance(error, KeyError))
+        True
+    """
 
     def __str__(self) -> str:
         # KeyError would otherwise print the message as a quoted repr.
@@ -13,7 +21,14 @@ class BridgeError(Exception):
 
 
 class BridgeWarning(UserWarning):
-    """Two models differ in a way that is no reason to refuse, or something was not verified."""
+    """A difference that is no reason to refuse, or something that was skipped or not verified.
+
+    Examples:
+        >>> with warnings.catch_warnings(action="error", category=bridge.BridgeWarning):
+        ...     bridge.get_arrays({"w": jnp.ones(2)}, exclude="typo")
+        Traceback (most recent call last):
+        bridge._core.errors.BridgeWarning: ...
+    """
 
 
 class BridgeValueError(BridgeError, ValueError):

@@ -55,7 +55,13 @@ def value_and_grad(
     exclude: Selector | None = None,
     has_aux: bool = False,
 ) -> Callable[..., Any]:
-    """Like `grad`, but gives `(value, grads)`, or `((value, aux), grads)` with `has_aux`."""
+    """Like `grad`, but gives `(value, grads)`, or `((value, aux), grads)` with `has_aux`.
+
+    Examples:
+        >>> value, grads = bridge.value_and_grad(lambda w: w["a"] ** 2)({"a": jnp.array(3.0)})
+        >>> float(value), float(grads["a"])
+        (9.0, 6.0)
+    """
 
     @functools.wraps(func)
     def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -117,6 +123,17 @@ def grad(
     The result is keyed as `get_arrays` keys it; with `has_aux` it is `(grads, aux)`. Return the
     new model as `aux` to keep its state. State that `func` writes into a native NNX module
     reaches the caller's module. As in JAX, conjugate a complex gradient before a descent step.
+
+    Returns:
+        A function with the arguments of `func`.
+
+    Raises:
+        ValueError: When that is called: a selector matches nothing.
+
+    Examples:
+        >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        >>> bridge.grad(lambda m: m(jnp.ones(4)).sum(), where="bias")(layer)["bias"].tolist()
+        [1.0, 1.0]
     """
     both = value_and_grad(
         func, collection=collection, where=where, exclude=exclude, has_aux=has_aux

@@ -21,6 +21,10 @@ class Entry(NamedTuple):
         kind: The class of the object that holds it, if any, for selecting by class.
         metadata: What that holder stores beside it.
         aliases: The other paths of a tie.
+
+    Examples:
+        >>> bridge.Entry(("embed", "w"), "params", aliases=(("head", "w"),)).collection
+        'params'
     """
 
     path: Keys

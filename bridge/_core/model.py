@@ -27,7 +27,14 @@ _PLACEHOLDER.flags.writeable = False
 
 
 class Model:
-    """Any framework's model as one immutable pytree of path-keyed arrays. Made by `view`."""
+    """Any framework's model as one immutable pytree of path-keyed arrays. Made by `view`.
+
+    Examples:
+        >>> model = bridge.view(nnx.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0)))
+        >>> y, model = model.train().apply(jnp.ones((4, 2)))
+        >>> model["mean"].value.tolist(), model["mean"].collection
+        ([0.5, 0.5], 'batch_stats')
+    """
 
     __slots__ = ("__weakref__", "_arrays", "_structure")
     _arrays: tuple[Any, ...]

@@ -47,7 +47,12 @@ def _register(cls: type[BaseParam]) -> None:
 
 
 class BaseParam:
-    """A mutable holder. Every subclass is a pytree with one child; other attributes are static."""
+    """A mutable holder. Every subclass is a pytree with one child; other attributes are static.
+
+    Examples:
+        >>> isinstance(param.ParamDict({"e": jnp.ones(2)}), param.BaseParam)
+        True
+    """
 
     _value: Any = None
 
@@ -93,7 +98,14 @@ _register(BaseParam)
 
 
 class ParamCache:
-    """A marker to mix into a parameter class: its values are in the collection `cache`."""
+    """A marker to mix into a parameter class: its values are in the collection `cache`.
+
+    Examples:
+        >>> class Cache(param.Param, param.ParamCache):
+        ...     pass
+        >>> bridge.view({"last": Cache(jnp.ones(2))}).collections
+        ('cache',)
+    """
 
 
 def collection_of(param: BaseParam) -> str:
@@ -110,6 +122,12 @@ class Param(BaseParam):
         init: Makes the parameter lazy: `param(shape, dtype)` runs `init(key, shape, dtype)` once.
         rngs: The key for `init`: a key, a seed, or a callable that returns a key.
         collection: The collection that a view lists it in.
+
+    Examples:
+        >>> w = bridge.Param(jnp.ones(2))
+        >>> w *= 3
+        >>> w.value.tolist()
+        [3.0, 3.0]
     """
 
     __array_priority__ = 1000
@@ -226,7 +244,12 @@ _add_operators()
 
 
 class ParamDict(BaseParam):
-    """A parameter that holds a dict of values. After `set(None)` it reads as empty."""
+    """A parameter that holds a dict of values. After `set(None)` it reads as empty.
+
+    Examples:
+        >>> bridge.view({"p": param.ParamDict({"e": jnp.ones(2)})}).paths()
+        ['p.e']
+    """
 
     def __init__(self, value: Mapping[Any, Any] | None = None) -> None:
         super().__init__(None if value is None else dict(value))
@@ -286,10 +309,21 @@ class _ReadOnlyError(BridgeAttributeError, TypeError):
 
 
 def get(x: Any) -> Any:
-    """The value of a parameter; anything else as it is."""
+    """The value of a parameter; anything else as it is.
+
+    Examples:
+        >>> float(param.get(param.Param(jnp.array(2.0)))), param.get(3)
+        (2.0, 3)
+    """
     return x.get() if isinstance(x, BaseParam) else x
 
 
 def set(obj: Any, x: Any) -> Any:
-    """Update `obj` and return it if it is a parameter; otherwise return `get(x)`."""
+    """Update `obj` and return it if it is a parameter; otherwise return `get(x)`.
+
+    Examples:
+        >>> w = param.Param(jnp.array(2.0))
+        >>> param.set(w, jnp.array(5.0)) is w, float(w.value)
+        (True, 5.0)
+    """
     return obj.set(get(x)) if isinstance(obj, BaseParam) else get(x)

@@ -108,6 +108,11 @@ class Path(tuple[Key, ...]):
 
     Attributes:
         collection: The name after `@`, or `None`.
+
+    Examples:
+        >>> path = bridge.Path.from_str("blocks.0.kernel")
+        >>> tuple(path), str(path)
+        (('blocks', 0, 'kernel'), 'blocks.0.kernel')
     """
 
     collection: str | None

@@ -106,6 +106,16 @@ def shardings(model: M, mesh: Mesh, rules: Rules = None) -> M:
     """`model` with each array replaced by the `NamedSharding` that `shard` would give it.
 
     It has the model's tree structure, so `jax.jit` takes it as `in_shardings` or `out_shardings`.
+
+    Raises:
+        ValueError: As for `shard`.
+
+    Examples:
+        >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:1], ("model",))
+        >>> rules = {"kernel": jax.sharding.PartitionSpec("model")}
+        >>> tuple(bridge.shardings(bridge.view(layer), mesh, rules)["kernel"].value.spec)
+        ('model',)
     """
     viewed, restore = as_model(model)
     return restore(Model(viewed._structure, _plan(viewed, mesh, rules)))
@@ -119,6 +129,19 @@ def shard(model: M, mesh: Mesh, rules: Rules = None) -> M:
         mesh: The mesh.
         rules: Partition specs by selector; the first match wins. Without a rule, an array
             follows its own sharding names and Flax's logical axis rules, else it is replicated.
+
+    Returns:
+        An object of the same kind as `model`.
+
+    Raises:
+        ValueError: The mesh lacks an axis, or a dimension does not divide.
+
+    Examples:
+        >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:1], ("model",))
+        >>> rules = {"kernel": jax.sharding.PartitionSpec("model")}
+        >>> tuple(bridge.shard(layer, mesh, rules).kernel.sharding.spec)
+        ('model',)
     """
     viewed, restore = as_model(model)
     arrays = map(moved, viewed._arrays, _plan(viewed, mesh, rules))
@@ -126,7 +149,15 @@ def shard(model: M, mesh: Mesh, rules: Rules = None) -> M:
 
 
 def device_put(model: M, device: Any) -> M:
-    """A copy of `model` with every array on `device`: a device, a platform name or a sharding."""
+    """A copy of `model` with every array on `device`: a device, a platform name or a sharding.
+
+    Returns:
+        An object of the same kind as `model`.
+
+    Examples:
+        >>> bridge.device_put({"w": jnp.ones(2)}, "cpu")["w"].device.platform
+        'cpu'
+    """
     if isinstance(device, str):
         try:
             device = jax.local_devices(backend=device)[0]

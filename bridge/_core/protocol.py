@@ -27,6 +27,11 @@ class Parts(NamedTuple):
         entries: One `Entry` for each array.
         arrays: The arrays, in the same order.
         static: All the rest; hashable, and equal for models that differ only in their arrays.
+
+    Examples:
+        >>> parts = bridge.Backend().split({"w": jnp.ones(2)})
+        >>> parts.entries[0].path, parts.arrays[0].shape
+        (('w',), (2,))
     """
 
     entries: Sequence[Entry]
@@ -44,6 +49,11 @@ class Call:
         kwargs: The keyword arguments, with the mode's flags added.
         key: A key, a dict of keys by stream, or `None`.
         mutable: The collections that the call may write, or `None` for all but `params`.
+
+    Examples:
+        >>> call = bridge.Call(None, (jnp.ones(2),), {}, key={"dropout": jax.random.key(0)})
+        >>> call.stream("noise") is None
+        True
     """
 
     method: str | None
@@ -88,6 +98,10 @@ class RunningStatistic(NamedTuple):
         counter: The path of the count of updates.
         first_time: The path of a flag that makes the next update discard the average.
         momentum: The weight of the old value, if evaluation needs it to correct `value`.
+
+    Examples:
+        >>> bridge.RunningStatistic("norm.average", hidden="norm.sum", counter="norm.steps").counter
+        'norm.steps'
     """
 
     value: str

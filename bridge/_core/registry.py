@@ -47,6 +47,23 @@ def register_backend(backend: BaseBackend | type[BaseBackend]) -> None:
     """Add a framework, as a `Backend` or its class.
 
     It is asked before the built-in ones, and replaces one added by its name.
+
+    Raises:
+        TypeError: It is no `Backend`, or has no name.
+        ValueError: It is for another protocol version, or has a built-in name.
+
+    Examples:
+        >>> class Scale:
+        ...     pass
+        >>> class ScaleBackend(bridge.Backend):
+        ...     name = "scale"
+        ...     def accepts(self, obj, *held):
+        ...         return isinstance(obj, Scale)
+        ...     def call(self, native, call):
+        ...         return native[1]["by"] * call.args[0], native
+        >>> bridge.register_backend(ScaleBackend)
+        >>> float(bridge.view(Scale(), {"by": jnp.array(2.0)})(3.0))
+        6.0
     """
     instance = backend() if isinstance(backend, type) else backend
     if not isinstance(instance, BaseBackend) or not isinstance(

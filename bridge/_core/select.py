@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import EllipsisType
 from typing import Any
 
-from bridge._core.errors import BridgeTypeError, BridgeValueError, listing, nearest
+from bridge._core.errors import BridgeTypeError, BridgeValueError, BridgeWarning, listing, nearest
 from bridge._core.layout import Entry, Layout
 from bridge._core.param import ReadOnlyParam
 from bridge._core.path import Keys, Path, Wildcard, collection_name, parse, write
@@ -143,7 +143,7 @@ def matching(
         )
         if required:
             raise BridgeValueError(message)
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, BridgeWarning, stacklevel=4)
     return found
 
 

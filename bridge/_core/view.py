@@ -36,8 +36,8 @@ def _backend_for(obj: Any, held: tuple[Any, ...]) -> BaseBackend:
     if found is None:
         raise BridgeTypeError(
             f"bridge cannot view a {type(obj).__name__} with {len(held)} more argument(s). View an "
-            "NNX or Equinox module, a Linen module with its variables, a Haiku function after "
-            "hk.transform with its params, a function with a tree, or a pytree of arrays."
+            "NNX, Equinox or PyTorch module, a Linen module with its variables, a Haiku function "
+            "after hk.transform with its params, a function with a tree, or a pytree of arrays."
         )
     if found.name == "pytree" and isinstance(obj, Mapping):
         if _is_linen_variables(obj):
@@ -87,8 +87,8 @@ def view(
     """See any framework's model as a `Model`. Copies no array and changes nothing.
 
     Args:
-        obj: An NNX, Linen or Equinox module, a transformed Haiku or `bridge.context` function,
-            a `Stateful`, a function of a tree, a pytree, a wrapper or a `Model`.
+        obj: An NNX, Linen, Equinox or PyTorch module, a transformed Haiku or `bridge.context`
+            function, a `Stateful`, a function of a tree, a pytree, a wrapper or a `Model`.
         *held: The weights and state, where the framework keeps them apart from the code.
         batched: Map a one-example model over a batch.
         in_axes: With `batched`, the batch axis of each positional argument, as in `jax.vmap`.
@@ -97,6 +97,18 @@ def view(
         mutable: The only collections that a call may write.
         collections: Moves the arrays that each selector picks to another collection.
         backend: The backend's name, where the object alone leaves the choice open.
+
+    Returns:
+        The model, which is a pytree and can be called.
+
+    Raises:
+        TypeError: No backend takes these arguments.
+        ValueError: An option is wrong, or the object holds itself.
+
+    Examples:
+        >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        >>> bridge.view(layer).paths()
+        ['bias', 'kernel']
     """
     if isinstance(obj, Model):
         if held or backend not in (None, obj.backend):

@@ -27,10 +27,23 @@ def wrap(model: Any, framework: str, *, name: str | None = None, rngs: Any = Non
 
     Args:
         model: A `Model`, or any object that `view` takes alone. The wrapper starts in its mode.
-        framework: `"nnx"`, `"linen"`, `"haiku"` or `"equinox"`. For Equinox, a model with state
-            gives `(module, state)`. For Haiku, call this inside `hk.transform`.
+        framework: `"nnx"`, `"linen"`, `"haiku"`, `"equinox"` or `"torch"`. For Equinox, a model
+            with state gives `(module, state)`. For Haiku, call this inside `hk.transform`.
         name: The module's name in Linen and Haiku.
         rngs: For NNX, the `nnx.Rngs` that the wrapper draws its keys from.
+
+    Returns:
+        The module.
+
+    Raises:
+        ValueError: There is no such framework.
+        ImportError: It is not installed.
+
+    Examples:
+        >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        >>> module, x = bridge.wrap(layer, "linen"), jnp.ones(4)
+        >>> bool((module.apply(module.init(jax.random.key(0), x), x) == layer(x)).all())
+        True
     """
     if rngs is not None and framework != "nnx":
         raise BridgeTypeError(

@@ -162,6 +162,14 @@ class Report:
             `.identical` and only `.tested`, and what was `.not_reached`.
         witness: On a difference: `.args`, `.kwargs` and `.arrays` (the source's weights, or `None`
             for its own) on which it shows, and the target's as `.target_args` and so on.
+
+    Examples:
+        >>> w, x = jnp.arange(4.0).reshape(2, 2), jnp.ones((1, 2))
+        >>> old = bridge.view(lambda w, x: x @ w["a"], {"a": w})
+        >>> new = bridge.view(lambda w, x: x @ w["b"].T, {"b": 0 * w})
+        >>> report = bridge.compare(old, new, x)
+        >>> report.first_divergence.target_path, report.witness is not None
+        ('b', True)
     """
 
     first_divergence: Divergence | None = None
@@ -273,3 +281,8 @@ class Report:
         points = [page.Point(name, layer.error, layer.differs) for name, layer in layers]
         tables = {"Checks": self._check_table(), "Layers": self._layer_table()}
         return page.as_page(self._headline(), self.ok, sections, points, tables)
+
+
+def as_data(report: Report) -> dict[str, Any]:
+    """For the commands' JSON."""
+    return report._as_data()

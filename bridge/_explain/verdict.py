@@ -25,7 +25,7 @@ from bridge._explain.write import Writer, witness_of
 from bridge._graph.nodes import ancestors, first_uses
 from bridge._graph.statistics import statistics_of
 from bridge._plan import steps as recipes
-from bridge._plan.plan import Plan
+from bridge._plan.plan import Plan, entries_of
 
 _GRAPHS = "the graphs, in float64"
 # A gradient passes through each layer twice, and sums over the batch.
@@ -261,7 +261,11 @@ class Verdict:
         if not report.ok:
             worst = max(errors.weights, key=errors.weights.__getitem__, default=None)
             twin = next(
-                (name for name, steps in plan._steps.items() if worst in recipes.sources_of(steps)),
+                (
+                    name
+                    for name, steps in entries_of(plan).steps.items()
+                    if worst in recipes.sources_of(steps)
+                ),
                 None,
             )
             sentence = (

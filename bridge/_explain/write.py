@@ -11,6 +11,7 @@ from bridge._check.findings import Cause, Difference, Findings
 from bridge._check.native import Shown
 from bridge._check.subject import Subject
 from bridge._core.errors import listing
+from bridge._core.inside import structure_of
 from bridge._core.leaves import is_array
 from bridge._explain import causes
 from bridge._explain.places import Place, nearest_weights, place_of
@@ -198,7 +199,7 @@ class Writer:
                 name for i, name in enumerate(function.inputs.names()) if i not in varied[side]
             ]
             names += [name for name, leaf in function.inputs.leaves().items() if not is_array(leaf)]
-            names += dict(function.model._structure.options.bound.get())
+            names += dict(structure_of(function.model).options.bound.get())
             for name in names:
                 fixed[name] = name if name in fixed else f"the {_side(side == 0)}'s {name}"
         return list(fixed.values())

@@ -11,6 +11,7 @@ import numpy as np
 
 from bridge._core import jaxprs
 from bridge._core.errors import BridgeValueError
+from bridge._core.inside import arrays_of
 from bridge._core.leaves import is_key, spec_of, to_host
 from bridge._core.rehearsing import capturing, holding
 from bridge._graph.evaluate import Run
@@ -38,7 +39,7 @@ def capture(
     # A new function each time, since a trace from JAX's cache would not set the outputs' names.
     trace = jax.make_jaxpr(lambda *args: function(*args))
     with holding(capturing, True):
-        traced = trace(list(model._arrays), data, function.key)
+        traced = trace(list(arrays_of(model)), data, function.key)
     body, builder = jaxprs.body_of(traced), _Builder(limit)
     avals = iter(var.aval for var in body.invars)
     weights = {path: _leaf("weight", {"path": path}, next(avals)) for path in model.paths()}

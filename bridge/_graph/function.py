@@ -12,6 +12,7 @@ import numpy as np
 
 from bridge._core import modes
 from bridge._core.foreign import ForeignObject
+from bridge._core.inside import arrays_of, structure_of
 from bridge._core.leaves import is_abstract, is_array
 from bridge._core.model import Model
 from bridge._core.path import write
@@ -93,7 +94,7 @@ class Function:
         self, arrays: Sequence[Any], data: Sequence[Any], key: Any
     ) -> tuple[list[Any], list[Any]]:
         """The outputs, and the state that the call wrote."""
-        inputs, model = self.inputs.with_arrays(data), Model(self.model._structure, arrays)
+        inputs, model = self.inputs.with_arrays(data), Model(structure_of(self.model), arrays)
         kwargs = dict(inputs.kwargs)
         if "key" in kwargs:  # The model's own argument of that name.
             model = model.partial(key=kwargs.pop("key"))
@@ -107,7 +108,7 @@ class Function:
             )
         outputs = dict(named_arrays(output))
         untouched = set(map(id, arrays))
-        written = zip(after.paths(), after._arrays, strict=True)
+        written = zip(after.paths(), arrays_of(after), strict=True)
         state = {path: array for path, array in written if id(array) not in untouched}
         self.output_names, self.state_names = list(outputs), list(state)
         return list(outputs.values()), list(state.values())

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from bridge._core.backend import RunningStatistic
+from bridge._core.inside import layout_of, structure_of
 from bridge._core.leaves import dtype_of, is_abstract, shape_of, to_host
 from bridge._core.model import Model
-from bridge._core.registry import active_backends
 from bridge._plan import operations
 
 # So many updates that no start-up correction is left, whatever the momentum.
@@ -19,15 +19,19 @@ SETTLED = 10**9
 
 def statistics_of(model: Model) -> dict[str, RunningStatistic]:
     def name(path: Any) -> Any:
-        return model._layout.names[model._layout.position(path)] if isinstance(path, str) else path
+        return (
+            layout_of(model).names[layout_of(model).position(path)]
+            if isinstance(path, str)
+            else path
+        )
 
-    found = model._structure.backend.statistics(model)
+    found = structure_of(model).backend.statistics(model)
     return {name(s.value): RunningStatistic(*map(name, s)) for s in found}
 
 
 def settled(model: Model, arrays: Sequence[Any]) -> list[Any]:
     """`arrays` with the same averages, stored as they would be after endless training."""
-    result, index = list(arrays), model._layout.index
+    result, index = list(arrays), layout_of(model).index
     for statistic in statistics_of(model).values():
         value = arrays[index[statistic.value]]
         if statistic.counter is None:
@@ -46,12 +50,3 @@ def settled(model: Model, arrays: Sequence[Any]) -> list[Any]:
 def aligned(count: tuple[int, ...], value: tuple[int, ...]) -> list[int]:
     """The shape in which a stack's counters broadcast against its averages."""
     return [*count, *[1] * (len(value) - len(count))] if count else []
-
-
-def step_counts(model: Model) -> set[str]:
-    """Every backend is asked, since a model may hold another framework's."""
-    return {path for backend in active_backends() for path in backend._step_counts(model)}
-
-
-def has_unbiased_variance(model: Model) -> bool:
-    return any(backend._unbiased_variances(model) for backend in active_backends())

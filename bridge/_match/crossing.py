@@ -11,6 +11,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection
 
+from bridge._core.inside import layout_of
 from bridge._core.model import Model
 from bridge._graph.capture import capture
 from bridge._graph.function import Function
@@ -53,7 +54,7 @@ def _name(model: Model, path: str) -> str | None:
 
 
 def _keys(model: Model, path: str) -> tuple[object, ...]:
-    return tuple(model._layout.entries[model._layout.index[path]].path)
+    return tuple(layout_of(model).entries[layout_of(model).index[path]].path)
 
 
 def _second_moments(function: Function) -> dict[str, bool]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from bridge._core.errors import BridgeError, BridgeTypeError, BridgeValueError, listing, printable
+from bridge._core.inside import arrays_of, layout_of
 from bridge._core.leaves import shape_of
 from bridge._core.model import Model
 from bridge._graph.capture import capture_arrays
@@ -29,7 +30,7 @@ class Hints(NamedTuple):
 
 
 def _name(model: Model, path: str) -> str:
-    return model._layout.names[model._layout.position(path)]
+    return layout_of(model).names[layout_of(model).position(path)]
 
 
 class _Arrays(Mapping[str, Any]):
@@ -67,7 +68,7 @@ def read_hints(hints: Mapping[str, Hint], source: Model, target: Model) -> Hints
 def _traced(
     name: str, hint: Callable[[Mapping[str, Any]], Any], source: Model, shape: tuple[int, ...]
 ) -> Steps:
-    like = dict(zip(source.paths(), source._arrays, strict=True))
+    like = dict(zip(source.paths(), arrays_of(source), strict=True))
     try:
         node = capture_arrays(lambda arrays: jnp.asarray(hint(_Arrays(source, arrays))), like)
     except BridgeError as error:
@@ -103,7 +104,7 @@ def unreached_recipe(
         options = [steps_for(whole.reshape(ours))]
 
     def last_key(path: str) -> object:
-        return target._layout.entries[target._layout.index[path]].path[-1:]
+        return layout_of(target).entries[layout_of(target).index[path]].path[-1:]
 
     alike = {
         path: _shapeless(steps)

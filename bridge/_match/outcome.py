@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from bridge._core.errors import listing
+from bridge._core.inside import step_counts
 from bridge._core.leaves import is_abstract, to_host
 from bridge._graph.nodes import first_uses
-from bridge._graph.statistics import step_counts
 from bridge._match import crossing, statistics
 from bridge._match.attempt import Attempt, names_of
 from bridge._match.derive import Derivation

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from bridge._core.inside import has_unbiased_variance
 from bridge._core.leaves import is_abstract, shape_of, to_host
 from bridge._core.model import Model
-from bridge._graph.statistics import SETTLED, aligned, has_unbiased_variance, statistics_of
+from bridge._graph.statistics import SETTLED, aligned, statistics_of
 from bridge._plan import steps as recipes
 from bridge._plan.steps import Steps
 
@@ -16,7 +17,8 @@ def _source(path: str | None) -> Steps:
 
 
 def _corrected(op: str, steps: Steps, counter: Steps, shapes: Any, momentum: float) -> Steps:
-    counter = counter + [{"op": "reshape", "shape": aligned(*shapes)}] * bool(shapes[0])
+    if shapes[0]:  # A stack has a counter for each layer.
+        counter = [*counter, {"op": "reshape", "shape": aligned(*shapes)}]
     return [{"op": op, "momentum": float(momentum), "inputs": [steps, counter]}]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from bridge._core.inside import arrays_of, layout_of
 from bridge._core.leaves import dtype_of, shape_of
 from bridge._core.model import Model
 from bridge._plan.steps import Steps
@@ -34,7 +35,7 @@ class Entries(NamedTuple):
 
 
 def slots(model: Model) -> dict[str, Slot]:
-    arrays = zip(model.paths(), model._layout.entries, model._arrays, strict=True)
+    arrays = zip(model.paths(), layout_of(model).entries, arrays_of(model), strict=True)
     return {
         path: Slot(shape_of(array), str(dtype_of(array)), entry.collection)
         for path, entry, array in arrays

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -28,7 +28,16 @@ from bridge._plan.training.state import carry_state
 
 
 class Plan:
-    """How each of the target's arrays is made from the source's. Made by `port` or `Plan.load`."""
+    """How each of the target's arrays is made from the source's. Made by `port` or `Plan.load`.
+
+    Examples:
+        >>> w, x = jnp.arange(4.0).reshape(2, 2), jnp.ones((1, 2))
+        >>> old = bridge.view(lambda w, x: x @ w["a"], {"a": w})
+        >>> new = bridge.view(lambda w, x: x @ w["b"].T, {"b": 0 * w})
+        >>> bridge.port(old, new, x).plan.save("plan.json")
+        >>> bridge.Plan.load("plan.json").apply({"a": 2 * w})["b"].tolist()
+        [[0.0, 4.0], [2.0, 6.0]]
+    """
 
     def __init__(
         self,
@@ -227,6 +236,28 @@ class Plan:
 
     def __repr__(self) -> str:
         return text_table(("target", "source", "operations"), self._rows())
+
+
+# For the other packages. Any member of `Plan` without an underscore is public for good.
+
+
+def entries_of(plan: Plan) -> Entries:
+    return plan._entries
+
+
+def one_by_one(plan: Plan, arrays: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The target's arrays, each made when it is asked for."""
+    return plan._apply(arrays)
+
+
+def producible(plan: Plan, names: Collection[str], read: Callable[[str], Any]) -> list[str]:
+    """The targets that these sources suffice for, after checking that no weight would be lost."""
+    return plan._producible(names, read)
+
+
+def dtype_for(plan: Plan, name: str, given: Mapping[str, Any]) -> Any:
+    """Of a target, given the types of the sources."""
+    return plan._dtype(name, given)
 
 
 def _is_flat(arrays: Any) -> bool:

@@ -68,7 +68,7 @@ def read_plan(path: FilePath) -> Entries:
         raise BridgeValueError(f'{name} is not a plan: it lacks "format": "{_FORMAT}".')
     if type(data.get("version")) is not int or not 1 <= data["version"] <= VERSION:
         raise BridgeValueError(
-            f"{name} is a plan of version {printable(data.get('version'))}, but this bridge "
+            f"{name} is a plan of version {printable(repr(data.get('version')))}, but this bridge "
             f"reads up to version {VERSION}. Upgrade jax-bridge."
         )
     return _from_data(data, name)

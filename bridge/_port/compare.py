@@ -10,6 +10,7 @@ from bridge._check import plans
 from bridge._check.subject import Subject
 from bridge._core.errors import BridgeValueError
 from bridge._core.garbage import seldom_collected
+from bridge._core.inside import arrays_of
 from bridge._core.progress import Progress
 from bridge._core.view import view
 from bridge._explain.report import Report
@@ -48,6 +49,19 @@ def compare(
         grads: Also compare the gradients of the weights and of the input.
         mode: With `"train"`, compare training outputs, dropout and the state that a step writes.
         strict: Count any warning as a difference.
+
+    Returns:
+        The report. A difference makes its `ok` false, and is no error.
+
+    Raises:
+        ValueError: A model is abstract, or returns no array.
+
+    Examples:
+        >>> w, x = jnp.arange(4.0).reshape(2, 2), jnp.ones((1, 2))
+        >>> old = bridge.view(lambda w, x: x @ w["a"], {"a": w})
+        >>> new = bridge.view(lambda w, x: x @ w["b"].T, {"b": 0 * w})
+        >>> bridge.compare(old, new, x).ok
+        False
     """
     if mode not in ("eval", "train"):
         raise BridgeValueError(f'mode is "eval" or "train", not {mode!r}.')
@@ -63,7 +77,7 @@ def compare(
         progress(stage="Verifying")
         is_ported = plan is not None and plans.gives_the_target(plan, subject)
         verdict = Verdict(dataclasses.replace(subject, plan=plan if is_ported else None), mode)
-        verdict.verify(lambda: (source._arrays, target._arrays))
+        verdict.verify(lambda: (arrays_of(source), arrays_of(target)))
         if grads and verdict.report.ok:
             verdict.compare_gradients(in_eval, plan)
     report = verdict.finished(strict)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from bridge._core.foreign import any_borrowed
+from bridge._core.inside import arrays_of, layout_of
 from bridge._core.leaves import (
     dtype_of,
     is_abstract,
@@ -18,7 +19,7 @@ from bridge._core.leaves import (
 )
 from bridge._core.model import Model
 from bridge._graph.function import concrete
-from bridge._plan.plan import Plan
+from bridge._plan.plan import Plan, entries_of, one_by_one
 
 
 def _is_in_host_memory(array: Any) -> bool:
@@ -28,12 +29,12 @@ def _is_in_host_memory(array: Any) -> bool:
 
 def planned_arrays(plan: Plan, source: Model, target: Model) -> list[Any]:
     """Each is placed as it is made. Those that the plan lacks stay the target's own."""
-    arrays, result = list(source._arrays), list(target._arrays)
+    arrays, result = list(arrays_of(source)), list(arrays_of(target))
     must_copy = any_borrowed(arrays)
     if all(is_key(a) or _is_in_host_memory(a) for a in arrays):  # NumPy has nothing to compile.
         arrays = [a if is_key(a) else to_host(a) for a in arrays]
-    for name, value in plan._apply(dict(zip(source.paths(), arrays, strict=True))):
-        old = result[i := target._layout.index[name]]
+    for name, value in one_by_one(plan, dict(zip(source.paths(), arrays, strict=True))):
+        old = result[i := layout_of(target).index[name]]
         sharding, pinned = placement_of(old), placement_of(value)
         if not is_key(value):
             is_elsewhere = pinned and (not sharding or pinned.device_set != sharding.device_set)
@@ -46,7 +47,7 @@ def planned_shapes(plan: Plan, source: Model, target: Model) -> list[Any]:
     """From an abstract source: what the plan makes has only a shape, a type and a placement."""
     return [
         jax.ShapeDtypeStruct(shape_of(array), dtype_of(array), sharding=placement_of(array))
-        if path in plan._steps and not is_abstract(array)
+        if path in entries_of(plan).steps and not is_abstract(array)
         else array
-        for path, array in zip(target.paths(), target._arrays, strict=True)
+        for path, array in zip(target.paths(), arrays_of(target), strict=True)
     ]

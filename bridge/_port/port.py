@@ -10,6 +10,7 @@ from typing import Any
 from bridge._check.plans import check_shapes
 from bridge._core.errors import BridgeTypeError, BridgeValueError
 from bridge._core.garbage import seldom_collected
+from bridge._core.inside import arrays_of, structure_of
 from bridge._core.leaves import is_abstract
 from bridge._core.model import Model
 from bridge._core.progress import Progress
@@ -56,15 +57,25 @@ def port(
         plan: A plan to verify. Nothing is searched for.
         strict: Refuse the port if there is any warning.
 
+    Returns:
+        The filled target, the plan and the report.
+
     Raises:
         PortError: With a `.report` that says where the models differ, and a partial `.plan`.
+
+    Examples:
+        >>> w, x = jnp.arange(4.0).reshape(2, 2), jnp.ones((1, 2))
+        >>> old = bridge.view(lambda w, x: x @ w["a"], {"a": w})
+        >>> new = bridge.view(lambda w, x: x @ w["b"].T, {"b": 0 * w})
+        >>> bridge.port(old, new, x).model["b"].value.tolist()
+        [[0.0, 2.0], [1.0, 3.0]]
     """
     source, target = untraced(view(source), "source"), view(target)
     if plan is not None:
         _check_given(plan, hints, source, target)
     named = read_hints(hints or {}, source, target)
     example = Example(args, kwargs, target_args, target_kwargs, key)
-    has_weights = not any(map(is_abstract, source._arrays))
+    has_weights = not any(map(is_abstract, arrays_of(source)))
     with Progress("Tracing") as progress, seldom_collected():
         subject = subject_of(source, target, example, "eval")
         found = match(task_of(subject, named), progress) if plan is None else Match(plan)
@@ -80,13 +91,13 @@ def port(
         elif plan is not None:
             verdict.review_plan()
         if verdict.report.first_divergence is None:
-            verdict.verify((lambda: (source._arrays, ported())) if has_weights else None)
+            verdict.verify((lambda: (arrays_of(source), ported())) if has_weights else None)
     report = verdict.finished(strict)
     report.notes += found.notes
     if not report.ok:
         raise refusal(report, found)
     announce(report)
-    return Ported(Model(target._structure, ported()), found.plan, report)
+    return Ported(Model(structure_of(target), ported()), found.plan, report)
 
 
 def _check_given(

@@ -17,6 +17,15 @@ class PortError(BridgeValueError):
     Attributes:
         report: Where the models first differ.
         plan: The arrays that were matched before that place.
+
+    Examples:
+        >>> old = bridge.view(lambda w, x: jnp.tanh(x @ w), jnp.eye(2))
+        >>> new = bridge.view(lambda w, x: jax.nn.relu(x @ w), jnp.eye(2))
+        >>> try:
+        ...     bridge.port(old, new, jnp.ones((1, 2)))
+        ... except bridge.PortError as error:
+        ...     print(error.report.first_divergence.kind)
+        activation
     """
 
     def __init__(
@@ -35,6 +44,14 @@ class Ported:
         model: The target, filled. From an abstract source, what the plan makes is abstract.
         plan: How each of its arrays is made from the source's.
         report: The verification.
+
+    Examples:
+        >>> w, x = jnp.arange(4.0).reshape(2, 2), jnp.ones((1, 2))
+        >>> old = bridge.view(lambda w, x: x @ w["a"], {"a": w})
+        >>> new = bridge.view(lambda w, x: x @ w["b"].T, {"b": 0 * w})
+        >>> ported = bridge.port(old, new, x)
+        >>> ported.report.ok, ported.model(x).tolist()
+        (True, [[2.0, 4.0]])
     """
 
     model: Model

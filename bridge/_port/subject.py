@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from bridge._check.subject import Subject
 from bridge._core.errors import BridgeTypeError, BridgeValueError, listing
 from bridge._core.foreign import with_arrays
+from bridge._core.inside import arrays_of, switched
 from bridge._core.leaves import is_abstract, is_traced
 from bridge._core.model import Model
 from bridge._graph.capture import capture
@@ -24,13 +25,13 @@ from bridge._match.task import Task
 
 
 def untraced(model: Model, role: str) -> Model:
-    if any(map(is_traced, model._arrays)):
+    if any(map(is_traced, arrays_of(model))):
         raise BridgeValueError(f"The {role}'s arrays are being traced. Call this outside jit.")
     return model
 
 
 def filled(model: Model, role: str) -> Model:
-    arrays = zip(model.paths(), model._arrays, strict=True)
+    arrays = zip(model.paths(), arrays_of(model), strict=True)
     if absent := [path for path, array in arrays if is_abstract(array) or is_traced(array)]:
         raise BridgeValueError(
             f"The {role} needs real weights, but {listing(absent, 4)} have only a shape. Load "
@@ -63,7 +64,7 @@ class Example:
 
 def subject_of(source: Model, target: Model, example: Example, mode: str) -> Subject:
     """Both models traced in one mode, as yet with no plan."""
-    models = source._in_mode(mode), target._in_mode(mode)
+    models = switched(source, mode), switched(target, mode)
     key = jax.random.key(0) if example.key is None else example.key
     calls = example.calls()
     if (varied := _with_floats_as_arrays(calls)) is not None:
@@ -104,7 +105,7 @@ def _traced(
     for role, graph in zip(("source", "target"), graphs, strict=True):
         if not graph.outputs:
             raise BridgeValueError(f"The {role} returns no array, so there is nothing to compare.")
-    theirs, ours = (dict(zip(m.paths(), settled(m, m._arrays), strict=True)) for m in models)
+    theirs, ours = (dict(zip(m.paths(), settled(m, arrays_of(m)), strict=True)) for m in models)
     examples = Examples(*calls)
     domains = domains_of(examples, *graphs)
     return Subject(functions, graphs, examples, domains, (theirs, ours), None, mode == "train")

@@ -15,6 +15,14 @@ def assert_equivalent(a: Any, b: Any, /, *args: Any, strict: bool = False, **opt
     """Fail with the comparison's report unless two models agree. Returns the report.
 
     Takes the arguments of `bridge.compare`. With `strict`, a warning fails too.
+
+    Raises:
+        AssertionError: They differ.
+
+    Examples:
+        >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        >>> testing.assert_equivalent(layer, nnx.clone(layer), jnp.ones((1, 4))).ok
+        True
     """
     __tracebackhide__ = True
     report = bridge.compare(a, b, *args, strict=strict, **options)

@@ -271,7 +271,17 @@ CASES: dict[str, Callable[[Specimen], None]] = {
 
 
 class Conformance:
-    """Subclass this as a pytest class, and set `specimen`. It has one test for each case."""
+    """Subclass this as a pytest class, and set `specimen`. It has one test for each case.
+
+    Examples:
+        >>> def forward(w, x):
+        ...     return x @ w
+        >>> w = jnp.arange(16.0).reshape(4, 4)
+        >>> example = testing.Example((forward, w), w, lambda w, x, train: (forward(w, x), w))
+        >>> class TestFunction(testing.Conformance):
+        ...     specimen = testing.Specimen("function", lambda: example)
+        >>> TestFunction().test_outputs()
+    """
 
     specimen: ClassVar[Specimen]
 

@@ -291,7 +291,10 @@ def cell(kind: str, source: str, target: str) -> str:
     unlike = [
         name for name in theirs if theirs[name] != ours[name] and (kind, target) not in _FIXED
     ]
-    for changed in [*([name] for name in unlike), *[unlike] * (len(unlike) > 1)]:
+    changes = [[name] for name in unlike]
+    if len(unlike) > 1:
+        changes.append(unlike)
+    for changed in changes:
         cause, differs = _attempt(
             kind, [(source, theirs), (target, {**ours, **{n: theirs[n] for n in changed}})]
         )

@@ -189,7 +189,9 @@ def run(only: Collection[str] | None = None) -> str:
         for done, ((number, _), row) in enumerate(zip(places, _rows(places), strict=True)):
             if (table := tables[number]).title not in titled:
                 titled.add(table.title)
-                lines += ["", f"## {table.title}", "", *[table.about, ""] * bool(table.about)]
+                lines += ["", f"## {table.title}", ""]
+                if table.about:
+                    lines += [table.about, ""]
                 lines += [line_of(table.header), line_of(["---"] * len(table.header))]
             lines.append(row)
             progress(done + 1, len(places))

@@ -46,6 +46,14 @@ class Example:
             `weights` and `run` then have that form.
         gradients: For one that `jax.grad` cannot see through: `gradients(weights, x, train)` is its
             own gradient of the output's mean square, for each float leaf of `weights`.
+
+    Examples:
+        >>> def forward(w, x):
+        ...     return x @ w
+        >>> w = jnp.arange(16.0).reshape(4, 4)
+        >>> example = testing.Example((forward, w), w, lambda w, x, train: (forward(w, x), w))
+        >>> example.model().backend
+        'function'
     """
 
     view: tuple[Any, ...]
@@ -75,6 +83,14 @@ class Specimen:
         stateful: One whose state changes in training and is read only in evaluation.
         random: One with dropout in training.
         tied: One that computes `x @ w @ w`, reaching its only weight by two paths.
+
+    Examples:
+        >>> def forward(w, x):
+        ...     return x @ w
+        >>> w = jnp.arange(16.0).reshape(4, 4)
+        >>> example = testing.Example((forward, w), w, lambda w, x, train: (forward(w, x), w))
+        >>> testing.Specimen("function", plain=lambda: example).stateful is None
+        True
     """
 
     backend: str

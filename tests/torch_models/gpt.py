@@ -63,7 +63,7 @@ class Block(nn.Module):
         self.attn = SelfAttention(config)
         self.ln_2 = nn.LayerNorm(config.n_embd)
         self.mlp = nn.ModuleDict(
-            dict(
+            dict(  # noqa: C408
                 c_fc=nn.Linear(config.n_embd, 4 * config.n_embd),
                 act=nn.GELU(),
                 c_proj=nn.Linear(4 * config.n_embd, config.n_embd),

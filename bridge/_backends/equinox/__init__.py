@@ -26,6 +26,7 @@ from bridge._core.backend import (
     with_key,
 )
 from bridge._core.errors import BridgeTypeError, BridgeValueError, listing
+from bridge._core.inside import arrays_of, structure_of
 from bridge._core.leaves import is_array, spec_of
 from bridge._core.model import Model
 from bridge._core.param import BaseParam
@@ -214,7 +215,7 @@ class EquinoxBackend(Backend):
 
     def statistics(self, model: Model) -> Sequence[RunningStatistic]:
         found, _ = jax.tree_util.tree_flatten_with_path(
-            model._structure.native(model._arrays)[0],
+            structure_of(model).native(arrays_of(model))[0],
             is_leaf=lambda node: isinstance(node, eqx.nn.BatchNorm),
         )
         statistics = []

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from bridge._core.errors import BridgeAttributeError, BridgeTypeError, BridgeValueError
+from bridge._core.inside import arrays_of
 from bridge._core.leaves import dtype_of, is_key
 from bridge._core.model import Model
 from bridge._core.path import Key, Keys
@@ -149,7 +150,7 @@ def host(model: Model) -> Any:
     guest = Guest(model)
     leaves = []
     for i, keys in _places(guest).items():
-        value, is_weight = model._arrays[i], guest.entries[i].collection == "params"
+        value, is_weight = arrays_of(model)[i], guest.entries[i].collection == "params"
         leaves.append((keys, value if is_weight else eqx.nn.StateIndex(_Initial(value))))
     inference = _AsGiven() if model.mode is None else model.mode == "eval"
     module = EquinoxWrapper(Weights(nest(leaves, Weights)), inference, guest)

@@ -25,6 +25,7 @@ from bridge._core.errors import (
     MissingKeyError,
     listing,
 )
+from bridge._core.inside import layout_of
 from bridge._core.model import Model
 from bridge._core.path import Keys, write
 from bridge._core.tree import Builder, Scope, Walker, path_key
@@ -131,7 +132,9 @@ class HaikuBackend(Backend):
         has_state, has_key = _leading(net, apply)
         leading = [params, *((state or [{}]) if has_state else ())]
         try:
-            result = apply(*leading, *[call.single_key()] * has_key, *call.args, **call.kwargs)
+            if has_key:
+                leading.append(call.single_key())
+            result = apply(*leading, *call.args, **call.kwargs)
         except ValueError as error:
             if "non-None PRNGKey" in str(error) and not isinstance(error, MissingKeyError):
                 remedy = (
@@ -157,7 +160,7 @@ class HaikuBackend(Backend):
         return output, (net, params, new_state) if state or new_state else native
 
     def statistics(self, model: Model) -> Sequence[RunningStatistic]:
-        state = {e.path for e in model._layout.entries if e.collection != "params"}
+        state = {e.path for e in layout_of(model).entries if e.collection != "params"}
         names = ("average", "hidden", "counter")
         return [
             RunningStatistic(

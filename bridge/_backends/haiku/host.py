@@ -9,6 +9,7 @@ from typing import Any
 import haiku as hk
 
 from bridge._core.errors import BridgeAttributeError, BridgeValueError
+from bridge._core.inside import arrays_of
 from bridge._core.leaves import dtype_of, shape_of
 from bridge._core.model import Model
 from bridge._core.path import parse_leniently, write
@@ -29,7 +30,7 @@ class HaikuWrapper(hk.Module):
         model = get_model()  # Haiku prints its modules' arguments, and a model's table is long.
         super().__init__(name=name or "wrapped")
         self._guest = Guest(model)
-        self._carried = model._arrays
+        self._carried = arrays_of(model)
         self.mode = model.mode
         if hk.running_init():  # Now, since Haiku cannot create them inside hk.scan.
             self._arrays()

@@ -9,6 +9,7 @@ import flax.linen as nn
 from flax.traverse_util import flatten_dict
 
 from bridge._backends.linen import inserted
+from bridge._core.inside import arrays_of
 from bridge._core.layout import Entry
 from bridge._core.model import Model
 from bridge._core.wrap import Guest, find, nest
@@ -22,7 +23,7 @@ class Carried:
 
     def __init__(self, model: Model) -> None:
         self.guest = Guest(model)
-        self.arrays = model._arrays
+        self.arrays = arrays_of(model)
         places = self.guest.places(by_collection=True)
         self.places = {
             i: (self.guest.entries[i].collection, *map(str, k)) for i, k in places.items()

@@ -13,6 +13,7 @@ from flax import nnx
 from bridge._backends.nnx import graphdef as graphs
 from bridge._backends.nnx.parts import COLLECTION_TYPES, collection_of, new_variable
 from bridge._core.errors import BridgeAttributeError, MissingKeyError
+from bridge._core.inside import arrays_of, structure_of
 from bridge._core.layout import Entry
 from bridge._core.leaves import is_key
 from bridge._core.model import Model
@@ -83,7 +84,7 @@ class NnxWrapper(nnx.Module):
         self._guest = guest
         variables = []
         for i, keys in _places(guest).items():
-            entry, array = guest.entries[i], model._arrays[i]
+            entry, array = guest.entries[i], arrays_of(model)[i]
             variable = existing.get(entry)
             if not isinstance(variable, nnx.Variable):
                 variable = _variable(entry, array)
@@ -95,7 +96,7 @@ class NnxWrapper(nnx.Module):
 
     def _store(self, before: Model, after: Model) -> None:
         guest = self._guest
-        if after._structure is before._structure:
+        if structure_of(after) is structure_of(before):
             written = guest.written(before, after).own
             variables = self._variables() if written else {}
             for i, value in written.items():

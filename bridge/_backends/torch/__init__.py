@@ -17,6 +17,7 @@ from bridge._backends.torch.optimizers import state_of
 from bridge._backends.torch.stand_in import StandIn, in_mode, module_of, run, stand_in
 from bridge._core.backend import Backend, Call, Native, Parts, entry_point, signature_of
 from bridge._core.errors import BridgeTypeError
+from bridge._core.inside import layout_of
 from bridge._core.layout import Entry
 from bridge._core.leaves import default_collection, dtype_of
 from bridge._core.lending import unwrapping
@@ -43,7 +44,7 @@ def _walk_tensor(walker: Walker, tensor: torch.Tensor, path: Keys, scope: Scope)
 
 
 def _statistics_named(model: Model, name: str) -> list[str]:
-    entries = zip(model.paths(), model._layout.entries, strict=True)
+    entries = zip(model.paths(), layout_of(model).entries, strict=True)
     return [path for path, entry in entries if entry.path[-1:] == (name,)]
 
 
@@ -61,7 +62,7 @@ class TorchBackend(Backend):
                 "load to give it others."
             )
         model = stand_in(obj)
-        return Parts(model._shell.entries, model._arrays, model._shell)
+        return Parts(model._shell.entries, model._weights, model._shell)
 
     def merge(self, static: Any, arrays: Sequence[Any]) -> Native:
         return (StandIn(static, arrays),)
@@ -83,7 +84,7 @@ class TorchBackend(Backend):
         return run(native[0], call.method, call.args, call.kwargs, call.stream()), native
 
     def _arrays_if_unchanged(self, native: Native) -> Sequence[Any]:
-        return native[0]._arrays
+        return native[0]._weights
 
     def _step_counts(self, model: Model) -> list[str]:
         return _statistics_named(model, "num_batches_tracked")

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from bridge._backends.torch.blueprint import Blueprint, take_apart
 from bridge._backends.torch.tensors import Array
+from bridge._core.inside import arrays_of
 from bridge._core.leaves import is_abstract, is_array, is_inexact, is_key, spec_of
 from bridge._core.model import Model
 from bridge._core.wrap import Guest
@@ -73,7 +74,7 @@ class Runner:
         self.guest = guest = Guest(model)
         self._specs = jax.tree.map(spec_of, model)
         # PyTorch has no type for keys, so their data is stored.
-        self._key_types = {i: a.dtype for i, a in enumerate(model._arrays) if is_key(a)}
+        self._key_types = {i: a.dtype for i, a in enumerate(arrays_of(model)) if is_key(a)}
         self.names = [guest.names[i] for i in guest.stored]
         self.random_in_eval: set[tuple[str | None, Blueprint]] = set()
         self.compiled = jax.jit(self._traced, static_argnums=0)
@@ -88,7 +89,7 @@ class Runner:
         arrays = dict(zip(self.guest.stored, stored, strict=True))
         for i in self._key_types.keys() & arrays.keys():
             if is_abstract(arrays[i]):
-                arrays[i] = self._specs._arrays[i]
+                arrays[i] = arrays_of(self._specs)[i]
             else:
                 impl = jax.random.key_impl(jnp.zeros((), self._key_types[i]))
                 arrays[i] = jax.random.wrap_key_data(arrays[i], impl=impl)

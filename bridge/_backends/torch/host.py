@@ -16,6 +16,7 @@ from bridge._backends.torch.guest_autograd import Differentiable, for_jax, for_t
 from bridge._backends.torch.guest_calls import Request, Result, Runner, storable
 from bridge._backends.torch.tensors import Array
 from bridge._core.errors import BridgeTypeError, BridgeValueError, MissingKeyError
+from bridge._core.inside import arrays_of
 from bridge._core.leaves import dtype_of, is_array, is_inexact
 from bridge._core.model import Model
 from bridge._core.path import Key, Keys
@@ -62,7 +63,7 @@ class TorchWrapper(torch.nn.Module):
         self._has_mode = model.mode is not None
         guest, items = self._runner.guest, []
         for i, keys in guest.places().items():
-            entry, array = guest.entries[i], storable(model._arrays[i])
+            entry, array = guest.entries[i], storable(arrays_of(model)[i])
             dtype = tensors.torch_type(jax.dtypes.canonicalize_dtype(dtype_of(array)))
             tensor = tensors.to_tensor(array, dtype, _CPU)
             if entry.collection == "params":

@@ -52,7 +52,9 @@ class _Member:
                     "cannot read. Have the module's forward return them."
                 )
             return found
-        own = [a for a, weight in zip(self._owner._arrays, weights, strict=True) if weight is found]
+        own = [
+            a for a, weight in zip(self._owner._weights, weights, strict=True) if weight is found
+        ]
         return own[0] if own else tensors.to_array(name, found)
 
     def __getitem__(self, key: int | str) -> Any:
@@ -67,7 +69,7 @@ class StandIn(_Member):
     _path = ()
 
     def __init__(self, shell: Shell, arrays: Sequence[Array]) -> None:
-        self._shell, self._arrays = shell, list(arrays)
+        self._shell, self._weights = shell, list(arrays)
         self._kept: dict[str, Array] = {}  # What the last call left in plain attributes.
 
     @property
@@ -87,7 +89,7 @@ def stand_in(module: torch.nn.Module | StandIn) -> StandIn:
 
 
 def module_of(model: StandIn) -> torch.nn.Module:
-    return model._shell.module(model._arrays)
+    return model._shell.module(model._weights)
 
 
 class _Noticing(TorchDispatchMode):
@@ -115,7 +117,7 @@ def in_mode(model: StandIn, mode: str) -> StandIn:
         module.train(mode == "train")
         return stand_in(module)
     shell, order = shell_of(module)
-    by_identity = {id(weight): array for weight, array in zip(weights, model._arrays, strict=True)}
+    by_identity = {id(weight): array for weight, array in zip(weights, model._weights, strict=True)}
     return StandIn(shell, [by_identity[id(weight)] for weight in order])
 
 
@@ -146,7 +148,7 @@ def run(
     kwargs: dict[str, Any],
     key: jax.Array | None,
 ) -> Any:
-    shell, arrays = model._shell, model._arrays
+    shell, arrays = model._shell, model._weights
     blueprint, given = take_apart((args, kwargs), lambda x: torch.is_tensor(x) or is_array(x))
     arguments = list(map(_argument, given))
     specs = (

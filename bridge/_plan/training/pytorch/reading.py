@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge._core.errors import BridgeTypeError, BridgeValueError, listing
 from bridge._core.foreign import as_array
-from bridge._core.registry import active_backends
+from bridge._core.inside import optimizer_state
 from bridge._plan.training.trees import Node, tree_of
 
 _ADAM, _SGD = {"lr", "betas", "eps", "amsgrad"}, {"lr", "momentum", "dampening", "nesterov"}
@@ -71,8 +71,8 @@ class Held:
 
 def held_by(opt_state: Any, module: object) -> list[Held] | None:
     """`None` if `opt_state` is not PyTorch's."""
-    live = (backend._optimizer_state(opt_state, module) for backend in active_backends())
-    opt_state = next((state for state in live if state is not None), opt_state)
+    if (live := optimizer_state(opt_state, module)) is not None:
+        opt_state = live
     is_file = hasattr(opt_state, "stored")
     if not is_file and not isinstance(opt_state, Mapping):
         return None
