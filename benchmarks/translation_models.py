@@ -127,4 +127,65 @@ TUNED = {
     "regnet": _hf("regnet", "FlaxRegNetForImageClassificationModule", "RegNetConfig", "i", **RESNET, groups_width=8),
     "distilbert": _hf("distilbert", "FlaxDistilBertForMaskedLMModule", "DistilBertConfig", "tm"),
 }
-MODELS = TUNED
+
+
+def _diffusers_vae():
+    from diffusers import FlaxAutoencoderKL
+
+    module = FlaxAutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        block_out_channels=(8, 16),
+        norm_num_groups=4,
+    )
+    return linen(module, floats(2, 3, 8, 8))
+
+
+def _diffusers_unet():
+    from diffusers import FlaxUNet2DConditionModel
+
+    module = FlaxUNet2DConditionModel(
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        block_out_channels=(32, 64),
+        layers_per_block=1,
+        attention_head_dim=4,
+        cross_attention_dim=12,
+    )
+    return linen(module, floats(2, 4, 8, 8), jnp.array([3, 7]), floats(2, 5, 12))
+
+
+def _jax_resnet(name):
+    import jax_resnet
+
+    return linen(getattr(jax_resnet, name)(n_classes=10), floats(2, 32, 32, 3))
+
+
+def _flaxmodels(name, **settings):
+    import flaxmodels
+
+    module = getattr(flaxmodels, name)(pretrained=None, normalize=False, **settings)
+    return linen(module, floats(2, 32, 32, 3))
+
+
+# These need the extra `corpus`.
+TUNED |= {
+    "diffusers.vae": _diffusers_vae,
+    "jax_resnet.ResNet18": functools.partial(_jax_resnet, "ResNet18"),
+    "flaxmodels.ResNet18": functools.partial(_flaxmodels, "ResNet18", num_classes=10),
+}
+# The last batch, which no rule was written for.
+UNSEEN = {
+    "roberta": _hf("roberta", "FlaxRobertaForSequenceClassificationModule", "RobertaConfig", "tmzpn"),
+    "electra": _hf("electra", "FlaxElectraForPreTrainingModule", "ElectraConfig", "tmzp", embedding_size=16),
+    "gptj": _hf("gptj", "FlaxGPTJForCausalLMModule", "GPTJConfig", "tmp", decodes=True, rotary_dim=4),
+    "gemma": _hf("gemma", "FlaxGemmaForCausalLMModule", "GemmaConfig", "tmp", decodes=True),
+    "opt": _hf("opt", "FlaxOPTForCausalLMModule", "OPTConfig", "tmp", word_embed_proj_dim=16),
+    "roformer": _hf("roformer", "FlaxRoFormerForMaskedLMModule", "RoFormerConfig", "tmzn"),
+    "pegasus": _hf("pegasus", "FlaxPegasusModule", "PegasusConfig", "tmtmpp"),
+    "dinov2": _hf("dinov2", "FlaxDinov2ForImageClassificationModule", "Dinov2Config", "i"),
+    "clip": _hf("clip", "FlaxCLIPVisionModule", "CLIPVisionConfig", "i"),
+    "flaxmodels.VGG16": functools.partial(_flaxmodels, "VGG16", include_head=False),
+    "diffusers.unet": _diffusers_unet,
+}
+MODELS = TUNED | UNSEEN

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +13,42 @@ from flax import nnx
 
 from bridge._core.leaves import is_traced
 from bridge._core.model import Model
-from bridge._core.view import view
 
 
-def run_once(function: Callable[[Any], Any], key: Any) -> Any:
+@functools.cache
+def hasty_options() -> dict[str, Any]:
+    """Those of the compiler's options that save it time, and that this version of it knows."""
+    known = {}
+    wishes = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    for name, value in wishes.items():
+        with contextlib.suppress(Exception):
+            jax.jit(lambda x: x + 1, compiler_options={name: value})(0)
+            known[name] = value
+    return known
+
+
+def run_once(function: Callable[..., Any], *args: Any) -> Any:
     """Compiled as a whole, and with no time spent on making it fast."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(key)
+    return jax.jit(function, compiler_options=hasty_options())(*args)
+
+
+def with_real_params(init: Callable[[Any], Model], key: Any) -> Model:
+    """A new model of which only the parameters are computed, so that it is never run."""
+    seen: list[Model] = []
+
+    def params(key: Any) -> dict[int, Any]:
+        seen.append(init(key))
+        return {i: seen[0]._arrays[i] for i in seen[0]._layout.by_collection.get("params", ())}
+
+    return _filled(run_once(params, key), seen[0])
+
+
+def _filled(found: dict[int, Any], model: Model) -> Model:
+    leaves = [
+        found.get(i, jax.ShapeDtypeStruct(a.shape, a.dtype)) if is_traced(a) else a
+        for i, a in enumerate(model._arrays)
+    ]
+    return Model(model._structure, leaves)
 
 
 def quick_key(seed: int) -> Any:
@@ -26,25 +58,27 @@ def quick_key(seed: int) -> Any:
 
 def built(build: Callable[[nnx.Rngs], Any], has_weights: bool) -> Any:
     """A new model. All that is not a parameter is real, and the parameters may be only shapes."""
-    seen: list[Model] = []
+    seen = []
 
-    def arrays(key: Any, is_wanted: bool) -> dict[int, Any]:
-        model = view(build(nnx.Rngs(key)))
-        seen.append(model)
-        pairs = enumerate(zip(model._layout.entries, model._arrays, strict=True))
-        return {
-            i: a for i, (e, a) in pairs if is_traced(a) and (e.collection == "params") == is_wanted
-        }
+    def others(key: Any) -> Any:
+        module = build(nnx.Rngs(key))
+        for node in _modules(module):
+            for name, value in list(vars(node).items()):
+                if is_traced(value):  # NNX does not take a traced array for data by itself.
+                    setattr(node, name, nnx.data(value))
+        graph, params, rest = nnx.split(module, nnx.Param, ...)
+        seen.append((graph, jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), params)))
+        return rest
 
-    found = run_once(lambda key: arrays(key, False), jax.random.key(0))
-    model = seen[0]
+    rest = run_once(others, jax.random.key(0))
+    graph, params = seen[0]
     if has_weights:
-        found |= run_once(lambda key: arrays(key, True), quick_key(0))
-    leaves = [
-        found.get(i, jax.ShapeDtypeStruct(a.shape, a.dtype)) if is_traced(a) else a
-        for i, a in enumerate(model._arrays)
-    ]
-    return Model(model._structure, leaves).unwrap()
+        params = run_once(lambda key: nnx.state(build(nnx.Rngs(key)), nnx.Param), quick_key(0))
+    return nnx.merge(graph, params, rest)
+
+
+def _modules(module: Any) -> list[nnx.Module]:
+    return [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]
 
 
 def without_constants(module: Any) -> Any:
@@ -54,7 +88,7 @@ def without_constants(module: Any) -> Any:
     """
     module = nnx.clone(module)
     kinds: dict[Any, type] = {}
-    for node in [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]:
+    for node in _modules(module):
         arrays = {n: a for n, a in vars(node).items() if isinstance(a, jax.Array | np.ndarray)}
         if not arrays:
             continue

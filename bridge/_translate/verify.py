@@ -16,18 +16,15 @@ import numpy as np
 
 from bridge._core.arrays import get_arrays, map_arrays, set_arrays
 from bridge._core.errors import BridgeWarning
-from bridge._core.leaves import byte_size, is_abstract, is_inexact, spec_of
+from bridge._core.leaves import byte_size, is_abstract, is_inexact, is_key, spec_of, to_host
 from bridge._core.model import Model
 from bridge._core.progress import Progress
 from bridge._core.view import view
 from bridge._explain.report import Report
-from bridge._explain.verdict import Verdict
-from bridge._plan.plan import Plan
 from bridge._port import memory
 from bridge._port.compare import compare
 from bridge._port.result import Ported, PortError
-from bridge._port.subject import Example as Call
-from bridge._port.subject import subject_of
+from bridge._translate.agreement import in_other_configuration, in_training
 from bridge._translate.building import built, without_constants
 from bridge._translate.draft import Draft, Example, Problem, Variant
 from bridge._translate.loading import blamed, first_line, imported, old_place, whole_model
@@ -57,8 +54,8 @@ class Verifier:
         with self.step("comparing initial weights"):
             if fits and self.draft.fresh is not None:
                 fresh = dressed(self.draft.fresh(1), self.old)
-                theirs = {n: a for n, a in get_arrays(fresh).items() if n in self.old}
-                made = ported.plan.apply({**get_arrays(self.old), **theirs})
+                theirs = {n: _real(a) for n, a in get_arrays(fresh).items() if n in self.old}
+                made = ported.plan.apply({n: theirs[n] if n in theirs else _real(a) for n, a in get_arrays(old).items()})
                 self.initializers(ported, made, get_arrays(new, "params"))
                 if any(map(is_abstract, old._arrays)):
                     old, filled = set_arrays(old, theirs), set_arrays(new, made)
@@ -68,7 +65,8 @@ class Verifier:
             _not_reached(report, "training mode and further examples, which need real weights")
         else:
             with self.step("training"):
-                self.training(report, self.draft.in_training(old), filled, first, ported.plan)
+                found = in_training(self.draft.in_training(old), filled, first, ported.plan)
+                self.merge(report, found, "training")
             for i, example in enumerate(examples):
                 with self.step(f"running example {i}"):
                     self.further(report, old, filled, example, i)
@@ -89,16 +87,6 @@ class Verifier:
             [arrays.get(n, a) for n, a in zip(result.paths(), result._arrays, strict=True)],
         )
         return Ported(result, ported.plan, report)
-
-    def training(self, report: Report, old: Model, new: Model, example: Example, plan: Plan) -> None:
-        """As `compare` does, but the plan is known."""
-        given = Call(example.args, example.kwargs, None, None, None)
-        subject = dataclasses.replace(subject_of(old, new, given, "train"), plan=plan)
-        verdict = Verdict(subject, "train")
-        verdict.verify(lambda: (old._arrays, new._arrays))
-        if verdict.report.ok:
-            verdict.compare_gradients(subject_of(old, new, given, "eval"), plan)
-        self.merge(report, verdict.finished(False), "training")
 
     @contextlib.contextmanager
     def step(self, doing: str) -> Iterator[None]:
@@ -137,6 +125,7 @@ class Verifier:
             raise self.difference(found, label if label == "training" else f"running {label}")
         report.checks += [c._replace(name=f"{label}: {c.name}") for c in found.checks]
         report.warnings += found.warnings
+        report.notes += [note for note in found.notes if "gradients" in note]
         modes = tuple(dict.fromkeys(report.scope.modes + found.scope.modes))
         report.scope = dataclasses.replace(report.scope, modes=modes)
 
@@ -153,7 +142,7 @@ class Verifier:
         new = view(without_constants(built(lambda rngs: variant.new(package, rngs), False)))
         if variant.is_whole_model:
             old, new = dressed(old, self.old), dressed(new, self.old)
-        found = ported_with_unread(old, new, variant.example).report
+        found = in_other_configuration(old, new, variant.example, self.progress)
         found.warnings.clear()  # They are those of the model itself, with other names.
         self.merge(report, found, "another configuration")
         report.notes.append(f"The other configuration has {variant.label}.")
@@ -175,6 +164,13 @@ class Verifier:
         ported.report.notes.append(
             f"Newly initialised, {len(gaps)} parameters have the old model's mean and spread."
         )
+
+
+def _real(array: Any) -> Any:
+    """In host memory, where a plan has nothing to compile. State may have only a shape."""
+    if is_abstract(array):
+        return np.full(array.shape, 0.5 if is_inexact(array) else 10**4, array.dtype)
+    return array if is_key(array) else to_host(array)
 
 
 def _gap(old: Any, new: Any) -> float:

@@ -174,6 +174,8 @@ class Constructor(Body):
             has_layers = any(n in self.scope.sites for n in ast.walk(value))
             is_list = isinstance(value, ast.List | ast.ListComp | ast.Tuple)
             text = f"nnx.{'List' if is_list else 'data'}({text})" if has_layers else text
+        elif any(map(is_array, assigned)) and value not in self.scope.sites:
+            text = f"nnx.data({text})"  # Or NNX takes it for static when it is made under `jit`.
         elif any(isinstance(v, list | tuple | Mapping) for v in assigned):
             kept = [v for v in finals if isinstance(v, list | tuple | Mapping)]
             text = self.contained(text, [*kept, *(v for v in assigned if v is None)])

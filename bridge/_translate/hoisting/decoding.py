@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from bridge._core.model import Model
 from bridge._core.view import view
 from bridge._explain.report import Check
 from bridge._graph.outputs import error_between
+from bridge._translate.building import hasty_options, run_once
 from bridge._translate.draft import Example
 from bridge._translate.options import dressed
 
@@ -28,8 +30,15 @@ def check_decoding(old: Model, new: Model, example: Example) -> Check | None:
     if "cache" not in _shapes(old, example)[1].collections:
         return None
     module = nnx.clone(new.eval().unwrap())
-    _run(lambda m, e: m.init_cache(*e.args, **e.kwargs), module, example, nnx.jit)
-    old, new = _apply(old, example)[1], dressed(view(module), old).eval()
+    graph, state = nnx.split(module)
+
+    def started(state: Any, given: Example) -> Any:
+        copy = nnx.merge(graph, state, copy=True)
+        copy.init_cache(*given.args, **given.kwargs)
+        return dressed(view(copy), old).eval()
+
+    new = _run(started, state, example, lambda run: functools.partial(run_once, run))
+    old = _apply(old, example)[1]
     errors, sizes = [], {4}
     for step in _steps(old, example):
         (theirs, old), (ours, new) = _apply(old, step), _apply(new, step)
@@ -56,7 +65,7 @@ def _call(model: Model, example: Example) -> tuple[Any, Model]:
 def _apply(model: Model, example: Example) -> tuple[Any, Model]:
     leaves, tree = jax.tree.flatten((example.args, example.kwargs))
     static = tuple(None if is_array(leaf) else leaf for leaf in leaves)
-    return _jitted(tree, static, model, [leaf if is_array(leaf) else None for leaf in leaves])
+    return _jitted()(tree, static, model, [leaf if is_array(leaf) else None for leaf in leaves])
 
 
 def _step(tree: Any, static: tuple[Any, ...], model: Model, arrays: list[Any]) -> tuple[Any, Model]:
@@ -64,7 +73,9 @@ def _step(tree: Any, static: tuple[Any, ...], model: Model, arrays: list[Any]) -
     return _call(model, Example(*tree.unflatten(leaves)))
 
 
-_jitted = jax.jit(_step, static_argnums=(0, 1))
+@functools.cache
+def _jitted() -> Any:
+    return jax.jit(_step, static_argnums=(0, 1), compiler_options=hasty_options())
 
 
 def _shapes(model: Model, example: Example) -> tuple[Any, Model]:

@@ -20,7 +20,7 @@ from bridge._core.errors import BridgeTypeError
 from bridge._core.model import Model
 from bridge._core.modes import flags_for
 from bridge._core.view import view
-from bridge._translate.building import run_once
+from bridge._translate.building import with_real_params
 from bridge._translate.draft import Example, Untranslatable
 from bridge._translate.hoisting import flow
 from bridge._translate.hoisting.dialect import Dialect, Given, PathOf, Stock
@@ -270,7 +270,7 @@ def _initialised(function: Callable[..., Any], example: Example, key: Any) -> Mo
     net = hk.transform_with_state(function)
     if key is None:
         return view(net, *on_shapes(lambda e, k: net.init(k, *e.args, **e.kwargs), example))
-    return view(net, *run_once(lambda k: net.init(k, *example.args, **example.kwargs), key))
+    return with_real_params(lambda k: view(net, *net.init(k, *example.args, **example.kwargs)), key)
 
 
 def _overriding(changes: dict[str, Any]) -> Callable[[Any], Any]:

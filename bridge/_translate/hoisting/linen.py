@@ -15,7 +15,7 @@ from flax.linen import partitioning
 from bridge._core.model import Model
 from bridge._core.modes import flags_for
 from bridge._core.view import view
-from bridge._translate.building import run_once
+from bridge._translate.building import with_real_params
 from bridge._translate.draft import Example
 from bridge._translate.hoisting.dialect import Dialect, Given, PathOf, Stock
 from bridge._translate.hoisting.facts import Activation, Facts
@@ -136,12 +136,13 @@ class LinenSubject(Subject):
         return on_shapes(lambda e, key: self._init(setting, e, mode, key), example)
 
     def initialised(self, setting: Setting, example: Example, key: Any) -> Model:
+        def viewed(variables: Any) -> Model:
+            kept = {n: tree for n, tree in variables.items() if n not in ("cache", "intermediates")}
+            return view(setting.values.get("model", self.module), kept)
+
         if key is None:
-            variables = self.run(setting, example, "train")
-        else:
-            variables = run_once(lambda k: self._init(setting, example, "train", k), key)
-        kept = {n: tree for n, tree in variables.items() if n not in ("cache", "intermediates")}
-        return view(setting.values.get("model", self.module), kept)
+            return viewed(self.run(setting, example, "train"))
+        return with_real_params(lambda k: viewed(self._init(setting, example, "train", k)), key)
 
     def root(self, writer: Writer) -> tuple[Unit | None, list[Scope]]:
         cls = self.dialect.written_class(type(self.module))

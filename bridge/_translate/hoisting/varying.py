@@ -112,6 +112,7 @@ class Variations:
         self._spent, self._count = 0, 0
         self._sizes: list[Knob] = []
         self._switches: list[tuple[Path, Any]] = []
+        self._allowed: dict[Path, Any] = {}
         self._tried: set[Path] = set()
 
     def trace(self, progress: Progress) -> None:
@@ -194,6 +195,7 @@ class Variations:
             if found is not None and not isinstance(knob.value, str):
                 if found[1] != self._shapes and knob.value and not isinstance(knob.value, bool):
                     self._sizes.append(knob)
+                    self._allowed[knob.path] = new
                 return
 
     def _following(self, old: Any, new: Any) -> Example | None:
@@ -213,7 +215,8 @@ class Variations:
             apart = type(value)(n * (2, 5, 3, 7, 4, 6)[i % 6] for i, n in enumerate(value))
             first = type(value)([2 * n for n in value[:1]] + list(value[1:]))
             is_wide = bool(value) and min(value) >= 4
-            return [apart, type(value)(2 * n for n in value)] if is_wide else [first] if value else []
+            later = type(value)([*value[:1], *apart[1:]])
+            return [apart, later, type(value)(2 * n for n in value)] if is_wide else [first] if value else []
         if value is None:
             return [40] if re.search(rf"size$|inner|{SOUNDS_LIKE_A_WIDTH.pattern}", knob.name) and "init" not in knob.name else []
         compared = []
@@ -230,13 +233,15 @@ class Variations:
         knobs = [k for k in knobs if np.max(k.value) <= 4096]
         knobs = [k for k in knobs if not _SOUNDS_LIKE_A_DEPTH.search(k.name)][:3] or knobs[:1]
 
-        def third(value: Any) -> Any:
+        def third(value: Any, allowed: Any) -> Any:
             if not is_integer(value):
-                return type(value)(map(third, value))
+                return type(value)(map(third, value, allowed))
+            if value == allowed:
+                return value
             return value * 3 if value < 256 else value * 3 // 4
 
         for chosen in [knobs, *([knob] for knob in knobs)] if knobs else []:
-            changes = {knob.path: third(knob.value) for knob in chosen}
+            changes = {knob.path: third(knob.value, self._allowed[knob.path]) for knob in chosen}
             name = ", ".join(f"{knob.name}={changes[knob.path]}" for knob in chosen)
             examples = [None, *(self._following(k.value, changes[k.path]) for k in chosen)]
             for example in [e for i, e in enumerate(examples) if e is not None or i == 0]:
