@@ -18,7 +18,6 @@ from bridge._checkpoints.stored import Stored, dtype_named
 from bridge._cli.main import Result
 from bridge._cli.outputs import check_free, written_as
 from bridge._core.errors import BridgeValueError, printable
-from bridge._core.inside import layout_of
 from bridge._core.progress import Progress
 from bridge._core.select import select
 from bridge._core.table import format_bytes, text_table
@@ -160,12 +159,12 @@ def diff(options: Namespace) -> Result:
         if len(errors) == 2:
             raise errors[0]
     twins = {
-        path: layout_of(b).find(path.partition("@")[0] if path not in b else path)
+        path: b.layout.find(path.partition("@")[0] if path not in b else path)
         for path in a
         if path in wanted
     }
     missing = [path for path, twin in twins.items() if twin is None]
-    paired = {path: layout_of(b).names[twin] for path, twin in twins.items() if twin is not None}
+    paired = {path: b.layout.names[twin] for path, twin in twins.items() if twin is not None}
     taken, changed = set(paired.values()), {}
     extra = [path for path in b if path in wanted and path not in taken]
     with Progress("Comparing") as progress:
