@@ -41,7 +41,7 @@ from bridge._translate.pytorch.guesses import (
 
 Arguments = dict[str, Any]
 
-_MOST_LAYERS = 120_000  # In all the trials. A count, so that the result is repeatable.
+_MOST_LAYERS = 80_000  # In all the trials. A count, so that the result is repeatable.
 _LENGTHS = (2, 3, 4, 1, 5, 6)
 _CUSTOMARY = (1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 0.5, 0.25, 0.1, 0.0, 1.0, 2.0)
 
@@ -50,6 +50,7 @@ class Trial(NamedTuple):
     arguments: Arguments
     print: Fingerprint
     distance: float
+    differences: list[Place]
 
 
 class Found(NamedTuple):
@@ -146,6 +147,7 @@ class _Search:
         self.model, self.cls = model, type(model)
         self.parameters = parameters_of(self.cls)
         self.wanted, self.pool = fingerprint(model), Pool(model, list(sizes))
+        self.reach: dict[Slot, set[Place]] = {}  # The places that each number was seen to move.
         self.length, self.has_sequence = _LENGTHS[0], False
         self.left = _MOST_LAYERS // max(40, len(list(model.modules())))
 
@@ -157,7 +159,7 @@ class _Search:
             got = {p: v for p, v in fingerprint(made).items() if "_slot" not in p}
         except Exception:
             return None
-        return Trial(arguments, got, distance(self.wanted, got))
+        return Trial(arguments, got, distance(self.wanted, got), differences(self.wanted, got))
 
     def completed(self, arguments: Arguments, number: int, depth: int = 0) -> Trial | None:
         """The best trial that a value of the right kind for each unknown gives."""
@@ -248,15 +250,18 @@ class _Search:
         self, best: Trial, slot: Slot, value: Any, is_down: bool = False
     ) -> tuple[list[Any], bool]:
         """Numbers that would set right a place which this one moves, and whether it moves any."""
+        if self.reach.get(slot) and self.reach[slot].isdisjoint(best.differences):
+            return [], False
         steps = [value * 2, value + 1, value // 2] if value else [1, 0.5]
         steps = [value / 2, *steps] if isinstance(value, float) and value else steps
         steps = [value // 2, *steps] if is_down and value > 1 else steps
         other = next(filter(None, (self.changed(best, slot, s) for s in steps if s != value)), None)
         if other is None:
             return [], True
+        self.reach[slot] = {p for p, v in best.print.items() if other.print.get(p, v) != v}
         step, votes = _get(other.arguments, slot), collections.Counter[Any]()
         moves = False
-        for place in differences(self.wanted, best.print):
+        for place in best.differences:
             seen: list[Any] = [p.get(place) for p in (best.print, other.print, self.wanted)]
             a, b, wanted = seen
             if same(a, b):
@@ -322,10 +327,11 @@ class _Search:
         """For numbers that must change together: one is forced, and the others then follow."""
         for slot in list(slots_of(best.arguments)):
             value = _get(best.arguments, slot)
-            for number in (
-                self.solutions(best, slot, value, True)[0][:3] if is_number(value) else ()
-            ):
-                trial = self.changed(best, slot, number) if number != value else None
+            forced = self.solutions(best, slot, value, True)[0][:3] if is_number(value) else []
+            if type(value) in (list, tuple) and value:
+                forced = [value + value[-1:], value + value[-1:] * 2]
+            for other in forced:
+                trial = self.changed(best, slot, other) if other != value else None
                 if trial and (trial := self.improved(trial, False, slot)).distance < best.distance:
                     return trial
         return best
@@ -333,8 +339,11 @@ class _Search:
     def descended(self, best: Trial) -> Trial:
         while best.distance and self.left > 0:
             better = self.improved(best, False)
+            if len(better.print) != len(best.print):  # The places have other meanings now.
+                self.reach.clear()
+            better = self.kicked(best) if better is best and self.has_sequence else better
             better = self.improved(best, True) if better is best else better
-            better = self.kicked(best) if better is best else better
+            better = self.kicked(best) if better is best and not self.has_sequence else better
             if better is best:
                 break
             best = better
@@ -342,7 +351,7 @@ class _Search:
 
     def run(self) -> Trial | None:
         starts: dict[float, Trial] = {}
-        for self.length in _LENGTHS:  # noqa: B020
+        for self.length in _LENGTHS:
             for trial in filter(None, self.starts()):
                 if trial.distance == 0:
                     return trial
@@ -351,6 +360,7 @@ class _Search:
                 break
         ends = []
         for _, trial in sorted(starts.items()):
+            self.reach.clear()
             ends.append(self.descended(trial))
             if ends[-1].distance == 0:
                 break

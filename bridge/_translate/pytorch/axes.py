@@ -20,7 +20,7 @@ def literal(node: ast.AST | None) -> Any:
 
 
 def as_axes(value: object) -> list[int] | None:
-    items = list(value) if isinstance(value, tuple | list) else [value]
+    items: list[Any] = list(value) if isinstance(value, tuple | list) else [value]
     return items if items and all(type(each) is int for each in items) else None
 
 

@@ -102,16 +102,17 @@ def recipe_of(module: torch.nn.Module, sizes: Sequence[int], notes: list[str]) -
             raise _refusal(cls, f"the arguments that made this model cannot be found. {remedy}")
         for place, wanted, got in found.unexplained:
             path = ".".join(place)
-            if place[-1] in ("<class>", "<rank>", "<length>", "<same as>") or place[-1].startswith(
-                "<axis"
-            ):
-                if _is_structure(module, place):
-                    raise _refusal(
-                        cls,
-                        f"no arguments were found that make this model: at {path} it has {_said(wanted)}, "
-                        f"and the closest has {_said(got)}. {remedy}, and make any later change "
-                        "to its layers in a constructor",
-                    )
+            if (
+                place[-1] in ("<class>", "<rank>", "<length>", "<same as>")
+                or place[-1].startswith("<axis")
+            ) and _is_structure(module, place):
+                raise _refusal(
+                    cls,
+                    f"no arguments were found that make this model: at {path} it has "
+                    f"{_said(wanted)}, "
+                    f"and the closest has {_said(got)}. {remedy}, and make any later change "
+                    "to its layers in a constructor",
+                )
             notes.append(f"build() may not give {path} the model's value, {_said(wanted)}.")
         arguments = mapped(found.arguments, plumbing.with_plain_kernel)
     return Recipe(

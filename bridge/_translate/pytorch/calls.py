@@ -38,7 +38,7 @@ def with_arguments(text: str, *added: str) -> str:
     """A call with more keywords. A last comma stays last, and so do the lines that it keeps."""
     node = parsed(text)
     assert isinstance(node, ast.Call)
-    parts = [*node.args, *node.keywords]
+    parts: list[ast.expr | ast.keyword] = [*node.args, *node.keywords]
     if not parts:
         return f"{text[:-1]}{', '.join(added)})"
     last = max(parts, key=lambda each: (each.end_lineno, each.end_col_offset))
@@ -105,9 +105,13 @@ def _share_signature(writer: Writer, callees: list[Any]) -> None:
     for each in callees:
         if isinstance(each, Function) and not writer.program.scopes(each):
             writer.context.needs.takes_rngs.add(each)
-        elif isinstance(each, type) and issubclass(each, torch.nn.Module):
-            if not is_stock(each) and not writer.context.has_constructor(each):
-                writer.context.needs.made_alike.add(each)
+        elif (
+            isinstance(each, type)
+            and issubclass(each, torch.nn.Module)
+            and not is_stock(each)
+            and not writer.context.has_constructor(each)
+        ):
+            writer.context.needs.made_alike.add(each)
 
 
 def _check_reachable(writer: Writer, node: ast.Call, callees: list[Any]) -> None:
@@ -135,7 +139,11 @@ def _builtin(writer: Writer, node: ast.Call, callee: Any) -> str | None:
         if writer.program.resolve(args[1]) is torch.nn.Identity:
             return f"{writer.head(args[0])} is jax.nn.identity"
         if isinstance(args[1], ast.Tuple):
-            classes = list(dict.fromkeys(map(writer.text, args[1].elts)))
+            classes = list(
+                dict.fromkeys(
+                    writer.text(each) for each in args[1].elts if not writer.program.is_absent(each)
+                )
+            )
             return call(
                 "isinstance",
                 writer.text(args[0]),
@@ -166,7 +174,8 @@ def _of_module(writer: Writer, node: ast.Call, function: ast.Attribute) -> str |
     if name == "children" and is_sequential:
         return writer.sequence(function.value)
     if name == "children":
-        return f"(m for _, m in nnx.iter_children({writer.text(function.value)}) if isinstance(m, nnx.Module))"
+        pairs = f"nnx.iter_children({writer.text(function.value)})"
+        return f"(m for _, m in {pairs} if isinstance(m, nnx.Module))"
     if name == "named_modules":
         pairs = f"nnx.iter_modules({writer.text(function.value)})"
         return f'((".".join(map(str, path)), module) for path, module in {pairs})'
@@ -230,10 +239,17 @@ def _super_init(writer: Writer, node: ast.Call) -> str:
     found = rule_for(f"nn.{stock_base(owner).__name__}")
     if found is None or stock_base(owner).__name__ not in CLASSES:
         raise Refused("a subclass of this layer has no translation. Hold the layer as an attribute")
-    made = Code(
-        _by_rule(writer, node, Operator(f"nn.{stock_base(owner).__name__}", node.args), None)
-    )
-    return _as_base_call(writer, made, CLASSES[stock_base(owner).__name__][4:], head)
+    layer = stock_base(owner)
+    spread = [each.value for each in node.keywords if not each.arg]
+    keys = [getattr(v, "keys", ()) for each in spread for v in writer.inference.values(each)]
+    if has(node.args, ast.Starred) or any(keys) or (spread and "BatchNorm" in layer.__name__):
+        # The arguments have PyTorch's names, so a factory reads them.
+        factory = references.factory(writer.context, layer, node)
+        text = with_arguments(writer.spliced(node, {node.func: factory}), "rngs=rngs")
+        return f"vars(self).update(vars({text}))"
+    made = Code(_by_rule(writer, node, Operator(f"nn.{layer.__name__}", node.args), None, True))
+    text = _as_base_call(writer, made, CLASSES[layer.__name__][4:], head)
+    return with_arguments(text, *(f"**{writer.head(each)}" for each in spread)) if spread else text
 
 
 def _as_base_call(writer: Writer, made: Code, kind: str, head: str) -> str:
@@ -321,18 +337,20 @@ def _only_places(writer: Writer, node: ast.Call) -> bool:
     return bool(keys) and keys <= {"device", "dtype"} and not has(node.args, ast.Starred)
 
 
-def _by_rule(writer: Writer, node: ast.Call, operator: Operator, picked: int | None) -> str:
+def _by_rule(
+    writer: Writer, node: ast.Call, operator: Operator, picked: int | None, is_base: bool = False
+) -> str:
     found = rule_for(operator.name)
     if found is None:
         raise Refused("it has no translation to NNX")
-    keywords = [k for k in node.keywords if k.arg or not _only_places(writer, node)]
+    keywords = [k for k in node.keywords if k.arg or not (is_base or _only_places(writer, node))]
     bound = bind(found, operator.args, keywords)
     given: dict[str, Any] = {
         name: [*map(writer.code, each)] if isinstance(each, tuple) else writer.code(each)
         for name, each in bound.items()
     }
     site = CallSite(writer.context, node, writer.before)
-    site.picked = picked
+    site.picked, site.can_name = picked, operator.name not in FUNCTIONS
     if site.is_last and "dim" in found.signature.parameters and not operator.name.startswith("nn."):
         rank = rank_of(writer.inference.values(bound["input"])) or 0
         old = (

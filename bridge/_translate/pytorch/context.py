@@ -14,10 +14,10 @@ from bridge._translate.draft import Problem
 from bridge._translate.edits import bound_names
 from bridge._translate.libraries import is_library
 from bridge._translate.pytorch import helpers, plumbing
-from bridge._translate.pytorch.stock import is_stock, stock_base
 from bridge._translate.pytorch.inference import Inference
 from bridge._translate.pytorch.layout import Layouts
 from bridge._translate.pytorch.program import Function
+from bridge._translate.pytorch.stock import is_stock, stock_base
 
 
 @dataclasses.dataclass
@@ -44,6 +44,9 @@ class Context:
     """Attributes:
     problems: Of the definition that is being rewritten.
     helpers: Likewise, the text of each helper that it needs, by name.
+    written: The text, problems and helpers of each definition that is in the package.
+    left_out: Methods that the model does not call and that do not translate, with the reason.
+    dropped: Those, and the methods that are only about PyTorch.
     """
 
     def __init__(self, inference: Inference, layouts: Layouts) -> None:
@@ -52,7 +55,7 @@ class Context:
         self.needs = Needs()
         self.problems: list[Problem] = []
         self.helpers: dict[str, str] = {}
-        self.written: set[ast.AST] = set()
+        self.written: dict[ast.AST, tuple[str, list[Problem], dict[str, str]]] = {}
         self.dropped: set[ast.AST] = set()
         self.left_out: dict[ast.AST, Problem] = {}
         self.calls = [
@@ -95,7 +98,7 @@ class Context:
         return self.program.has(value)
 
     def names_in(self, node: ast.AST) -> set[object]:
-        scope = (self.program.scopes(node) or [node])[-1]
+        scope = [node, *self.program.scopes(node)][-1]
         return {getattr(n, "id", None) or getattr(n, "arg", None) for n in ast.walk(scope)}
 
     def variables(self, node: ast.AST, first: str = "") -> Iterator[str]:
@@ -145,7 +148,10 @@ class Context:
             return True
         if isinstance(callee, type):
             callee = self.program.member(callee, "__init__")
-        if isinstance(callee, ast.FunctionDef) and callee.name == "__init__":
-            if issubclass(self.program.owner(callee) or object, torch.nn.Module):
-                return True
+        if (
+            isinstance(callee, ast.FunctionDef)
+            and callee.name == "__init__"
+            and issubclass(self.program.owner(callee) or object, torch.nn.Module)
+        ):
+            return True
         return isinstance(callee, Function) and callee in self.needs.takes_rngs

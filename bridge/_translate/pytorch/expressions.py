@@ -15,7 +15,7 @@ from bridge._translate.edits import line_starts, span
 from bridge._translate.pytorch import axes, calls, helpers, plumbing, references, weights
 from bridge._translate.pytorch.code import ATOM, Code, Refused, grouped, needed
 from bridge._translate.pytorch.context import Context
-from bridge._translate.pytorch.kinds import Array, Many, has, layers_in, rank_of
+from bridge._translate.pytorch.kinds import Array, Many, arrays_in, has, layers_in, rank_of
 from bridge._translate.pytorch.stock import is_stock
 from bridge._translate.pytorch.tables.initializers import Kernel
 from bridge._translate.source import MISSING, Source
@@ -102,7 +102,8 @@ class Writer:
             text += "[...]"
         if isinstance(node, ast.Tuple) and not text.startswith("("):
             text = f"({text})"
-        return kind.of(text, self.inference.values(node), node)
+        inner = node.value if isinstance(node, ast.Starred) else node
+        return kind.of(text, self.inference.values(inner), node)
 
     def _is_unwrapped(self, node: ast.expr, text: str) -> bool:
         if not weights.is_variable(self.inference, node) or text.endswith((")", ".T", "[...]")):
@@ -216,7 +217,7 @@ class Writer:
         """Text that can be indexed, measured and looped over."""
         layers = layers_in(self.inference.values(node))
         is_sequential = any(issubclass(each.cls, torch.nn.Sequential) for each in layers)
-        if self.inference.is_array(node) and isinstance(
+        if any(arrays_in(self.inference.values(node))) and isinstance(
             self.program.parent(node), ast.For | ast.comprehension
         ):
             return self.concrete(node)
@@ -280,11 +281,16 @@ class Writer:
     def _of_layer(self, node: ast.Attribute) -> str:
         layers, name = layers_in(self.inference.values(node.value)), node.attr
         for layer in layers:
-            if isinstance(layer.instance, torch.nn.Sequential) and name in layer.instance._modules:
-                if not self.inference.stores(layer.cls, name) or self.inference.registered(
-                    self.inference.stores(layer.cls, name)[0]
-                ):
-                    return f"{self.head(node.value)}.layers[{list(layer.instance._modules).index(name)}]"
+            if (
+                isinstance(layer.instance, torch.nn.Sequential)
+                and name in layer.instance._modules
+                and (
+                    not self.inference.stores(layer.cls, name)
+                    or self.inference.registered(self.inference.stores(layer.cls, name)[0])
+                )
+            ):
+                position = list(layer.instance._modules).index(name)
+                return f"{self.head(node.value)}.layers[{position}]"
         is_overridden = any(self.program.member(each.cls, name) for each in layers)
         if (
             name in vars(torch.nn.Module)
@@ -325,7 +331,8 @@ class Writer:
         if (tensor := self.layouts.shape_of(node.value)) is not None and self.layouts.is_last(node):
             rank = rank_of(self.inference.values(tensor)) or 0
             if isinstance(index, ast.Slice):
-                return f"{self.head(tensor)}.shape[{axes.renumbered(axes.literal(index.lower), rank)}:-1]"
+                start = axes.renumbered(axes.literal(index.lower), rank)
+                return f"{self.head(tensor)}.shape[{start}:-1]"
             return f"{self.head(tensor)}.shape[{axes.renumbered(axes.literal(index), rank)}]"
         if self.layouts.is_last(node):
             items = axes.index_items(index, rank_of(values) or 0) or []

@@ -33,12 +33,7 @@ def attributes(module: torch.nn.Module) -> dict[str, object]:
 def fingerprint(model: torch.nn.Module) -> Fingerprint:
     found: Fingerprint = {}
     first: dict[int, Place] = {}
-    saved = {
-        id(tensor)
-        for module in model.modules()
-        for name, tensor in (*module._parameters.items(), *module._buffers.items())
-        if name not in module._non_persistent_buffers_set
-    }
+    saved = {id(each) for each in model.state_dict(keep_vars=True).values()}
 
     def visit(value: object, place: Place, depth: int) -> None:
         if type(value) in _SCALARS:

@@ -27,6 +27,7 @@ from bridge._translate.pytorch.instrument import watched
 from bridge._translate.pytorch.layout import Layouts
 from bridge._translate.pytorch.program import Program
 from bridge._translate.pytorch.recording import Facts, Recorder
+from bridge._translate.pytorch.weights import BATCH_NORMS
 from bridge._translate.pytorch.writing import Writing
 
 _MOST_FLAGS = 8
@@ -68,7 +69,7 @@ def _record(
     with watched(program.functions(), recorder, recorder.nodes):
         for each in itertools.chain([recipe], others):
             try:
-                model = _made(each, old, made := {})
+                model = _made(each, old, made := dict[int, torch.nn.Module]())
             except Exception:
                 if each is recipe:
                     raise
@@ -148,7 +149,7 @@ def _fresh(recipe: Recipe, seed: int) -> Model:
 
 
 def _norms(module: torch.nn.Module) -> list[torch.nn.Module]:
-    return [m for m in module.modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)]
+    return [m for m in module.modules() if isinstance(m, BATCH_NORMS)]
 
 
 def _rebias(norm: Any, args: tuple[torch.Tensor, ...], output: object) -> None:

@@ -157,7 +157,7 @@ def _parsed(file: str) -> ast.AST:
 
 def written_calls(cls: type) -> Iterator[tuple[list[Any], dict[str, Any]]]:
     """The arguments of the class's calls in the running files and its own. Nothing is run."""
-    scopes = {}
+    scopes: dict[str, Mapping[str, Any]] = {}
     frame: types.FrameType | None = sys._getframe()
     while frame is not None:
         scopes.setdefault(frame.f_code.co_filename, {**frame.f_globals, **frame.f_locals})
@@ -168,7 +168,7 @@ def written_calls(cls: type) -> Iterator[tuple[list[Any], dict[str, Any]]]:
             continue
         for node in ast.walk(_parsed(file)):
             if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(cls.__name__):
-                args, kwargs = [], {}
+                args, kwargs = list[Any](), dict[str, Any]()
                 with contextlib.suppress(Exception):
                     for each in node.args:
                         args.append(_value(each, scope))

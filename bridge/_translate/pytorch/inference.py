@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import itertools
 import types
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ class Inference:
     def __init__(self, program: Program, facts: Facts) -> None:
         self.program, self.facts = program, facts
         self._known: dict[ast.AST, list[Any]] = {}
+        self.stores = functools.cache(self._stores)
         self._walk = functools.cache(lambda node: list(ast.walk(node)))
 
     def seen(self, node: ast.AST) -> list[Any]:
@@ -107,14 +109,14 @@ class Inference:
             ]
         if layer.site is None or not is_stock(layer.cls):
             return []
-        found = []
+        found: list[list[Any]] = []
         for each in layer.site.args:
             values = self.values(each.value if isinstance(each, ast.Starred) else each)
             items = [[item] for many in values if isinstance(many, Many) for item in many.items]
             found += items or [values]
         return found
 
-    def stores(self, cls: type, name: str) -> list[ast.expr]:
+    def _stores(self, cls: type, name: str) -> list[ast.expr]:
         """What the class and its bases assign to `self.name`."""
         found = []
         for node in (n for each in self.program.classes(cls) for n in self._walk(each)):
@@ -122,7 +124,7 @@ class Inference:
                 targets = node.targets if isinstance(node, ast.Assign) else [node.target]
                 if any(getattr(t, "attr", 0) == name and self.is_self(t.value) for t in targets):  # type: ignore[attr-defined]
                     found.append(node.value)
-            elif self.registered(node) == name:
+            elif isinstance(node, ast.Call) and self.registered(node) == name:
                 found.append(node)
         return found
 
@@ -222,7 +224,7 @@ class Inference:
     def _narrowed(self, name: ast.Name) -> list[Any]:
         """The classes of the `if isinstance(name, ...)` that this is under."""
         chain = [name, *self.program.ancestors(name)]
-        for child, parent in zip(chain, chain[1:], strict=False):
+        for child, parent in itertools.pairwise(chain):
             if isinstance(parent, ast.If) and child not in parent.orelse:
                 for test in ast.walk(parent.test):
                     is_test = isinstance(test, ast.Call) and ast.unparse(test.func) == "isinstance"
@@ -267,11 +269,11 @@ class Inference:
                 return [Layer(self.program.resolve(call.func), call)]
             if name in _NOT_TENSORS:
                 return [1] if name != "size" or call.args else [Many(tuple, (1,))]
-            found = rule_for(operator.name)
-            keeps_rank = found is not None and found.layout in (Layout.POINTWISE, Layout.LAST)
+            rule = rule_for(operator.name)
+            keeps_rank = rule is not None and rule.layout in (Layout.POINTWISE, Layout.LAST)
             result = _combined([self.values(e) for e in operator.args[:1]]) if keeps_rank else []
             return [Many(tuple, (Array(),))] if name in _SEVERAL else result or [Array()]
-        found: list[Any] = []  # type: ignore[no-redef]
+        found: list[Any] = []
         for callee in self.callees(call):
             if isinstance(callee, type) and issubclass(callee, torch.nn.Module):
                 found.append(Layer(callee, call))

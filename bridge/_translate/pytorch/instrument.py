@@ -25,7 +25,7 @@ def is_in_place(name: str) -> bool:
 
 
 def written_name(statement: ast.stmt) -> ast.Name | None:
-    """The variable whose value a statement may change in place, as `x[0] = 1` and `x.add_(1)` do."""
+    """The variable that a statement may change in place, as `x[0] = 1` and `x.add_(1)` do."""
     node: ast.expr | None = None
     if isinstance(statement, ast.Assign | ast.AugAssign):
         target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target

@@ -8,7 +8,6 @@ the cost of a `moveaxis` between them. A minimum cut then places the conversions
 from __future__ import annotations
 
 import ast
-import inspect
 from typing import Any
 
 import torch
@@ -53,7 +52,7 @@ class Layouts:
     def __init__(self, inference: Inference, root: Layer) -> None:
         self.inference, self.program, self.graph = inference, inference.program, Graph()
         self.held: dict[ast.AST, Node] = {}
-        self.wanted: dict[ast.AST, Node] = {}
+        self.wanted: dict[Node, Node] = {}
         self.operands: dict[ast.AST, Node] = {}
         self.trailing: dict[ast.AST, Node] = {}
         self.orders: dict[ast.AST, list[int]] = {}
@@ -77,9 +76,10 @@ class Layouts:
             if function not in self._called or is_public:
                 for end in (("out", function), *(("in", p) for p in parameters(function))):
                     self.graph.link(end, FIRST, 4 if function in self._called else FIXED)
-        for function, name, node in self._bindings:  # For a read from an inner function.
-            if (function, name) in self.held.values():
-                self.graph.link((function, name), node)
+        read = set(self.held.values())
+        for scope, name, node in self._bindings:  # For a read from an inner function.
+            if (scope, name) in read:
+                self.graph.link((scope, name), node)
         self.graph.solve()
 
     def is_last(self, node: ast.AST) -> bool:
@@ -135,7 +135,7 @@ class Layouts:
                 self._function(node)
             case ast.Assign() | ast.AnnAssign() if node.value is not None:
                 targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                self._assign(targets, node.value)
+                self._assign([*targets], node.value)
             case ast.AugAssign(target=ast.Name() as name):
                 self._pointwise(node, [node.value], [name])
                 self.graph.link(self._flow(name), node)
@@ -187,25 +187,16 @@ class Layouts:
         self._functions.append(function)
         for parameter in parameters(function):
             self._bind(function, parameter.arg, parameter)
-            first = next(
-                (
-                    n
-                    for n in sorted(
-                        (
-                            n
-                            for n in ast.walk(function)
-                            if getattr(n, "id", 0) == parameter.arg and self.inference.seen(n)
-                        ),
-                        key=lambda n: (n.lineno, isinstance(self.program.parent(n), ast.Assign)),
-                    )
-                ),
-                None,
-            )  # type: ignore[attr-defined]
-            cost = (
-                self._cost(self.inference.seen(first), self.inference.facts.counts[first])
-                if first
-                else FIXED
-            )
+            seen, counts = self.inference.seen, self.inference.facts.counts
+            reads = [n for n in ast.walk(function) if isinstance(n, ast.Name) and seen(n)]
+            reads = [each for each in reads if each.id == parameter.arg]
+            first = min(reads, key=lambda each: each.lineno, default=None)
+            # Converting on entry is right only if the first read is of what was passed.
+            stores = [
+                n for n in ast.walk(function) if isinstance(n, ast.Name) and n.id == parameter.arg
+            ]
+            is_passed = first and all(n.lineno >= first.lineno for n in stores)
+            cost = self._cost(seen(first), counts[first]) if first and is_passed else FIXED
             if isinstance(function, ast.Lambda) or not 0 < cost < FIXED:
                 cost = FIXED
             elif function in self._public:
@@ -346,7 +337,7 @@ class Layouts:
                 a.shape and max(a.shape) == 1 and a.rank == 1 for a in arrays_in(values[each])
             )
             fits = rank == top or each in lower or rank == 0 or (is_scalar and rank == 1)
-            if len(ranks) > 1 and (not fits or each in others and each in lower):
+            if len(ranks) > 1 and (not fits or (each in others and each in lower)):
                 self.graph.link(node, FIRST)
         for each in operands:
             self._want(each, FIRST if each in lower else node)
@@ -463,7 +454,7 @@ class Layouts:
                     (side, layer.site), own, 3 if name in FUNCTIONS and own == FIRST else 5000
                 )
                 ends.append((side, layer.site))
-                self.wanted[side, layer.site] = own  # type: ignore[index]
+                self.wanted[side, layer.site] = own
             else:
                 ends.append(own)
         return ends[0], ends[1]
@@ -484,7 +475,8 @@ class Layouts:
             bound = bind(found, operator.args, node.keywords) if found else {}
         except Refused:
             bound = {}
-        operand, result = bound.get("input"), FIRST
+        operand = bound.get("input")
+        result: Node = FIRST
         rank = self._rank(operand) if operand is not None else None
         layout = found.layout if found and bound and not operator.name.startswith("nn.") else None
         target: Node = FIRST
@@ -519,13 +511,16 @@ class Layouts:
             target = result = node
         elif name == "size" or layout in (Layout.ALONG, Layout.REDUCING):
             assert found is not None
-            default = found.signature.parameters.get("dim", inspect.Parameter("dim", 1)).default
+            default = getattr(found.signature.parameters.get("dim"), "default", None)
             along = axes.as_axes(axes.literal(bound["dim"]) if "dim" in bound else default)
             along = [each % rank for each in along] if along else None
             is_kept = layout is Layout.ALONG or axes.literal(bound.get("keepdim")) is True
-            if along and (is_kept or name == "size" or 0 not in along):
-                if is_kept or "keepdim" not in bound or axes.literal(bound["keepdim"]) is False:
-                    target, result = node, node if is_kept or 1 not in along else FIRST
+            if (
+                along
+                and (is_kept or name == "size" or 0 not in along)
+                and (is_kept or "keepdim" not in bound or axes.literal(bound["keepdim"]) is False)
+            ):
+                target, result = node, node if is_kept or 1 not in along else FIRST
         self.operands[node] = target
         for each in given:
             self._want(each, target if each is operand else FIRST)

@@ -56,7 +56,8 @@ def is_never(function: Any) -> bool:
     """A question about what is installed or tracing, such as `is_flash_attn_available()`."""
     if not (inspect.isfunction(inspect.unwrap(function)) and _is_theirs(function)):
         return False
-    return function.__name__.startswith("is_") and "import_utils" in function.__module__
+    is_plain = "import_utils" in function.__module__ or not inspect.signature(function).parameters
+    return function.__name__.startswith("is_") and is_plain
 
 
 def is_pretrained(cls: type) -> bool:
@@ -79,7 +80,7 @@ def with_plain_kernel(value: Any) -> Any:
     if not hasattr(value, "_attn_implementation") or isinstance(value, torch.nn.Module):
         return value
     value = copy.deepcopy(value)
-    value._attn_implementation = _KERNEL
+    value._attn_implementation = _KERNEL  # noqa: SLF001  (Transformers has no public setter.)
     return value
 
 

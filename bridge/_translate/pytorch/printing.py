@@ -26,7 +26,7 @@ Statement = cst.SimpleStatementLine | cst.BaseCompoundStatement
 
 _CONTEXTS = {
     f"torch.{n}"
-    for n in "no_grad inference_mode enable_grad autocast sdpa_kernel sdp_kernel".split()
+    for n in ["no_grad", "inference_mode", "enable_grad", "autocast", "sdpa_kernel", "sdp_kernel"]
 }
 _ABOUT_PYTORCH = {"extra_repr", "__repr__", "__setstate__", "_load_from_state_dict"}
 
@@ -151,13 +151,13 @@ class Printer:
             case ast.If():
                 return self._if(node, old)
             case ast.With():
-                items = [
+                items: list[Any] = [
                     stock_name(self.program.resolve(getattr(i.context_expr, "func", i)))
                     for i in node.items
                 ]
                 if all(each in _CONTEXTS for each in items):
                     return list(self._body(node.body, old.body).body)  # type: ignore[arg-type]
-                pairs = zip(old.items, node.items, strict=True)
+                pairs: Any = zip(old.items, node.items, strict=True)
                 old = old.with_changes(
                     items=[
                         a.with_changes(item=_expression(writer.text(b.context_expr)))
@@ -165,7 +165,7 @@ class Printer:
                     ]
                 )
             case ast.For(target=ast.Name(id=name)) if self._is_plain_walk(node):
-                walk = f"nnx.iter_modules({writer.text(node.iter.func.value)})"
+                walk = f"nnx.iter_modules({writer.text(vars(node.iter)['func'].value)})"
                 old = old.with_changes(target=_expression(f"_, {name}"), iter=_expression(walk))
             case ast.For():
                 old = old.with_changes(iter=_expression(writer.sequence(node.iter)))
@@ -213,7 +213,8 @@ class Printer:
             return list(self._body(node.body, old.body).body) if answer else otherwise()  # type: ignore[arg-type]
         self.writer.check_test(node.test)
         test, body = _expression(self.writer.text(node.test)), self._body(node.body, old.body)
-        rest, orelse = otherwise(), None
+        rest = otherwise()
+        orelse: cst.If | cst.Else | None = None
         if isinstance(old.orelse, cst.If) and len(rest) == 1 and isinstance(rest[0], cst.If):
             orelse = rest[0]
         elif (
@@ -369,7 +370,7 @@ class Printer:
         body, first = self._body(node.body, old.body), []
         if issubclass(cls, torch.nn.Module) and "__init__" not in vars(cls):
             first = self._constructor(cls)
-        items = [
+        items: list[Any] = [
             each for each in body.body if cst.Module([each]).code.strip() != "pass" or not first
         ]
         start = next(

@@ -7,6 +7,7 @@ import builtins
 import dataclasses
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -28,8 +29,17 @@ _ALWAYS = {"__init__", "__post_init__", "__call__", "__getitem__", "__len__", "_
 # Questions about how PyTorch is running, whose answer in JAX is no.
 _NEVER = {
     f"torch.{name}"
-    for name in """is_scripting is_tracing is_compiling is_dynamo_compiling is_exporting is_available
-    is_initialized is_autocast_enabled is_in_onnx_export""".split()
+    for name in [
+        "is_scripting",
+        "is_tracing",
+        "is_compiling",
+        "is_dynamo_compiling",
+        "is_exporting",
+        "is_available",
+        "is_initialized",
+        "is_autocast_enabled",
+        "is_in_onnx_export",
+    ]
 }
 
 
@@ -41,12 +51,18 @@ class Program:
         self._parents: dict[ast.AST, ast.AST] = {}
         self._seen: dict[int, object] = {}
         self._constants: dict[Function, dict[str, bool | None]] = {}
+        self._held: set[type] = set()
         self._read: set[ast.AST] = set()
         self._bound = functools.cache(bound_names)
+        # Each is asked many times about every node.
+        self.scopes, self.resolve = functools.cache(self._scopes), functools.cache(self._resolve)
+        self.folded, self.classes = functools.cache(self._folded), functools.cache(self._classes)
+        self._by_line = functools.cache(self._functions_by_line)
 
     def gather(self, model: torch.nn.Module, arguments: object) -> None:
         self.settings = plumbing.settings(model)
         self.used |= plumbing.called(model)
+        self._held = {type(each) for each in model.modules()}
         self.add(arguments)
         for module in model.modules():
             self.add(type(module))
@@ -90,7 +106,10 @@ class Program:
     def index(self, definition: Definition) -> None:
         if definition.node not in self._parents:
             self._parents.update(definition.source.parents)
-        self.definitions.setdefault(definition.node, definition)
+        if definition.node not in self.definitions:
+            self.definitions[definition.node] = definition
+            for each in (self.scopes, self.resolve, self.folded, self.classes, self._by_line):
+                each.cache_clear()
 
     def parts(self) -> Iterator[ast.AST]:
         """The functions, and the statements of classes, apart from methods that nothing names."""
@@ -118,6 +137,9 @@ class Program:
             return
         if isinstance(node, ast.Subscript) and self.resolve(node) is not MISSING:
             return
+        if isinstance(node, ast.Tuple) and any(map(self.is_absent, node.elts)):
+            yield from (each for each in node.elts if not self.is_absent(each))
+            return
         skipped = [getattr(node, name, None) for name in ("annotation", "returns")]
         skipped += getattr(node, "decorator_list", ())
         children = [each for each in ast.iter_child_nodes(node) if each not in skipped]
@@ -127,7 +149,7 @@ class Program:
         for child in children:
             yield from self.live(child)
 
-    def folded(self, node: ast.expr) -> bool | None:
+    def _folded(self, node: ast.expr) -> bool | None:
         """The answer to a question about PyTorch itself, or about a device."""
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             answer = self.folded(node.operand)
@@ -145,11 +167,23 @@ class Program:
         if not isinstance(node, ast.Call):
             return None
         function = self.resolve(node.func)
+        if function is isinstance:
+            return (
+                False
+                if all(map(self.is_absent, getattr(node.args[1], "elts", node.args[1:])))
+                else None
+            )
         if function is hasattr and isinstance(node.args[1], ast.Constant):
             owner = self.resolve(node.args[0])
             is_known = isinstance(owner, types.ModuleType) and is_stock(owner)
             return hasattr(owner, str(node.args[1].value)) if is_known else None
         return False if stock_name(function) in _NEVER or plumbing.is_never(function) else None
+
+    def is_absent(self, node: ast.expr) -> bool:
+        """Whether this names another whole model of the same file, which this one does not hold."""
+        value = self.resolve(node)
+        is_whole = isinstance(value, type) and plumbing.is_pretrained(value)
+        return is_whole and not any(issubclass(each, value) for each in self._held)
 
     def _constant(self, name: ast.Name) -> bool | None:
         """A variable that is assigned once, an answer of that kind."""
@@ -200,11 +234,11 @@ class Program:
         found = (self.definitions.get(each) for each in (node, *self.ancestors(node)))
         return next(filter(None, found), *default)
 
-    def scopes(self, node: ast.AST) -> list[Function]:
+    def _scopes(self, node: ast.AST) -> list[Function]:
         """The written functions whose bodies hold `node`, from the innermost out."""
         chain, found = [node, *self.ancestors(node)], []
         last = max((i for i, each in enumerate(chain) if each in self.definitions), default=0)
-        for child, parent in zip(chain[:last], chain[1:], strict=False):
+        for child, parent in itertools.pairwise(chain[: last + 1]):
             if isinstance(parent, Function) and not isinstance(child, ast.arguments):
                 found.append(parent)
         return found
@@ -228,12 +262,12 @@ class Program:
         """The function whose variable this is."""
         return next((f for f in self.scopes(name) if name.id in self._bound(f)), None)
 
-    def resolve(self, node: ast.AST) -> Any:
+    def _resolve(self, node: ast.AST) -> Any:
         """The value of a dotted global name, or `MISSING`."""
         if isinstance(node, ast.Subscript) and getattr(node.slice, "attr", "") in self.settings:
             table = self.resolve(node.value)  # Of a class for each kernel.
             return (
-                table.get(self.settings[node.slice.attr], MISSING)
+                table.get(self.settings[vars(node.slice)["attr"]], MISSING)
                 if type(table) is dict
                 else MISSING
             )  # type: ignore[attr-defined]
@@ -254,31 +288,24 @@ class Program:
         if not inspect.isfunction(function):
             return None
         code = inspect.unwrap(function).__code__
-        found = self._by_line(len(self.definitions)).get(
-            (code.co_filename, code.co_firstlineno), []
-        )
+        found = self._by_line().get((code.co_filename, code.co_firstlineno), [])
         found = [node for node in found if getattr(node, "name", "<lambda>") == code.co_name]
         if len(found) > 1:
             spans = {(line, column) for line, _, column, _ in code.co_positions()}
             found = [n for n in found if (n.body.lineno, n.body.col_offset) in spans]  # type: ignore[union-attr]
         return found[0] if found else None
 
-    @functools.cached_property
-    def _by_line(self) -> Any:
-        @functools.lru_cache(maxsize=1)
-        def index(count: int) -> dict[tuple[str, int], list[Function]]:
-            found: dict[tuple[str, int], list[Function]] = {}
-            for definition in self.definitions.values():
-                for node in ast.walk(definition.node):
-                    if isinstance(node, Function):
-                        line = min(n.lineno for n in [node, *getattr(node, "decorator_list", ())])
-                        nodes = found.setdefault((definition.source.path, line), [])
-                        nodes += [] if node in nodes else [node]
-            return found
+    def _functions_by_line(self) -> dict[tuple[str, int], list[Function]]:
+        found: dict[tuple[str, int], list[Function]] = {}
+        for definition in self.definitions.values():
+            for node in ast.walk(definition.node):
+                if isinstance(node, Function):
+                    line = min(n.lineno for n in [node, *getattr(node, "decorator_list", ())])
+                    nodes = found.setdefault((definition.source.path, line), [])
+                    nodes += [] if node in nodes else [node]
+        return found
 
-        return index
-
-    def classes(self, cls: type) -> list[ast.ClassDef]:
+    def _classes(self, cls: type) -> list[ast.ClassDef]:
         """The statements of a class and its bases."""
         nodes = {d.value: n for n, d in self.definitions.items() if isinstance(n, ast.ClassDef)}
         return [nodes[base] for base in cls.__mro__ if base in nodes]

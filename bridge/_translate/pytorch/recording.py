@@ -14,6 +14,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from bridge._translate.pytorch.instrument import is_in_place
@@ -84,13 +85,12 @@ def _key(summary: object) -> object:
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two views of one storage share an element."""
-    marks = torch.zeros(
-        a.untyped_storage().nbytes() // a.element_size() + 1, dtype=torch.bool, device="cpu"
-    )
-    if a.element_size() != b.element_size():
-        return True
-    marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
-    return bool(marks.as_strided(b.shape, b.stride(), b.storage_offset()).any())
+
+    def places(tensor: torch.Tensor) -> np.ndarray:
+        steps = zip(np.indices(tensor.shape, sparse=True), tensor.stride(), strict=True)
+        return np.asarray(sum((i * step for i, step in steps), tensor.storage_offset()))
+
+    return a.element_size() != b.element_size() or bool(np.isin(places(a), places(b)).any())
 
 
 class Recorder(torch.overrides.TorchFunctionMode):

@@ -13,7 +13,7 @@ import torch
 from bridge._translate.pytorch.code import Code, Refused
 from bridge._translate.pytorch.rules import PLACEMENT, Layout, Rule, apply, rule_for
 from bridge._translate.pytorch.sites import CallSite, as_function
-from bridge._translate.pytorch.stock import stock_name
+from bridge._translate.pytorch.stock import stock_base, stock_name
 from bridge._translate.pytorch.tables.layers import CLASSES, FUNCTIONS, KEPT
 from bridge._translate.pytorch.tables.pointwise import DTYPES
 
@@ -88,6 +88,8 @@ def _uses(context: Context, value: Any) -> tuple[list[list[Any]], dict[str, list
         args = call.args
         if context.program.resolve(call.func) is functools.partial:
             is_use, args = any(v is value for v in inference.values(args[0])), args[1:]
+        elif inference.is_super(getattr(call.func, "value", call)):
+            is_use = is_spread(call) and stock_base(context.program.owner(call) or object) is value
         elif inference.operator(call):
             is_use = context.program.resolve(call.func) is value and is_spread(call)
         else:
@@ -120,11 +122,12 @@ def factory(context: Context, cls: type, node: ast.AST) -> str:
     ).lower()
     name = context.free_name(f"make_{name}")
     text = _factory_text(context, name, found, cls, node)
-    if same := re.fullmatch(
-        r"def \w+\(([\w, ]+), \*, rngs\):\s+return (\w+)\(\1, rngs=rngs\)\s*", text
-    ):
-        if not _uses(context, cls)[1]:  # Its arguments are only ever given by position.
-            return same[2]
+    if (
+        same := re.fullmatch(
+            r"def \w+\(([\w, ]+), \*, rngs\):\s+return (\w+)\(\1, rngs=rngs\)\s*", text
+        )
+    ) and not _uses(context, cls)[1]:  # Its arguments are only ever given by position.
+        return same[2]
     context.helpers[name] = text
     return name
 
@@ -153,7 +156,7 @@ def _factory_text(context: Context, name: str, found: Rule, cls: type, node: ast
             if fewer == kept or error.argument in names:
                 raise
             kept = fewer
-    head, is_in_order = [], True
+    head, is_in_order = list[str](), True
     for i, each in enumerate(kept):
         if is_in_order and (each is not parameters[i] or each.kind is each.KEYWORD_ONLY):
             head, is_in_order = [*head, "*"], False

@@ -31,6 +31,7 @@ class CallSite:
         names = getattr(parent.targets[0], "elts", ()) if isinstance(parent, ast.Assign) else ()
         self.count = len(names) if names and not has(names, ast.Starred) else None
         self._context, self._node, self._before = context, node, before
+        self.can_name = before is not None  # Not if the text becomes the body of a lambda.
         self._bound: dict[str, str] = {}
 
     def helper(self, name: str) -> str:
@@ -40,8 +41,9 @@ class CallSite:
         return "rngs" if self._before is None else self._context.rngs(self._node)
 
     def once(self, code: Code, name: str = "") -> Code:
-        if not has(ast.walk(parsed(code)), (ast.Call, ast.BinOp)) or self._before is None:
+        if not has(ast.walk(parsed(code)), (ast.Call, ast.BinOp)) or not self.can_name:
             return code
+        assert self._before is not None
         for line in self._before:  # The same expression may be written more than once.
             if line.partition(" = ")[2] in (code, f"({code}\n)") and ".rngs" not in code:
                 return type(code).of(line.partition(" ")[0], code.values, code.node)
@@ -74,11 +76,14 @@ def as_function(text: str, variables: set[str]) -> str:
         return text
     body, names = whole.body, [each.arg for each in whole.args.args]
     reads = [each.id for each in ast.walk(body) if isinstance(each, ast.Name)]
-    if isinstance(body, ast.Call) and [ast.unparse(each) for each in body.args] == names:
-        if all(reads.count(name) == 1 for name in names):
-            function = ast.unparse(body.func)
-            keywords = [ast.get_source_segment(source, each) for each in body.keywords]
-            return call("partial", function, *keywords) if keywords else function
+    if (
+        isinstance(body, ast.Call)
+        and [ast.unparse(each) for each in body.args] == names
+        and all(reads.count(name) == 1 for name in names)
+    ):
+        function = ast.unparse(body.func)
+        keywords = [ast.get_source_segment(source, each) for each in body.keywords]
+        return call("partial", function, *keywords) if keywords else function
     late = sorted(variables.intersection(reads) - bound_names(whole))
     if not late:
         return text

@@ -78,7 +78,7 @@ def _statement(writer: Writer, node: ast.stmt) -> list[str] | None:
     return None
 
 
-def _is_in_module(writer: Writer, node: ast.stmt) -> bool:
+def _is_in_module(writer: Writer, node: ast.AST) -> bool:
     return issubclass(writer.program.owner(node) or object, torch.nn.Module)
 
 
@@ -97,9 +97,10 @@ def annotation(writer: Writer, node: ast.expr) -> str:
             if isinstance(node.value, str) and "torch" in node.value
             else writer.original(node)
         )
-    if isinstance(node, ast.Subscript):
-        if (head := annotation(writer, node.value)) == "Any" or head.endswith("Unpack"):
-            return "Any"
+    if isinstance(node, ast.Subscript) and (
+        (head := annotation(writer, node.value)) == "Any" or head.endswith("Unpack")
+    ):
+        return "Any"
     children = [each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)]
     return writer.spliced(node, {each: annotation(writer, each) for each in children})
 
@@ -144,18 +145,23 @@ def _assignment(writer: Writer, target: ast.expr, value: ast.expr) -> list[str] 
     if is_without_gradients(writer, statement) and any(arrays_in(inference.values(value))):
         return [f"{writer.text(target)} = jax.lax.stop_gradient({writer.code(value)})"]
     if isinstance(target, ast.Attribute) and inference.is_self(target.value):
-        if _is_data_after_static(writer, target, value):
+        if _needs_marking(writer, target, value):
             return [f"{writer.text(target)} = nnx.data({writer.text(value)})"]
-    elif isinstance(target, ast.Name) and weights.is_variable(inference, value):
-        if writer.context.is_running(value):
-            return [f"{target.id} = {writer.code(value)}"]
+    elif (
+        isinstance(target, ast.Name)
+        and weights.is_variable(inference, value)
+        and writer.context.is_running(value)
+    ):
+        return [f"{target.id} = {writer.code(value)}"]
     return None
 
 
-def _is_data_after_static(writer: Writer, target: ast.Attribute, value: ast.expr) -> bool:
-    """NNX must be told if an attribute that held None is to hold arrays, or if a list has them."""
+def _needs_marking(writer: Writer, target: ast.Attribute, value: ast.expr) -> bool:
+    """Whether NNX must be told that an attribute holds arrays, now or later."""
     inference, owner = writer.inference, writer.program.owner(target) or object
     values = inference.values(value)
+    if has(values, Array) and all(getattr(each, "weight", None) is None for each in values):
+        return True  # NNX takes an array for static if it is made under `jit`.
     if any(isinstance(each, Many) and has(each.items, (Array, Layer)) for each in values):
         return True
     others = [each for each in inference.stores(owner, target.attr) if each is not value]
@@ -177,12 +183,8 @@ def _effect(writer: Writer, node: ast.Call) -> list[str] | None:
     if not isinstance(function, ast.Attribute):
         return None
     if name == "__init__" and inference.is_super(function.value):
-        text = writer.text(node)
-        return (
-            []
-            if text == "super().__init__()" and _is_in_module(writer, writer.program.parent(node))
-            else [text]
-        )  # type: ignore[arg-type]
+        made = writer.text(node)
+        return [] if made == "super().__init__()" and _is_in_module(writer, node) else [made]  # type: ignore[arg-type]
     layers = layers_in(inference.values(function.value))
     if not layers or any(writer.program.member(each.cls, name) for each in layers):
         return None
@@ -206,8 +208,8 @@ def _effect(writer: Writer, node: ast.Call) -> list[str] | None:
         text = "nnx.data(None)" if value.is_none else f"nnx.Variable({value})"
         if None in value.values and not value.is_none:
             text = f"None if {value:+} is None else {text}"
-    elif name == "register_buffer" and value.is_none:
-        text = "nnx.data(None)"
+    elif name == "register_buffer":
+        text = f"nnx.data({value})"
     if isinstance(key, str) and key.isidentifier():
         return [f"{owner}.{key} = {text}"]
     return [call("setattr", owner, writer.text(given["name"]), text)]

@@ -62,9 +62,13 @@ def others(recipe: Recipe, program: Program, facts: Facts) -> Iterator[Recipe]:
             yield changed(recipe, setting, not value)
         elif isinstance(value, type) and is_own(value):
             for other in [each.value for each in program.definitions.values()]:
-                if isinstance(other, type) and other is not value and other is not recipe.cls:
-                    if list(parameters_of(other))[:2] == list(parameters_of(value))[:2]:
-                        yield changed(recipe, setting, other)
+                if (
+                    isinstance(other, type)
+                    and other is not value
+                    and other is not recipe.cls
+                    and list(parameters_of(other))[:2] == list(parameters_of(value))[:2]
+                ):
+                    yield changed(recipe, setting, other)
         elif isinstance(value, str):
             yield from (changed(recipe, setting, word) for word in _words(value, facts))
 

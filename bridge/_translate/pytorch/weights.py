@@ -12,8 +12,17 @@ from bridge._translate.pytorch.kinds import Array, arrays_in, layers_in
 from bridge._translate.pytorch.stock import stock_base
 
 nn = torch.nn
-_CONV = nn.modules.conv._ConvNd
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+_CONV = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
+_NORMS = (*BATCH_NORMS, *_INSTANCE_NORMS, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _RENAMED: dict[type | tuple[type, ...], dict[str, str]] = {
     nn.Linear: {"weight": "kernel"},
     nn.Embedding: {"weight": "embedding", "embedding_dim": "features"},
@@ -52,7 +61,7 @@ def renamed(cls: type, name: str) -> str | None:
 def transpositions(cls: type) -> tuple[str, str]:
     if issubclass(cls, nn.Linear):
         return ".T", ".T"
-    if not issubclass(cls, _CONV) or not stock_base(cls).__name__[-2].isdigit():
+    if not issubclass(cls, _CONV):
         return "", ""
     n = int(stock_base(cls).__name__[-2])
     return f".transpose{(n + 1, n, *range(n))}", f".transpose{(*range(2, n + 2), 1, 0)}"
@@ -78,10 +87,11 @@ def is_variable(inference: Inference, node: ast.expr) -> bool:
     if not isinstance(node, ast.Attribute):
         return False
     for layer in layers_in(inference.values(node.value)):
-        if (module := layer.instance) is not None:
-            saved = {*module._buffers, *module._parameters} - module._non_persistent_buffers_set
-            if node.attr in saved:
-                return True
+        if (module := layer.instance) is not None and (
+            node.attr in module._parameters
+            or (node.attr in module._buffers and node.attr in module.state_dict(keep_vars=True))
+        ):
+            return True
         for stored in inference.stores(layer.cls, node.attr):
             name = getattr(getattr(stored, "func", None), "attr", "")
             if name in ("register_buffer", "Buffer") and is_saved(stored):

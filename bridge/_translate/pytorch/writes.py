@@ -54,10 +54,14 @@ def in_place(writer: Writer, node: ast.expr) -> list[str] | None:
         }
         if (fill := fills.get(ast.unparse(made.func))) is not None:
             return [store(writer, target, fill, is_raw=True)]
-    if isinstance(made, ast.Call) and isinstance(made.func, ast.Call) and len(value) > 64:
-        if "init" not in writer.context.names_in(node):
-            writer.before.append(f"init = {ast.unparse(made.func)}")
-            value = call("init", *map(ast.unparse, made.args))
+    if (
+        isinstance(made, ast.Call)
+        and isinstance(made.func, ast.Call)
+        and len(value) > 64
+        and "init" not in writer.context.names_in(node)
+    ):
+        writer.before.append(f"init = {ast.unparse(made.func)}")
+        value = call("init", *map(ast.unparse, made.args))
     return [store(writer, target, value, is_raw)]
 
 

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
-import types
 from typing import Any
-
-import torch
 
 from bridge._translate.draft import Problem
 from bridge._translate.edits import global_names
@@ -18,11 +15,11 @@ from bridge._translate.pytorch.arguments import as_call
 from bridge._translate.pytorch.building import Recipe
 from bridge._translate.pytorch.code import Code, Refused, as_tuple, call
 from bridge._translate.pytorch.context import Context
+from bridge._translate.pytorch.printing import Printer
 from bridge._translate.pytorch.rules import PLACEMENT, apply, rule_for
 from bridge._translate.pytorch.sites import CallSite, as_function
-from bridge._translate.pytorch.tables.layers import CLASSES, KEPT
-from bridge._translate.pytorch.printing import Printer
 from bridge._translate.pytorch.stock import is_stock
+from bridge._translate.pytorch.tables.layers import CLASSES, KEPT
 from bridge._translate.source import Definition
 from bridge._translate.values import Unspellable
 
@@ -37,7 +34,9 @@ class Writing:
 
     def files(self) -> dict[str, str]:
         context, size = self.context, -1
-        while size != (size := context.needs.size() + len(context.left_out)):
+        while not context.written and size != (
+            size := context.needs.size() + len(context.left_out)
+        ):
             for definition in list(context.program.definitions.values()):
                 Printer(context, definition).text()
         return self.package.finish(self._build)
@@ -45,10 +44,13 @@ class Writing:
     def _rewrite(self, definition: Definition) -> str:
         context = self.context
         context.program.index(definition)
-        context.written.add(definition.node)
-        context.problems, context.helpers = [], {}
-        text = Printer(context, definition).text()
-        self.package.problems += context.problems
+        if definition.node not in context.written:
+            context.problems, context.helpers = [], {}
+            text = Printer(context, definition).text()
+            context.written[definition.node] = text, context.problems, context.helpers
+        text, problems, helpers = context.written[definition.node]
+        context.helpers = dict(helpers)
+        self.package.problems += problems
         self._provide(text, None if isinstance(definition.node, ast.Lambda) else definition)
         return text
 
@@ -124,16 +126,21 @@ class Writing:
         return self.package.spell(value)
 
     def _special(self, value: Any, user: Definition | None) -> str | None:
-        if isinstance(value, type) and hasattr(value, "_fields") and not hasattr(value, "__orig_bases__"):
-            if value.__bases__ == (tuple,):  # It has no class statement to copy.
-                fields = f"{value.__name__!r}, {' '.join(value._fields)!r}"  # type: ignore[attr-defined]
-                text = f"{value.__name__} = collections.namedtuple({fields})\n"
-                return self.package.helper(value.__name__, text, user)
+        if (
+            isinstance(value, type)
+            and hasattr(value, "_fields")
+            and not hasattr(value, "__orig_bases__")
+        ) and value.__bases__ == (tuple,):  # It has no class statement to copy.
+            fields = f"{value.__name__!r}, {' '.join(value._fields)!r}"  # type: ignore[attr-defined]
+            text = f"{value.__name__} = collections.namedtuple({fields})\n"
+            return self.package.helper(value.__name__, text, user)
         if not is_stock(value):
             return None
         try:
             text = references.spelled(self.context, value, ast.Pass())
         except Refused as error:
-            raise Unspellable(f"{getattr(value, '__name__', type(value).__name__)}: {error}") from None
+            raise Unspellable(
+                f"{getattr(value, '__name__', type(value).__name__)}: {error}"
+            ) from None
         self._provide(text, user)
         return text

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from bridge._translate.pytorch.code import Code, call, shape
-from bridge._translate.pytorch.kinds import Array, has
+from bridge._translate.pytorch.kinds import Array, Many, has
 from bridge._translate.pytorch.rules import Layout, Site, rule
 
 POINTWISE = Layout.POINTWISE
@@ -119,7 +119,10 @@ def _eye(site: Site, n: Code, m: Any = None, *, dtype: Any = None) -> str:
 
 @rule("meshgrid")
 def _meshgrid(site: Site, *arrays: Code, indexing: Any = "ij") -> str:
-    if len(arrays) == 1 and arrays[0].is_sequence:
+    if len(arrays) == 1 and arrays[0].startswith("*"):
+        held = [item for each in arrays[0].values for item in getattr(each, "items", ())]
+        arrays = (Code(f"{arrays[0]}[0]"),) if has(held, Many) else arrays
+    elif len(arrays) == 1 and arrays[0].is_sequence:
         arrays = tuple(arrays[0].items or [Code(f"*{arrays[0]:.}")])
     return call("jnp.meshgrid", *arrays, indexing=indexing)
 

@@ -125,7 +125,7 @@ def _layer_norm(
     if (axes := functional.last_axes(normalized_shape)) != "-1":
         options |= {"reduction_axes": axes, "feature_axes": axes}
         size = f"math.prod({normalized_shape})"
-    size = size or (normalized_shape.items or [""])[0]
+    size = size or per_axis(normalized_shape, 1)[0]
     return call(
         site.helper("LayerNorm"), size, epsilon=eps.unless(1e-5), **options, rngs=site.rngs()
     )
@@ -309,7 +309,7 @@ def _parameter(site: Site, data: Code, requires_grad: Any = True) -> str:
 
 @rule("nn.Buffer")
 def _buffer(site: Site, data: Code, *, persistent: Any = True) -> str:
-    return data if persistent.is_off else call("nnx.Variable", data)
+    return call("nnx.data" if persistent.is_off else "nnx.Variable", data)
 
 
 def _recurrent(name: str) -> None:
@@ -348,6 +348,12 @@ for _name in ("LSTM", "GRU", "RNN"):
 # Helpers of the same name take PyTorch's arguments, so the call keeps its text.
 KEPT = {
     f"nn.{name}"
-    for name in """MultiheadAttention TransformerEncoderLayer TransformerDecoderLayer
-    TransformerEncoder TransformerDecoder Transformer""".split()
+    for name in [
+        "MultiheadAttention",
+        "TransformerEncoderLayer",
+        "TransformerDecoderLayer",
+        "TransformerEncoder",
+        "TransformerDecoder",
+        "Transformer",
+    ]
 }

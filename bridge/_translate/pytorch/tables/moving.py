@@ -92,7 +92,7 @@ def _unflatten(site: Site, input: Code, dim: Code, sizes: Code) -> str:
     before = f"{input:.}.shape[0]" if dim.literal == 1 else f"*{input:.}.shape[:{dim}]"
     rest = f"*{input:.}.shape[{after}:]" if after.literal is not MISSING else None
     rest = rest or f"*{input:.}.shape[{dim}:][1:]"
-    middle = sizes.items or [f"*{sizes:.}"]
+    middle = sizes.items or [Code(f"*{sizes:.}")]
     return call(f"{input:.}.reshape", before, *middle, None if dim.literal == -1 else rest)
 
 
@@ -269,7 +269,7 @@ def _diagonal(site: Site, input: Code, offset: Any = 0, dim1: Any = 0, dim2: Any
 @rule("einsum")
 def _einsum(site: Site, equation: Code, *operands: Code) -> str:
     if len(operands) == 1 and operands[0].is_sequence:
-        return call("jnp.einsum", equation, *(operands[0].items or [f"*{operands[0]:.}"]))
+        return call("jnp.einsum", equation, *(operands[0].items or [Code(f"*{operands[0]:.}")]))
     return call("jnp.einsum", equation, *operands)
 
 

@@ -17,14 +17,12 @@ DTYPES = {
     torch.int64: "jnp.int32",
     torch.bool: "jnp.bool_",
 }
+_SAME_NAME = """abs exp exp2 expm1 log log2 log10 log1p sqrt square sin cos tan sinh cosh tanh asin
+acos atan asinh acosh atanh floor ceil round trunc sign reciprocal isnan isinf isfinite logical_not
+bitwise_not sinc conj angle negative"""
 _UNARY = {
-    **{
-        name: f"jnp.{name}"
-        for name in """abs exp exp2 expm1 log log2 log10 log1p sqrt square sin cos tan sinh cosh
-        tanh asin acos atan asinh acosh atanh floor ceil round trunc sign reciprocal isnan isinf
-        isfinite logical_not bitwise_not sinc conj angle negative""".split()
-    },
-    **{name: f"nnx.{name}" for name in "relu sigmoid silu selu".split()},
+    **{name: f"jnp.{name}" for name in _SAME_NAME.split()},
+    **{name: f"nnx.{name}" for name in ["relu", "sigmoid", "silu", "selu"]},
     "neg": "jnp.negative",
     "rsqrt": "jax.lax.rsqrt",
     "erf": "jax.lax.erf",

@@ -1,0 +1,250 @@
+"""Translating PyTorch. The written code is run against PyTorch itself."""
+
+import ast
+import copy
+import inspect
+import types
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("libcst")
+
+import torch.nn.functional as F
+from torch import nn
+from torch_models import gpt, images, resnet, sequences
+
+import bridge
+from bridge._translate import pytorch
+from bridge._translate.draft import Example
+from bridge._translate.loading import imported
+from bridge._translate.pytorch.arguments import arguments_of
+
+pytestmark = pytest.mark.filterwarnings("error::bridge.BridgeWarning")
+
+
+def floats(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def words(*shape):
+    return torch.randint(1, 20, shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def made(cls, *args):
+    """Hides the call, whose text would give the arguments away."""
+    torch.manual_seed(0)
+    return cls(*args)
+
+
+def drafted(model, *args):
+    return pytorch.draft(bridge.view(model), [Example(args, {})], lambda **_: None)
+
+
+def assert_agrees(new, old, *args):
+    got = nnx.jit(lambda model, *args: model(*args))(new, *(each.numpy() for each in args))
+    wanted = jax.tree.leaves(old(*(each.clone() for each in args)))
+    for a, b in zip(jax.tree.leaves(got), wanted, strict=True):
+        np.testing.assert_allclose(a, b.detach().numpy(), atol=1e-4, rtol=1e-4)
+
+
+class Operators(nn.Module):
+    def forward(self, x, index):
+        y = x.clone()
+        y[:, 0] = 1
+        y[:, 1:3] *= 2
+        y[y > 1] = 0
+        y.clamp_(min=-1)
+        y[0][1] = x[1, 0]
+        top, where = x.max(dim=-1)
+        parts = x.split([1, 3], dim=1)
+        return (
+            *(y, top, where, *parts, *x.chunk(3, -1), x.var(1), x.std(-1, unbiased=False)),
+            *(x.flatten(1), (x + 1).unflatten(1, (2, 2)), x.gather(2, index), x.topk(2).values),
+            *(F.gelu(x), F.normalize(x), F.softplus(x, 2), F.pad(x, (1, -1), value=3.0)),
+            *(x[:, :1].expand(-1, 4, -1), x.repeat(2, 1, 1), x.squeeze(1), x.norm(dim=1)),
+            *(F.layer_norm(x, (5,)), F.cross_entropy(x, index[:, 0], ignore_index=1)),
+            *(2 / x.add(x, alpha=2).mul(3), x.sub(1).pow(2).sum((0, 2), keepdim=True)),
+        )
+
+
+class Spatial(nn.Module):
+    def forward(self, x):
+        x = F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
+        a, b = x.chunk(2, 1)
+        return (
+            F.max_pool2d(x, 3, 2, ceil_mode=True),
+            F.adaptive_avg_pool2d(x, (3, 2)),
+            F.interpolate(x, size=(9, 5)),
+            F.interpolate(x, scale_factor=1.5, mode="bilinear"),
+            F.interpolate(x, size=7, mode="bicubic", align_corners=True),
+            F.pixel_unshuffle(F.pixel_shuffle(x, 2) * 2, 2),
+            F.group_norm(F.pad(x, (1, 2, 0, 1), mode="reflect"), 2),
+            F.max_pool2d(a.softmax(1) * b[:, :, :1] + x.mean(1, keepdim=True), 2),
+            F.max_pool2d(x * torch.arange(4.0)[:, None, None] + torch.arange(6.0), 2),
+            x.amax(-1),
+            x.sum(1),
+            x.permute(0, 3, 1, 2),
+        )
+
+
+@pytest.mark.parametrize(
+    ("cls", "args"),
+    [(Operators, (floats(2, 4, 5), words(2, 4, 5) % 4)), (Spatial, (floats(2, 4, 6, 6),))],
+)
+def test_operators_compute_what_pytorchs_do(cls, args):
+    draft = drafted(cls(), *args)
+    assert not draft.problems
+    assert_agrees(imported(draft.files).build(nnx.Rngs(0)), cls(), *args)
+
+
+class Small(nn.Module):
+    def __init__(self, width, scale=None):
+        super().__init__()
+        self.conv = nn.Conv1d(3, width, 3)  # no padding
+        self.head = nn.Linear(width, 2)
+        self.scale = scale
+
+    def forward(self, x):
+        x = self.conv(x).relu()
+        if self.scale is not None:
+            x = x * self.scale
+        return self.head(x.mean(-1))
+
+
+def test_a_model_is_translated_with_its_comments_and_what_was_not_reached():
+    old = made(Small, 5).eval()
+    result = bridge.translate(old, floats(2, 3, 6))
+    assert_agrees(result.model.unwrap(), old, floats(4, 3, 9))
+    text = "".join(result.files.values())
+    assert "# no padding" in text
+    assert "import torch" not in text
+    assert any("x = x * self.scale" in each for each in result.report.scope.not_reached)
+
+
+class Aliased(nn.Module):
+    def forward(self, x):
+        y = x * 2
+        row = y[0]
+        row += 1  # refused
+        return y
+
+
+class AliasedByALayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        x = x * 2
+        y = self.relu(x)  # refused
+        return x + y
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        if x.sum() > 0:  # refused
+            return x
+        return -x
+
+
+class Unreached(nn.Module):
+    def forward(self, x, is_odd=False):
+        if is_odd:
+            return torch.special.airy_ai(x)  # refused
+        return x
+
+
+@pytest.mark.parametrize(
+    ("cls", "reason"),
+    [
+        (Aliased, "alias"),
+        (AliasedByALayer, "alias"),
+        (Branching, "reads a tensor's value"),
+        (Unreached, "no translation"),
+    ],
+)
+def test_a_refusal_names_the_line_and_has_the_draft(cls, reason):
+    lines, first = inspect.getsourcelines(cls)
+    with pytest.raises(bridge.TranslationError, match=reason) as caught:
+        bridge.translate(cls(), floats(2, 3))
+    assert "# refused" in lines[caught.value.line - first]
+    assert f"class {cls.__name__}(nnx.Module)" in "".join(caught.value.files.values())
+
+
+def test_a_layer_that_was_replaced_later_is_refused():
+    old = made(Small, 5)
+    old.head = nn.Linear(5, 7)
+    with pytest.raises(bridge.TranslationError, match="head"):
+        bridge.translate(old, floats(2, 3, 6))
+
+
+LLAMA = types.SimpleNamespace(
+    vocabulary=30, dim=24, heads=4, kv_heads=2, hidden=40, eps=1e-5, depth=2, longest=20
+)
+
+
+@pytest.mark.parametrize(
+    ("cls", "args"),
+    [
+        (images.UNet, (2, (4, 8), True)),
+        (sequences.Tagger, (30, 6, 10, 5, nn.GRU, 2)),
+        (sequences.Llama, (LLAMA,)),
+    ],
+)
+def test_the_constructors_arguments_are_found(cls, args):
+    assert tuple(arguments_of(made(cls, *args)).arguments.values()) == args
+
+
+def test_the_old_model_is_left_as_it_was_and_the_text_is_repeatable():
+    old = made(images.VAE, 4, 3)
+    before, code = copy.deepcopy(old.state_dict()), images.VAE.forward.__code__
+    seed = torch.get_rng_state()
+    files = drafted(old, floats(3, 1, 8, 8)).files
+    assert drafted(old, floats(3, 1, 8, 8)).files == files
+    assert images.VAE.forward.__code__ is code
+    assert torch.equal(torch.get_rng_state(), seed)
+    torch.testing.assert_close(old.state_dict(), before)
+
+
+def test_channels_move_only_at_the_ends():
+    with torch.device("meta"):
+        old = made(images.UNet, 2, (4, 8))
+    text = drafted(old, floats(1, 2, 8, 8)).files["images.py"]
+    calls = [n for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Call)]
+    assert [ast.unparse(n.func) for n in calls].count("jnp.moveaxis") == 2
+
+
+# The class, its arguments, the example's shape and another one.
+MODELS = {
+    "gpt": (gpt.GPT, (gpt.Config(16, 40, 1, 2, 16),), words, (2, 6), (3, 9)),
+    "resnet": (
+        resnet.ResNet,
+        (resnet.Basic, [1, 1, 1], 5, 4),
+        floats,
+        (2, 3, 32, 32),
+        (1, 3, 45, 37),
+    ),
+    "vit": (images.ViT, (8, 4, 16, 2, 2, 2.5), floats, (2, 3, 8, 8), (3, 3, 8, 8)),
+    "vae": (images.VAE, (4, 3), floats, (3, 1, 8, 8), (5, 1, 8, 8)),
+    "tagger": (sequences.Tagger, (30, 6, 10, 5), words, (2, 4), (3, 9)),
+    "llama": (sequences.Llama, (LLAMA,), words, (2, 6), (3, 9)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_models_agree_at_another_shape(name):
+    cls, args, draw, shape, other = MODELS[name]
+    old = made(cls, *args).eval()
+    with torch.no_grad():
+        for each in old.parameters():
+            each += 0.1 * floats(*each.shape)
+    result = bridge.translate(old, draw(*shape))
+    new = result.model.unwrap()
+    new.eval()
+    assert_agrees(new, old, draw(*other))
+    assert any("other configuration" in note for note in result.report.notes)
