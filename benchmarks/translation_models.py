@@ -35,7 +35,11 @@ def filled(shapes):
 
 def linen(module, *args, **options):
     init = functools.partial(module.init, **options.get("kwargs", {}))
-    return bridge.view(module, filled(jax.eval_shape(init, jax.random.key(0), *args))), args, options
+    return (
+        bridge.view(module, filled(jax.eval_shape(init, jax.random.key(0), *args))),
+        args,
+        options,
+    )
 
 
 def haiku(function, *args):
@@ -48,7 +52,14 @@ def haiku(function, *args):
 
 SMALL = {
     ("hidden_size", "n_embd", "d_model", "dim", "embedding_size"): 32,
-    ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers"): 2,
+    (
+        "num_hidden_layers",
+        "n_layer",
+        "n_layers",
+        "num_layers",
+        "encoder_layers",
+        "decoder_layers",
+    ): 2,
     ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"): 4,
     ("encoder_attention_heads", "decoder_attention_heads"): 4,
     ("num_key_value_heads",): 2,
@@ -115,16 +126,33 @@ TUNED = {
     "gpt2": _hf("gpt2", "FlaxGPT2LMHeadModule", "GPT2Config", "tmp", decodes=True),
     "llama": _hf("llama", "FlaxLlamaForCausalLMModule", "LlamaConfig", "tmp", decodes=True),
     "vit": _hf("vit", "FlaxViTForImageClassificationModule", "ViTConfig", "i"),
-    "resnet": _hf("resnet", "FlaxResNetForImageClassificationModule", "ResNetConfig", "i", **RESNET),
+    "resnet": _hf(
+        "resnet", "FlaxResNetForImageClassificationModule", "ResNetConfig", "i", **RESNET
+    ),
     "hk.ResNet18": _haiku_resnet,
     "hk.ResNet50": _haiku_resnet50,
     "hk.MobileNetV1": _haiku_mobilenet,
     "bert-base": _hf("bert", "FlaxBertModule", "BertConfig", "tmzpn", is_small=False),
     "bart": _hf("bart", "FlaxBartForConditionalGenerationModule", "BartConfig", "tmtmpp"),
-    "albert": _hf("albert", "FlaxAlbertForMaskedLMModule", "AlbertConfig", "tmzp", embedding_size=16),
+    "albert": _hf(
+        "albert", "FlaxAlbertForMaskedLMModule", "AlbertConfig", "tmzp", embedding_size=16
+    ),
     "bloom": _hf("bloom", "FlaxBloomForCausalLMModule", "BloomConfig", "tm"),
-    "beit": _hf("beit", "FlaxBeitForImageClassificationModule", "BeitConfig", "i", use_relative_position_bias=True),
-    "regnet": _hf("regnet", "FlaxRegNetForImageClassificationModule", "RegNetConfig", "i", **RESNET, groups_width=8),
+    "beit": _hf(
+        "beit",
+        "FlaxBeitForImageClassificationModule",
+        "BeitConfig",
+        "i",
+        use_relative_position_bias=True,
+    ),
+    "regnet": _hf(
+        "regnet",
+        "FlaxRegNetForImageClassificationModule",
+        "RegNetConfig",
+        "i",
+        **RESNET,
+        groups_width=8,
+    ),
     "distilbert": _hf("distilbert", "FlaxDistilBertForMaskedLMModule", "DistilBertConfig", "tm"),
 }
 
@@ -176,9 +204,15 @@ TUNED |= {
 }
 # The last batch, which no rule was written for.
 UNSEEN = {
-    "roberta": _hf("roberta", "FlaxRobertaForSequenceClassificationModule", "RobertaConfig", "tmzpn"),
-    "electra": _hf("electra", "FlaxElectraForPreTrainingModule", "ElectraConfig", "tmzp", embedding_size=16),
-    "gptj": _hf("gptj", "FlaxGPTJForCausalLMModule", "GPTJConfig", "tmp", decodes=True, rotary_dim=4),
+    "roberta": _hf(
+        "roberta", "FlaxRobertaForSequenceClassificationModule", "RobertaConfig", "tmzpn"
+    ),
+    "electra": _hf(
+        "electra", "FlaxElectraForPreTrainingModule", "ElectraConfig", "tmzp", embedding_size=16
+    ),
+    "gptj": _hf(
+        "gptj", "FlaxGPTJForCausalLMModule", "GPTJConfig", "tmp", decodes=True, rotary_dim=4
+    ),
     "gemma": _hf("gemma", "FlaxGemmaForCausalLMModule", "GemmaConfig", "tmp", decodes=True),
     "opt": _hf("opt", "FlaxOPTForCausalLMModule", "OPTConfig", "tmp", word_embed_proj_dim=16),
     "roformer": _hf("roformer", "FlaxRoFormerForMaskedLMModule", "RoFormerConfig", "tmzn"),

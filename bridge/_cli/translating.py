@@ -18,8 +18,10 @@ from bridge._cli.outputs import check_free
 from bridge._cli.porting import _arguments, _build, _save_through, _with_weights
 from bridge._core.errors import BridgeValueError, printable
 from bridge._core.files import write_text
+from bridge._core.inside import arrays_of
 from bridge._core.leaves import is_abstract
 from bridge._core.places import is_url
+from bridge._explain.report import as_data
 from bridge._translate.result import save_files
 
 _WEIGHTS, _PLAN, _REPORT = "weights.safetensors", "plan.json", "report.html"
@@ -92,11 +94,11 @@ def translate(options: Namespace) -> Result:
     except bridge.TranslationError as error:
         return _refused(error, options)
     files = dict(done.files)
-    has_weights = stored is not None or not any(map(is_abstract, source._arrays))
+    has_weights = stored is not None or not any(map(is_abstract, arrays_of(source)))
     if has_weights:
         files["weights.py" if "weights.py" not in files else "load_weights.py"] = _LOADER
     check_free([str(folder / name) for name in files], options.force)
-    if has_weights and any(map(is_abstract, done.model._arrays)) and stored is not None:
+    if has_weights and any(map(is_abstract, arrays_of(done.model))) and stored is not None:
         _save_through(done.plan, source, stored, done.model, paths[_WEIGHTS], None)
     elif has_weights:
         bridge.save(paths[_WEIGHTS], done.model)
@@ -108,7 +110,7 @@ def translate(options: Namespace) -> Result:
     lines = [str(done.report), *(f"Wrote {printable(path)}." for path in written)]
     if not has_weights:
         lines.append("The source has only shapes, so no weights were written. Give --weights.")
-    return Result("\n".join(lines), {**done.report._as_data(), "written": written})
+    return Result("\n".join(lines), {**as_data(done.report), "written": written})
 
 
 def _refused(error: bridge.TranslationError, options: Namespace) -> Result:

@@ -13,6 +13,7 @@ import numpy as np
 from bridge._check import check
 from bridge._check.native import Native
 from bridge._check.subject import Subject
+from bridge._core.inside import arrays_of, layout_of
 from bridge._core.leaves import is_inexact, is_key, shape_of, to_host
 from bridge._core.model import Model
 from bridge._core.progress import Progress
@@ -23,7 +24,7 @@ from bridge._graph.nodes import ancestors
 from bridge._match.hints import Hints
 from bridge._match.match import match
 from bridge._plan import steps as recipes
-from bridge._plan.plan import Plan
+from bridge._plan.plan import Plan, entries_of
 from bridge._port.subject import Example as Call
 from bridge._port.subject import subject_of, task_of
 from bridge._translate.building import run_once
@@ -40,6 +41,15 @@ class _AtOneShape(Function):
         return super().__call__(arrays, data, key)
 
 
+class _OnGraphs(Verdict):
+    def compare_graphs(self) -> None:
+        findings = check.check(self._subject)
+        if findings.has_values:
+            native = Native(self._subject, findings)
+            self.tolerance = native.tolerance
+            self._record(self._subject, findings, native, None)
+
+
 def _subject(old: Model, new: Model, example: Example, mode: str) -> Subject:
     return subject_of(old, new, Call(example.args, example.kwargs, None, None, None), mode)
 
@@ -49,11 +59,8 @@ def _as_graphs(subject: Subject, plan: Plan, mode: str) -> Verdict:
     for pinned, function in zip((a, b), subject.functions, strict=True):
         vars(pinned).update(vars(function))
     subject = dataclasses.replace(subject, functions=(a, b), plan=plan)
-    verdict, findings = Verdict(subject, mode), check.check(subject)
-    if findings.has_values:
-        native = Native(subject, findings)
-        verdict.tolerance = native.tolerance
-        verdict._record(subject, findings, native, None)
+    verdict = _OnGraphs(subject, mode)
+    verdict.compare_graphs()
     return verdict
 
 
@@ -62,13 +69,19 @@ def in_training(old: Model, new: Model, example: Example, plan: Plan) -> Report:
     subject = _subject(old, new, example, "train")
     verdict = _as_graphs(subject, plan, "train")
     if verdict.report.ok:
-        draws = any(node.op == "draw" for graph in subject.graphs for node in ancestors(graph.roots))
+        draws = any(
+            node.op == "draw" for graph in subject.graphs for node in ancestors(graph.roots)
+        )
         exact = _subject(old, new, example, "eval") if draws else subject
         error = _gradient_error(exact, plan)
         if error <= _GRADIENT_TOLERANCE:
-            verdict.report.checks.append(Check("gradients of the weights", error, _GRADIENT_TOLERANCE))
+            verdict.report.checks.append(
+                Check("gradients of the weights", error, _GRADIENT_TOLERANCE)
+            )
             if draws:
-                verdict.report.notes.append("The masks differ, so gradients were compared in eval mode.")
+                verdict.report.notes.append(
+                    "The masks differ, so gradients were compared in eval mode."
+                )
         else:  # The slower way allows for rounding and for any plan, and says where they differ.
             verdict.compare_gradients(exact, plan)
     return verdict.finished(False)
@@ -90,7 +103,7 @@ def _gradient_error(subject: Subject, plan: Plan) -> float:
     scale = max((float(np.abs(g).max(initial=0)) for g in theirs.values()), default=0) or 1
     errors = [0.0]
     for path, gradient in ours.items():
-        steps = plan._steps.get(path)
+        steps = entries_of(plan).steps.get(path)
         if steps is None:
             continue
         if not (recipes.only_moves(steps) and set(recipes.sources_of(steps)) <= theirs.keys()):
@@ -102,14 +115,18 @@ def _gradient_error(subject: Subject, plan: Plan) -> float:
 
 def _gradients(function: Function) -> dict[str, np.ndarray]:
     model = function.model
-    chosen = [i for i in model._layout.by_collection.get("params", ()) if is_inexact(model._arrays[i])]
+    chosen = [
+        i
+        for i in layout_of(model).by_collection.get("params", ())
+        if is_inexact(arrays_of(model)[i])
+    ]
 
     def loss(weights: dict[int, Any], arrays: list[Any], data: list[Any]) -> Any:
         results, _ = function([weights.get(i, a) for i, a in enumerate(arrays)], data, function.key)
         wide = [jnp.real(y).astype("float32") for y in results if not is_key(y) and is_inexact(y)]
         return sum((jnp.tanh(y) + jnp.cos(y)).sum() for y in wide) + 0.0
 
-    weights = {i: model._arrays[i] for i in chosen}
+    weights = {i: arrays_of(model)[i] for i in chosen}
     with jax.default_matmul_precision("highest"):
-        found = run_once(jax.grad(loss), weights, list(model._arrays), function.inputs.arrays())
-    return {model._layout.names[i]: recipes.widened(to_host(g)) for i, g in found.items()}
+        found = run_once(jax.grad(loss), weights, list(arrays_of(model)), function.inputs.arrays())
+    return {layout_of(model).names[i]: recipes.widened(to_host(g)) for i, g in found.items()}

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from bridge._core.inside import arrays_of, layout_of, structure_of
 from bridge._core.leaves import is_traced
 from bridge._core.model import Model
 
@@ -38,7 +39,9 @@ def with_real_params(init: Callable[[Any], Model], key: Any) -> Model:
 
     def params(key: Any) -> dict[int, Any]:
         seen.append(init(key))
-        return {i: seen[0]._arrays[i] for i in seen[0]._layout.by_collection.get("params", ())}
+        return {
+            i: arrays_of(seen[0])[i] for i in layout_of(seen[0]).by_collection.get("params", ())
+        }
 
     return _filled(run_once(params, key), seen[0])
 
@@ -46,9 +49,9 @@ def with_real_params(init: Callable[[Any], Model], key: Any) -> Model:
 def _filled(found: dict[int, Any], model: Model) -> Model:
     leaves = [
         found.get(i, jax.ShapeDtypeStruct(a.shape, a.dtype)) if is_traced(a) else a
-        for i, a in enumerate(model._arrays)
+        for i, a in enumerate(arrays_of(model))
     ]
-    return Model(model._structure, leaves)
+    return Model(structure_of(model), leaves)
 
 
 def quick_key(seed: int) -> Any:

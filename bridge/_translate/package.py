@@ -140,8 +140,12 @@ class Package:
         top.statements["build"] = (_LAST, text)
         files = [top, *sorted(self._files.values(), key=lambda file: file.stem)]
         lines = [line for origin in self.origins.values() for line in origin.lines]
-        is_wide = sum(len(line) > 101 for line in lines) > len(lines) // 100  # As the author has it.
-        return tidied({f"{f.stem}.py": f.text() for f in files if f.statements}, 120 if is_wide else 100)
+        is_wide = (
+            sum(len(line) > 101 for line in lines) > len(lines) // 100
+        )  # As the author has it.
+        return tidied(
+            {f"{f.stem}.py": f.text() for f in files if f.statements}, 120 if is_wide else 100
+        )
 
     def _drain(self) -> None:
         while self._pending:
@@ -187,9 +191,10 @@ class Package:
             owner, value = user.resolve(node.value), user.resolve(node)
             if not isinstance(owner, types.ModuleType) or is_library(owner.__name__):
                 continue
-            if file.has(_root(node)) or (isinstance(value, types.ModuleType) and node in inner):
-                if not (isinstance(value, types.ModuleType) and is_library(value.__name__)):
-                    continue
+            is_module = isinstance(value, types.ModuleType)
+            is_kept = is_module and is_library(value.__name__)
+            if not is_kept and (file.has(_root(node)) or (is_module and node in inner)):
+                continue
             if (new := public_name(value)) is None:
                 new = node.attr
                 if new in local or user.namespace.get(new, value) is not value:

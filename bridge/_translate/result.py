@@ -26,6 +26,15 @@ class TranslationError(BridgeValueError):
         problems: Each problem's `file`, `line`, `construct` and `reason`.
         files: The draft, file name to text. It is not verified.
         report: The verification, if the draft got that far.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> module, x = nn.ConvLocal(4, (2,)), jnp.ones((2, 3, 3))
+        >>> try:
+        ...     bridge.translate(bridge.view(module, module.init(jax.random.key(0), x)), x)
+        ... except bridge.TranslationError as error:
+        ...     print(error.problems[0].reason)
+        NNX has no counterpart of ConvLocal
     """
 
     def __init__(
@@ -65,6 +74,15 @@ class Translation:
         model: The new model, filled.
         plan: How each of its arrays is made from the old model's.
         report: The verification. `report.scope.not_reached` lists the branches that never ran.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> module, x = nn.Sequential([nn.Dense(4), nn.relu, nn.Dense(2)]), jnp.ones((2, 3))
+        >>> old = bridge.view(module, module.init(jax.random.key(0), x))
+        >>> done = bridge.translate(old, x)
+        >>> done.save("new_model")
+        >>> done.model(x).shape
+        (2, 2)
     """
 
     files: dict[str, str]

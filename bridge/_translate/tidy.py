@@ -11,7 +11,10 @@ from bridge._core.registry import require
 
 _COMMON = ("--isolated", "--no-cache", "--quiet", "--target-version=py311")
 # The fixes of these rules keep the meaning, also those that ruff is not sure of.
-_RULES = "F401,F541,I,UP004,UP006,UP007,UP008,UP032,UP035,UP037,UP045,RUF059,B007,RUF013,E703,E713,E714,E731,W291,W293"
+_RULES = (
+    "F401,F541,I,UP004,UP006,UP007,UP008,UP032,UP035,UP037,UP045,RUF059,B007,RUF013,"
+    "E703,E713,E714,E731,W291,W293"
+)
 
 
 def tidied(files: Mapping[str, str], width: int = 100) -> dict[str, str]:
@@ -24,7 +27,11 @@ def tidied(files: Mapping[str, str], width: int = 100) -> dict[str, str]:
             (folder / name).write_text(text, encoding="utf-8")
 
         def run(*arguments: str) -> None:
-            subprocess.run([ruff, *arguments, *_COMMON, f"--line-length={width}", "."], cwd=folder, capture_output=True)
+            subprocess.run(
+                [ruff, *arguments, *_COMMON, f"--line-length={width}", "."],
+                cwd=folder,
+                capture_output=True,
+            )
 
         run("check", f"--select={_RULES}", "--fix-only", "--unsafe-fixes")
         run("check", "--fix-only")

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from bridge._core.errors import BridgeTypeError
+from bridge._core.inside import arrays_of, structure_of
 from bridge._core.progress import Progress
 from bridge._core.registry import require
 from bridge._core.view import view
@@ -40,8 +41,18 @@ def translate(
         examples: More pairs of `(args, kwargs)`, to reach other branches, such as decoding.
         strict: Refuse the translation if there is any warning.
 
+    Returns:
+        The files, the new model with the old weights, the plan and the report.
+
     Raises:
         TranslationError: With the `.file`, `.line` and `.construct`, and the draft as `.files`.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> module, x = nn.Sequential([nn.Dense(4), nn.relu, nn.Dense(2)]), jnp.ones((2, 3))
+        >>> old = bridge.view(module, module.init(jax.random.key(0), x))
+        >>> "nnx.Linear(3, 4" in bridge.translate(old, x).files["__init__.py"]
+        True
     """
     old = untraced(view(model), "model")
     if old.backend not in _FRONT_ENDS:
@@ -50,7 +61,7 @@ def translate(
             f"{old.backend}. Write the new model yourself and move the weights with port."
         )
     calls = [Example(args, dict(kwargs or {})), *map(_example, examples)]
-    if old.backend != "torch" and hasattr(old._structure.native(old._arrays)[0], "apply"):
+    if old.backend != "torch" and hasattr(structure_of(old).native(arrays_of(old))[0], "apply"):
         old, calls = without_cache(old), [without_mode(old, call) for call in calls]
     for module in ("flax", "libcst", "ruff"):
         require(module, "translate")

@@ -10,17 +10,24 @@ from __future__ import annotations
 import difflib
 import re
 
+from bridge._core.inside import arrays_of, structure_of
 from bridge._core.leaves import is_abstract
 from bridge._core.model import Model
 from bridge._plan import steps as recipes
 from bridge._plan.entries import slots
-from bridge._plan.plan import Plan
+from bridge._plan.plan import Plan, entries_of
 from bridge._port.filling import planned_arrays, planned_shapes
 from bridge._port.port import port
 from bridge._port.result import Ported, PortError
 from bridge._translate.draft import Example
 
-_OLD_WORDS = {"w": "kernel", "b": "bias", "offset": "bias", "dense": "linear", "embeddings": "embedding"}
+_OLD_WORDS = {
+    "w": "kernel",
+    "b": "bias",
+    "offset": "bias",
+    "dense": "linear",
+    "embeddings": "embedding",
+}
 
 
 def ported_with_unread(old: Model, new: Model, example: Example) -> Ported:
@@ -36,20 +43,35 @@ def ported_with_unread(old: Model, new: Model, example: Example) -> Ported:
     if not (pairs := _pairs(old, new, ported.plan)):
         return ported
     plan, ours = ported.plan, slots(new)
-    steps = plan._steps | {path: [{"op": "source", "path": origin}] for path, origin in pairs.items()}
-    plan = Plan(plan._sources, {path: ours[path] for path in steps}, steps, plan._requirements)
-    fill = planned_shapes if any(map(is_abstract, old._arrays)) else planned_arrays
+    steps = entries_of(plan).steps | {
+        path: [{"op": "source", "path": origin}] for path, origin in pairs.items()
+    }
+    plan = Plan(
+        entries_of(plan).sources,
+        {path: ours[path] for path in steps},
+        steps,
+        entries_of(plan).requirements,
+    )
+    fill = planned_shapes if any(map(is_abstract, arrays_of(old))) else planned_arrays
     report = ported.report
-    report.warnings[:] = [w for w in report.warnings if not any(path in w for path in pairs) or "has no counterpart" not in w]
+    report.warnings[:] = [
+        w
+        for w in report.warnings
+        if not any(path in w for path in pairs) or "has no counterpart" not in w
+    ]
     report.notes.append(f"Only training reads these, which are filled by name: {', '.join(pairs)}.")
-    return Ported(Model(new._structure, fill(plan, old, new)), plan, report)
+    return Ported(Model(structure_of(new), fill(plan, old, new)), plan, report)
 
 
 def _pairs(old: Model, new: Model, plan: Plan) -> dict[str, str]:
     """For each array that the plan leaves out, the one unused old array that is most like it."""
-    used = {path for steps in plan._steps.values() for path in recipes.sources_of(steps)}
+    used = {path for steps in entries_of(plan).steps.values() for path in recipes.sources_of(steps)}
     theirs = {path: slot for path, slot in slots(old).items() if path not in used}
-    ours = {p: s for p, s in slots(new).items() if p not in plan._steps and s.collection != "rngs"}
+    ours = {
+        p: s
+        for p, s in slots(new).items()
+        if p not in entries_of(plan).steps and s.collection != "rngs"
+    }
     pairs = {}
     for path, slot in ours.items():
         scores = {

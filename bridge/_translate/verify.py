@@ -16,6 +16,7 @@ import numpy as np
 
 from bridge._core.arrays import get_arrays, map_arrays, set_arrays
 from bridge._core.errors import BridgeWarning
+from bridge._core.inside import arrays_of, structure_of
 from bridge._core.leaves import byte_size, is_abstract, is_inexact, is_key, spec_of, to_host
 from bridge._core.model import Model
 from bridge._core.progress import Progress
@@ -42,7 +43,7 @@ class Verifier:
 
     def run(self, examples: Sequence[Example]) -> Ported:
         first = examples[0]
-        fits = memory.fits(2 * sum(map(byte_size, self.old._arrays)))
+        fits = memory.fits(2 * sum(map(byte_size, arrays_of(self.old))))
         with self.step("building the new model"):
             package = imported(self.draft.files)
             whole = built(package.build, has_weights=fits)
@@ -55,13 +56,15 @@ class Verifier:
             if fits and self.draft.fresh is not None:
                 fresh = dressed(self.draft.fresh(1), self.old)
                 theirs = {n: _real(a) for n, a in get_arrays(fresh).items() if n in self.old}
-                made = ported.plan.apply({n: theirs[n] if n in theirs else _real(a) for n, a in get_arrays(old).items()})
+                made = ported.plan.apply(
+                    {n: theirs[n] if n in theirs else _real(a) for n, a in get_arrays(old).items()}
+                )
                 self.initializers(ported, made, get_arrays(new, "params"))
-                if any(map(is_abstract, old._arrays)):
+                if any(map(is_abstract, arrays_of(old))):
                     old, filled = set_arrays(old, theirs), set_arrays(new, made)
             else:
                 _not_reached(report, "the initializers")
-        if any(map(is_abstract, old._arrays)):
+        if any(map(is_abstract, arrays_of(old))):
             _not_reached(report, "training mode and further examples, which need real weights")
         else:
             with self.step("training"):
@@ -81,10 +84,10 @@ class Verifier:
         report.notes[:] = dict.fromkeys([*report.notes, *self.draft.notes])
         report.warnings[:] = dict.fromkeys(report.warnings)
         result = dressed(view(whole), self.old)
-        arrays = dict(zip(ported.model.paths(), ported.model._arrays, strict=True))
+        arrays = dict(zip(ported.model.paths(), arrays_of(ported.model), strict=True))
         result = Model(
-            result._structure,
-            [arrays.get(n, a) for n, a in zip(result.paths(), result._arrays, strict=True)],
+            structure_of(result),
+            [arrays.get(n, a) for n, a in zip(result.paths(), arrays_of(result), strict=True)],
         )
         return Ported(result, ported.plan, report)
 

@@ -29,10 +29,10 @@ from bridge._translate.hoisting.widths import Widths
 
 
 class Body:
-    """Attributes: widths: Fits the layers that the function makes, if it runs with `rngs` at hand."""
+    """Prints statements as they are, but for what the printer's rules change."""
 
-    def __init__(self, printer: Printer, widths: Widths | None = None) -> None:
-        self.printer, self.scope, self.widths = printer, printer.scope, widths
+    def __init__(self, printer: Printer) -> None:
+        self.printer, self.scope = printer, printer.scope
         self.dropped: set[ast.AST] = set()
         printer.first += [self._lambda, lambda node: calls.use(printer, node)]
 
@@ -47,7 +47,9 @@ class Body:
         lines, self.printer.before = [*self.printer.before, *lines], outer
         for line in lines:
             line.origin = line.origin or node
-        return self.scope.text.commented(node, lines) if node in self.scope.source.parents else lines
+        return (
+            self.scope.text.commented(node, lines) if node in self.scope.source.parents else lines
+        )
 
     def lines_of(self, node: ast.stmt) -> list[Line]:
         printer = self.printer
@@ -61,7 +63,10 @@ class Body:
             return [Line(text, self.block(node.body), self.block(node.orelse), keep=False)]
         if isinstance(node, ast.With):
             items = [i for i in node.items if self.scope.kind_of(i.context_expr) != "naming"]
-            texts = [f"{printer(i.context_expr)}{f' as {printer(i.optional_vars)}' if i.optional_vars else ''}" for i in items]
+            texts = [
+                " as ".join(map(printer, filter(None, (i.context_expr, i.optional_vars))))
+                for i in items
+            ]
             body = self.block(node.body)
             return [Line(f"with {', '.join(texts)}", body)] if items else body
         if isinstance(node, ast.FunctionDef):
@@ -79,7 +84,11 @@ class Body:
             text = textwrap.dedent(" " * node.col_offset + text)
         # What only named a transformed class goes, once its calls name the class itself.
         is_spare = value is not None and self.scope.kind_of(value) in ("scan", "vmap")
-        return [Line(text, keep=not (is_spare and isinstance(targets_of(node)[0], ast.Name)))] if text else []
+        return (
+            [Line(text, keep=not (is_spare and isinstance(targets_of(node)[0], ast.Name)))]
+            if text
+            else []
+        )
 
     def _printer_for(self, inner: Scope) -> Printer:
         outer = self.printer
@@ -96,27 +105,37 @@ class Body:
         return f"{line.text}: {line.body[0].text.removeprefix('return ')}"
 
     def contained(self, text: str, values: Sequence[Any]) -> str:
-        """`text`, as an attribute: NNX has to be told of a container that holds layers or arrays."""
+        """`text`, as an attribute: NNX has to be told of a container of layers or arrays."""
         holds = self.printer.dialect.holds_modules
-        containers = [v for v in values if isinstance(v, list | tuple | Mapping) and (holds(v) or holds_arrays(v))]
+        containers = [
+            v
+            for v in values
+            if isinstance(v, list | tuple | Mapping) and (holds(v) or holds_arrays(v))
+        ]
         if not containers:
             return text
         first = containers[0]
         items = list(first.values() if isinstance(first, Mapping) else first)
-        is_flat = not any(isinstance(item, list | tuple | Mapping) or is_array(item) for item in items)
+        is_flat = not any(
+            isinstance(item, list | tuple | Mapping) or is_array(item) for item in items
+        )
         if not is_flat or isinstance(first, Mapping) or any(v is None for v in values):
             return f"nnx.data({text})"
         node = ast.parse(f"({text})", mode="eval").body
-        if isinstance(node, ast.Call) and last_name(node) in ("tuple", "list") and len(node.args) == 1:
+        if (
+            isinstance(node, ast.Call)
+            and last_name(node) in ("tuple", "list")
+            and len(node.args) == 1
+        ):
             return f"nnx.List{text[text.index('(') :]}"
         return "nnx.List()" if text == "[]" else f"nnx.List({text})"
 
 
 class Constructor(Body):
-    """The statements of `setup`, of `__init__` or of a factory: layers are made where they stand."""
+    """`setup`, `__init__` or a factory: layers are made where they stand."""
 
     def __init__(self, printer: Printer, widths: Widths) -> None:
-        super().__init__(printer, widths)
+        super().__init__(printer)
         self.fitter = widths
         printer.first.insert(0, self._site)
 
@@ -145,7 +164,9 @@ class Constructor(Body):
             before[0].above, lines[0].above = lines[0].above, []
         return [*before, *self._guarded(node, lines), *after]
 
-    def _as_loop(self, node: ast.stmt, items: ast.ListComp, line: Line, after: list[Line]) -> list[Line]:
+    def _as_loop(
+        self, node: ast.stmt, items: ast.ListComp, line: Line, after: list[Line]
+    ) -> list[Line]:
         """A comprehension has no place for a statement."""
         target = self.printer(targets_of(node)[0])
         made = next(n for n in ast.walk(ast.parse(line.text)) if isinstance(n, ast.ListComp))
@@ -153,7 +174,11 @@ class Constructor(Body):
         for generator in reversed(items.generators):
             for test in generator.ifs:
                 lines = [Line(f"if {self.printer(test)}", lines)]
-            lines = [Line(f"for {self.printer(generator.target)} in {self.printer(generator.iter)}", lines)]
+            lines = [
+                Line(
+                    f"for {self.printer(generator.target)} in {self.printer(generator.iter)}", lines
+                )
+            ]
         empty = "nnx.List()" if own_attribute(targets_of(node)[0]) else "[]"
         return [Line(f"{target} = {empty}", above=line.above), *lines]
 
@@ -169,7 +194,9 @@ class Constructor(Body):
         text = self.printer(value)
         finals = [a.attributes[name] for a in self.scope.activations if name in a.attributes]
         assigned = self.scope.values(value)
-        is_container = isinstance(value, ast.List | ast.Tuple | ast.ListComp | ast.Dict | ast.DictComp)
+        is_container = isinstance(
+            value, ast.List | ast.Tuple | ast.ListComp | ast.Dict | ast.DictComp
+        )
         if not assigned and is_container:
             has_layers = any(n in self.scope.sites for n in ast.walk(value))
             is_list = isinstance(value, ast.List | ast.ListComp | ast.Tuple)
@@ -179,18 +206,32 @@ class Constructor(Body):
         elif any(isinstance(v, list | tuple | Mapping) for v in assigned):
             kept = [v for v in finals if isinstance(v, list | tuple | Mapping)]
             text = self.contained(text, [*kept, *(v for v in assigned if v is None)])
-        elif literal(value) is None and node in self.scope.body and len(self.scope.assigned[f"self.{name}"]) > 1:
+        elif (
+            literal(value) is None
+            and node in self.scope.body
+            and len(self.scope.assigned[f"self.{name}"]) > 1
+        ):
             later = self.scope.assigned[f"self.{name}"]
-            is_data = any(v in self.scope.sites for v in later) or any(map(holds_arrays, finals)) or any(map(self.printer.dialect.holds_modules, finals))
+            is_data = (
+                any(v in self.scope.sites for v in later)
+                or any(map(holds_arrays, finals))
+                or any(map(self.printer.dialect.holds_modules, finals))
+            )
             text = "nnx.data(None)" if is_data else text
         return [Line(f"self.{name} = {text}")]
 
     def _reads_parameter(self, value: ast.expr) -> bool:
-        if isinstance(value, ast.Name | ast.Lambda) or any(n in self.scope.sites for n in ast.walk(value)):
+        if isinstance(value, ast.Name | ast.Lambda) or any(
+            n in self.scope.sites for n in ast.walk(value)
+        ):
             return False
         moving = self.scope.owner.moving if self.scope.owner else set()
         fields = {own_attribute(n) for n in ast.walk(value)} | reads(value)
-        return is_dynamic(self.scope, value) and not fields & moving and any(map(holds_arrays, self.scope.values(value)))
+        return (
+            is_dynamic(self.scope, value)
+            and not fields & moving
+            and any(map(holds_arrays, self.scope.values(value)))
+        )
 
     def _guarded(self, node: ast.stmt, lines: list[Line]) -> list[Line]:
         """The old frameworks give no weights to a layer that is never called, but NNX would."""
@@ -218,15 +259,33 @@ class Constructor(Body):
 
     def _conditions_on(self, name: str) -> list[fitting.Term]:
         """The tests of the module's settings under which its methods call a layer."""
-        methods = [s for s in (self.scope.owner.scopes if self.scope.owner else []) if s is not self.scope]
-        calls = [(m, n) for m in methods for n in m.nodes if own_attribute(getattr(n, "func", None)) == name]
-        tests = [{ast.unparse(a.test) for a in m.ancestors(n) if isinstance(a, ast.If | ast.IfExp) and reads(a.test) == {"self"} and not is_dynamic(m, a.test, or_modal=True)} for m, n in calls]
+        methods = [
+            s for s in (self.scope.owner.scopes if self.scope.owner else []) if s is not self.scope
+        ]
+        calls = [
+            (m, n)
+            for m in methods
+            for n in m.nodes
+            if own_attribute(getattr(n, "func", None)) == name
+        ]
+        tests = [
+            {
+                ast.unparse(a.test)
+                for a in m.ancestors(n)
+                if isinstance(a, ast.If | ast.IfExp)
+                and reads(a.test) == {"self"}
+                and not is_dynamic(m, a.test, or_modal=True)
+            }
+            for m, n in calls
+        ]
         common = set.intersection(*tests) if tests else set()
         return [fitting.expression(test) for test in sorted(common) if f"self.{name}" not in test]
 
     def _is_only_applied(self, name: str) -> bool:
         """Whether the layer only ever runs on another's weights."""
-        methods = [s for s in (self.scope.owner.scopes if self.scope.owner else []) if s is not self.scope]
+        methods = [
+            s for s in (self.scope.owner.scopes if self.scope.owner else []) if s is not self.scope
+        ]
         found = [m.source.parents[n] for m in methods for n in m.nodes if own_attribute(n) == name]
         return bool(found) and all(getattr(parent, "attr", "") == "apply" for parent in found)
 

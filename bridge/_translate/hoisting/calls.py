@@ -72,7 +72,8 @@ def _stock(printer: Printer, site: Site, width: Width) -> str:
     named = {
         name: node
         for name, node in found.named.items()
-        if name != "name" and not (name in site.passed and (is_passed or flow.is_dynamic(scope, node)))
+        if name != "name"
+        and not (name in site.passed and (is_passed or flow.is_dynamic(scope, node)))
     }
     transform = transforms.of_site(site)
     target = transform.args["target"] if transform else site.node.func
@@ -88,9 +89,13 @@ def _stock(printer: Printer, site: Site, width: Width) -> str:
         use=next(iter(uses.values()), None),
     )
     for name in names:
-        values = {key: widths.get(name, widths.get("in_features")) for key, widths in measured.items()}
+        values = {
+            key: widths.get(name, widths.get("in_features")) for key, widths in measured.items()
+        }
         given.widths[name] = width(site, name, values, None)
-    return printer.dialect.make(stock, given, lambda name, text: printer.context.helper(name, scope.definition, text))
+    return printer.dialect.make(
+        stock, given, lambda name, text: printer.context.helper(name, scope.definition, text)
+    )
 
 
 def is_reachable(site: Site) -> bool:
@@ -110,7 +115,9 @@ def _own(printer: Printer, site: Site, width: Width) -> str:
     for unit in site.units:
         context.prepare(unit)
     widths = {}
-    for name, needs in sorted(_needs_by_name(site.units).items(), key=lambda item: (item[0] != "in_features", item[0])):
+    for name, needs in sorted(
+        _needs_by_name(site.units).items(), key=lambda item: (item[0] != "in_features", item[0])
+    ):
         values = {key: value for need in needs for key, value in need.values.items()}
         own = {made.key: values[made.key] for made in site.made if made.key in values}
         if all(need.is_optional for need in needs) and all(v is None for v in own.values()):
@@ -118,7 +125,10 @@ def _own(printer: Printer, site: Site, width: Width) -> str:
         widths[name] = width(site, name, own, needs[0].input[1] if needs[0].input else None)
     unit, found = site.units[0], arguments(site)
     is_function = site.kind != "layer"
-    dropped = {*unit.moving, *(() if is_function or unit.cls is None or keeps_name(unit) else ["name"])}
+    dropped = {
+        *unit.moving,
+        *(() if is_function or unit.cls is None or keeps_name(unit) else ["name"]),
+    }
     if not is_function:
         dropped = (dropped & site.passed.keys()) | (dropped & {"name"})
     if is_function and not _reads(unit.scopes[0], "name"):
@@ -128,7 +138,11 @@ def _own(printer: Printer, site: Site, width: Width) -> str:
         if name in dropped:
             if not is_function and name != "name" and _is_required(unit, name):
                 keywords[name] = "None"
-        elif name in found.positional and not keywords and (is_function or found.positional.index(name) == len(positional)):
+        elif (
+            name in found.positional
+            and not keywords
+            and (is_function or found.positional.index(name) == len(positional))
+        ):
             positional.append(printer(node))
         else:
             keywords[name] = printer(node)
@@ -210,17 +224,25 @@ def use(printer: Printer, call: ast.AST) -> str | None:
         flags |= free_arguments(printer, site) if site.kind == "reference" else {}
         keywords = [*map(printer, call.keywords), *(f"{f}={text}" for f, text in flags.items())]
         return transforms.called(printer, site, layer, call.args, keywords)
-    if stock is not None and stock.call is not None and not any(isinstance(a, ast.Starred) for a in call.args):
+    if (
+        stock is not None
+        and stock.call is not None
+        and not any(isinstance(a, ast.Starred) for a in call.args)
+    ):
         given = printer.given(call, positional_names(stock.cls.__call__))
         given.callee = layer
         for flag, text in flags.items():
             other = given.args.get(flag, "None")
-            given.args[flag] = text if other == "None" else f"{text} if {other} is None else {other}"
+            given.args[flag] = (
+                text if other == "None" else f"{text} if {other} is None else {other}"
+            )
         return stock.call(given)
     written = {keyword.arg for keyword in call.keywords}
     if own and own[0].units and (method := own[0].units[0].method("__call__")) is not None:
         written |= {arg.arg for arg in parameters(method.node)[1 : 1 + len(call.args)]}
-    return call_text(layer, printer.arguments(call), {f: t for f, t in flags.items() if f not in written})
+    return call_text(
+        layer, printer.arguments(call), {f: t for f, t in flags.items() if f not in written}
+    )
 
 
 def _passed(site: Site, scope: Scope) -> dict[str, ast.expr | str]:
@@ -230,7 +252,8 @@ def _passed(site: Site, scope: Scope) -> dict[str, ast.expr | str]:
     return {
         flag: value
         for flag, value in site.passed.items()
-        if isinstance(value, str) or not any(isinstance(n, ast.Name) and n.id != "self" for n in ast.walk(value))
+        if isinstance(value, str)
+        or not any(isinstance(n, ast.Name) and n.id != "self" for n in ast.walk(value))
     }
 
 
@@ -240,7 +263,9 @@ def free_arguments(printer: Printer, site: Site) -> dict[str, str]:
     found = {}
     for name in flow.free_names(unit.scopes[0]):
         if (short := name.removeprefix("self.")) in unit.moving:
-            is_local = short == name or printer.scope.role == "layer" or printer.scope.name == "__call__"
+            is_local = (
+                short == name or printer.scope.role == "layer" or printer.scope.name == "__call__"
+            )
             found[short] = short if is_local else name
     return found | {flag: printer(value) for flag, value in site.passed.items()}
 
@@ -254,8 +279,14 @@ def function_call(printer: Printer, site: Site, layer: str) -> str:
     unit, found = site.units[0], arguments(site)
     moving = {name: node for name, node in found.named.items() if name in unit.moving}
     order = [arg.arg for arg in parameters(function_of(unit)) if arg.arg in unit.moving]
-    args = [moving[n] for i, n in enumerate(found.positional and [n for n in found.positional if n in moving]) if order[i] == n]
+    args = [
+        moving[n]
+        for i, n in enumerate(found.positional and [n for n in found.positional if n in moving])
+        if order[i] == n
+    ]
     keywords = {n: printer(node) for n, node in moving.items() if node not in args} | free
     if transforms.of_site(site):
-        return transforms.called(printer, site, layer, args, [f"{n}={t}" for n, t in keywords.items()])
+        return transforms.called(
+            printer, site, layer, args, [f"{n}={t}" for n, t in keywords.items()]
+        )
     return call_text(layer, [*map(printer, [*args, *found.rest])], keywords)

@@ -34,7 +34,6 @@ from bridge._translate.hoisting.syntax import (
     is_super_call,
     mentions,
     own_attribute,
-    parameters,
     positional_names,
     stored,
     targets_of,
@@ -86,7 +85,11 @@ class Classes:
         for site in constructor.sites.values() if constructor else ():
             statement = site.scope.statement_of(site.node)
             names = [own_attribute(target) for target in targets_of(statement)]
-            if site.kind in ("param", "state") and names[:1] != [None] and vars(statement)["value"] is site.node:
+            if (
+                site.kind in ("param", "state")
+                and names[:1] != [None]
+                and vars(statement)["value"] is site.node
+            ):
                 is_array = site.kind == "param" or program.dialect.constructor == "__init__"
                 unit.attributes[names[0] or ""] = "param" if is_array else "variable"
         if fields_of(unit) and extends_stock(unit):
@@ -115,14 +118,18 @@ class Classes:
         entry = unit.method("__call__")
         if self._tells_width(unit) and not (entry and entry.role == "method"):
             if (text := widths.output()) is None:
-                scope.refuse(scope.node, "the width of this module's output cannot be told from its settings")
+                scope.refuse(
+                    scope.node, "the width of this module's output cannot be told from its settings"
+                )
             lines.append(Line(f"self.out_features = {text}"))
         return lines
 
     def _base_call(self, printer: Printer, unit: Unit, node: ast.AST) -> str | None:
         """`super().__init__(...)`, or nothing if the base class is the framework's own."""
         call = node.value if isinstance(node, ast.Expr) else node
-        if not isinstance(node, ast.Expr) or not any(is_super_call(call, n) for n in (printer.scope.name, "__init__")):
+        if not isinstance(node, ast.Expr) or not any(
+            is_super_call(call, n) for n in (printer.scope.name, "__init__")
+        ):
             return None
         assert isinstance(call, ast.Call)
         if printer.scope.name != "__init__":
@@ -140,7 +147,12 @@ class Classes:
         count = found.positional.index("name") if "name" in found.positional and not keeps else None
         positional = [named.pop(name) for name in found.positional[:count]]
         spread = [f"**{printer(value)}" for value in found.spread]
-        return call_text("super().__init__", [*positional, *map(printer, found.rest)], named | forwarded(unit.base), *spread)
+        return call_text(
+            "super().__init__",
+            [*positional, *map(printer, found.rest)],
+            named | forwarded(unit.base),
+            *spread,
+        )
 
     def stock_base(self, unit: Unit, given: Given) -> str:
         """The call of a stock layer's constructor, in its subclass."""
@@ -178,10 +190,23 @@ class Classes:
         elif scope.name == "__call__":
             names = {p.name for p in given}
             moving = sorted({n for member in unit.lineage() for n in member.moving} - scope.locals)
-            carried = sorted({f for member in unit.lineage() for flags in member.carried.values() for f in flags} - names)
-            added = [Parameter(n, default="None", is_keyword=True) for n in dict.fromkeys([*moving, *carried])]
-            given = [*(p for p in given if p.stars != "**"), *added, *(p for p in given if p.stars == "**")]
-            start = [Line(f"if {name} is None", [Line(f"{name} = {_kept(unit, name)}")], keep=False) for name in moving]
+            carried = sorted(
+                {f for member in unit.lineage() for flags in member.carried.values() for f in flags}
+                - names
+            )
+            added = [
+                Parameter(n, default="None", is_keyword=True)
+                for n in dict.fromkeys([*moving, *carried])
+            ]
+            given = [
+                *(p for p in given if p.stars != "**"),
+                *added,
+                *(p for p in given if p.stars == "**"),
+            ]
+            start = [
+                Line(f"if {name} is None", [Line(f"{name} = {_kept(unit, name)}")], keep=False)
+                for name in moving
+            ]
         if scope in self.entries:
             start += self._default_mode(unit, given)
         if layout is not None:
@@ -192,29 +217,47 @@ class Classes:
         name = "__call__" if unit.cls is None else None
         return Line(header(printer, given, name), [*lines[:at], *start, *lines[at:]])
 
-    def _split(self, unit: Unit, printer: Printer, given: list[Parameter]) -> tuple[list[Parameter], list[Line]]:
+    def _split(
+        self, unit: Unit, printer: Printer, given: list[Parameter]
+    ) -> tuple[list[Parameter], list[Line]]:
         """A function's static arguments go to the constructor, and the others stay."""
         scope = unit.scopes[0]
-        given = [p for p in given if p.name != "self" and (p.name != "name" or calls.reads_name(scope))]
+        given = [
+            p for p in given if p.name != "self" and (p.name != "name" or calls.reads_name(scope))
+        ]
         free = [name.removeprefix("self.") for name in flow.free_names(scope)]
         free = [name for name in dict.fromkeys(free) if name not in {p.name for p in given}]
-        flags = sorted({f for flags in unit.carried.values() for f in flags} - {*free, *scope.locals})
+        flags = sorted(
+            {f for flags in unit.carried.values() for f in flags} - {*free, *scope.locals}
+        )
         is_late = [p for p in given if p.name in unit.moving or p.stars == "*"]
         static = [p for p in given if p not in is_late]
         static += [Parameter(n, is_keyword=True) for n in free if n not in unit.moving]
         self.parts[unit].given = static
-        rebound = {name for node in scope.nodes if isinstance(node, ast.Name) for name in stored(node)}
+        rebound = {
+            name for node in scope.nodes if isinstance(node, ast.Name) for name in stored(node)
+        }
         printer.renames |= {p.name: f"self.{p.name}" for p in static if p.name not in rebound}
         start = [Line(f"{p.name} = self.{p.name}") for p in static if p.name in rebound]
-        added = [Parameter(n, is_keyword=True) for n in [*free, *flags] if n in unit.moving or n in flags]
-        late = [*(p for p in is_late if p.stars != "**"), *added, *(p for p in is_late if p.stars == "**")]
+        added = [
+            Parameter(n, is_keyword=True) for n in [*free, *flags] if n in unit.moving or n in flags
+        ]
+        late = [
+            *(p for p in is_late if p.stars != "**"),
+            *added,
+            *(p for p in is_late if p.stars == "**"),
+        ]
         return [Parameter("self"), *late], start
 
     def _default_mode(self, unit: Unit, given: list[Parameter]) -> list[Line]:
         """A mode flag that is not given follows `model.train()` and `model.eval()`."""
         lines = []
         for i, flag in enumerate(given):
-            if flag.name not in MODE_FLAGS or flag.name in fields_of(unit) or flag.default not in (None, "True", "False"):
+            if (
+                flag.name not in MODE_FLAGS
+                or flag.name in fields_of(unit)
+                or flag.default not in (None, "True", "False")
+            ):
                 continue
             is_training = flag.default is None or (flag.default == "True") == MODE_FLAGS[flag.name]
             if not flow.mode_fields(unit):
@@ -248,7 +291,7 @@ def forwarded(base: Unit) -> dict[str, str]:
 
 
 def polished(lines: list[Line], arguments: list[str], unit: Unit) -> list[Line]:
-    """`self.a` is read as the argument `a`, and a width that is read once more is updated in place."""
+    """`self.a` is read as the argument `a`, and an input's width is updated in place."""
     for line in every(lines):
         found = re.fullmatch(r"(\w+) = self\.(\w+)", line.text)
         if found and found[1] == found[2] and found[1] in arguments:
@@ -257,8 +300,14 @@ def polished(lines: list[Line], arguments: list[str], unit: Unit) -> list[Line]:
     text = as_text(lines)
     assigned = bound_names(ast.parse(text))
     for name in arguments:
-        stores = re.findall(rf"^\s*self\.{name}\b(?: =|:| [-+*/]+=|\.append|\.update)(.*)", text, re.MULTILINE)
-        is_same = [s.strip() for s in stores] == [name] if stores else bool(fields_of(unit) or not unit.cls)
+        stores = re.findall(
+            rf"^\s*self\.{name}\b(?: =|:| [-+*/]+=|\.append|\.update)(.*)", text, re.MULTILINE
+        )
+        is_same = (
+            [s.strip() for s in stores] == [name]
+            if stores
+            else bool(fields_of(unit) or not unit.cls)
+        )
         if name not in assigned and is_same:
             for line in every(lines):
                 line.text = re.sub(rf"(?<![\w.])self\.{name}\b(?! =)", name, line.text)
@@ -266,7 +315,12 @@ def polished(lines: list[Line], arguments: list[str], unit: Unit) -> list[Line]:
         source = line.text.removeprefix(f"{line.width} = ")
         rest = as_text(lines[i + 1 :])
         is_need = any(need.name == source for need in unit.needs.values())
-        if line.width and is_need and not re.search(rf"(?<![\w.]){source}\b(?!=)", rest) and not mentions(as_text(lines[:i]), line.width):
+        if (
+            line.width
+            and is_need
+            and not re.search(rf"(?<![\w.]){source}\b(?!=)", rest)
+            and not mentions(as_text(lines[:i]), line.width)
+        ):
             for later in every(lines[i + 1 :]):
                 later.text = substituted(later, {line.width: source}, stores=True)
                 later.width = source if later.width == line.width else later.width
@@ -276,7 +330,3 @@ def polished(lines: list[Line], arguments: list[str], unit: Unit) -> list[Line]:
     lines = pruned(lines, set())
     with_short_updates(lines)
     return lines
-
-
-def parameter_names(scope: Scope) -> list[str]:
-    return [arg.arg for arg in parameters(scope.node)]

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from bridge._core.inside import arrays_of
 from bridge._core.leaves import is_array
 from bridge._core.model import Model
 from bridge._core.view import view
@@ -45,7 +46,7 @@ def check_decoding(old: Model, new: Model, example: Example) -> Check | None:
         for a, b in zip(jax.tree.leaves(theirs), jax.tree.leaves(ours), strict=True):
             errors.append(error_between(np.asarray(a), np.asarray(b)))
             sizes.add(a.dtype.itemsize)
-    sizes |= {array.dtype.itemsize for array in old._arrays if array.dtype.kind not in "iub"}
+    sizes |= {array.dtype.itemsize for array in arrays_of(old) if array.dtype.kind not in "iub"}
     return Check("decoding with the cache", max(errors), _TOLERANCE[2 if 2 in sizes else 4])
 
 
@@ -53,7 +54,9 @@ def _run(function: Any, model: Any, example: Example, transform: Any) -> Any:
     leaves, tree = jax.tree.flatten((example.args, example.kwargs))
 
     def run(model: Any, arrays: dict[int, Any]) -> Any:
-        return function(model, Example(*tree.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)])))
+        return function(
+            model, Example(*tree.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)]))
+        )
 
     return transform(run)(model, {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)})
 
@@ -69,7 +72,9 @@ def _apply(model: Model, example: Example) -> tuple[Any, Model]:
 
 
 def _step(tree: Any, static: tuple[Any, ...], model: Model, arrays: list[Any]) -> tuple[Any, Model]:
-    leaves = [other if array is None else array for other, array in zip(static, arrays, strict=True)]
+    leaves = [
+        other if array is None else array for other, array in zip(static, arrays, strict=True)
+    ]
     return _call(model, Example(*tree.unflatten(leaves)))
 
 
@@ -88,7 +93,10 @@ def _steps(old: Model, example: Example) -> Iterator[Example]:
     long = [i for i, leaf in enumerate(leaves) if is_array(leaf) and leaf.ndim > 1]
 
     def at(position: int, whole: tuple[int, ...]) -> Example:
-        cut = [x[:, position : position + 1] if i in long and i not in whole else x for i, x in enumerate(leaves)]
+        cut = [
+            x[:, position : position + 1] if i in long and i not in whole else x
+            for i, x in enumerate(leaves)
+        ]
         return Example(*tree.unflatten(cut))
 
     for count in range(len(long)):

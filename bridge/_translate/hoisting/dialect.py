@@ -119,7 +119,9 @@ class Dialect(abc.ABC):
         """Whether a value is the framework's own machinery, which cannot be copied."""
 
     @abc.abstractmethod
-    def observing(self, interceptor: Callable[..., Any]) -> contextlib.AbstractContextManager[PathOf]:
+    def observing(
+        self, interceptor: Callable[..., Any]
+    ) -> contextlib.AbstractContextManager[PathOf]:
         """Intercept each call of a layer. Yields a function that gives a layer's place."""
 
     @abc.abstractmethod

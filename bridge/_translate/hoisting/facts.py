@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bridge._translate.hoisting.syntax import Function
+from bridge._translate.hoisting.syntax import Function, last_name
 from bridge._translate.source import MISSING
 
 
@@ -57,9 +57,9 @@ class Step:
         """What an expression was, or would have been, at this step. Else `MISSING`."""
         if not isinstance(node, str) and node in self.values:
             return self.values[node]
-        if isinstance(node, ast.Tuple | ast.List):
-            if not any(isinstance(item, ast.Starred) for item in node.elts):
-                return tuple(map(self.value, node.elts))
+        items = node.elts if isinstance(node, ast.Tuple | ast.List) else None
+        if items is not None and not any(isinstance(item, ast.Starred) for item in items):
+            return tuple(map(self.value, items))
         if isinstance(node, ast.Name) and node.id in self.names:
             return self.names[node.id]
         code = _compiled(node)
@@ -82,9 +82,8 @@ def _compiled(node: ast.AST | str) -> types.CodeType | None:
     except SyntaxError:
         return None
     for inner in ast.walk(tree):
-        if isinstance(inner, ast.Call):
-            if (getattr(inner.func, "attr", None) or getattr(inner.func, "id", "")) not in _PURE:
-                return None
+        if isinstance(inner, ast.Call) and last_name(inner) not in _PURE:
+            return None
     return compile(tree, "<expression>", "eval")
 
 

@@ -135,7 +135,9 @@ def piecewise(
         if set(map(type, sides)) != {bool} or len(set(sides)) < 2 or sides in seen:
             continue
         seen.add(sides)
-        yes, no = ([s for s, side in zip(samples, sides, strict=True) if side is b] for b in (True, False))
+        yes, no = (
+            [s for s, side in zip(samples, sides, strict=True) if side is b] for b in (True, False)
+        )
         if (a := explain(yes)) is not None and (b := explain(no)) is not None:
             return _choice(a, condition, b)
     return None
@@ -182,27 +184,43 @@ def known_names(scope: Scope, node: ast.AST, step: Step) -> dict[str, Any]:
             hidden = {"name", "parent", *mode_fields(scope.owner)}
             hidden |= scope.owner.moving if scope.owner else set()
             for name, item in vars(value).items():
-                if name not in hidden and (name in written or name[0] != "_"):
-                    if scope.role != "layer" or f"self.{name}" in ast.unparse(scope.node):
-                        add(f"{text}.{name}", item, depth + 1)
+                is_there = scope.role != "layer" or f"self.{name}" in ast.unparse(scope.node)
+                if is_there and name not in hidden and (name in written or name[0] != "_"):
+                    add(f"{text}.{name}", item, depth + 1)
         elif isinstance(value, Mapping):
             for key in (key for key in list(value)[:32] if isinstance(key, str)):
                 add(f"{text}[{key!r}]", value[key], depth + 1)
         elif isinstance(value, list | tuple) and value and all(map(is_integer, value)):
-            for index in [*indices, *(f"{i} - 1" for i in indices), *(f"{i} + 1" for i in indices), "-1", "0", "1", "-2"]:
+            for index in [
+                *indices,
+                *(f"{i} - 1" for i in indices),
+                *(f"{i} + 1" for i in indices),
+                "-1",
+                "0",
+                "1",
+                "-2",
+            ]:
                 found[f"{text}[{index}]"] = value[0]
             found[f"len({text})"] = found[f"sum({text})"] = len(value)
         elif _is_settings(value) and not scope.program.dialect.is_module(value):
             names = [n for n in dir(value) if n in written and not n.startswith("_")]
             others = [n for n in getattr(value, "__dict__", ()) if not n.startswith("_")]
-            for name in dict.fromkeys([*sorted(getattr(value, "attribute_map", ())), *names, *others]):
+            for name in dict.fromkeys(
+                [*sorted(getattr(value, "attribute_map", ())), *names, *others]
+            ):
                 add(f"{text}.{name}", getattr(value, name, None), depth + 1)
 
     usable = {
         name: value
         for name, value in step.names.items()
         if name.isidentifier() and name not in stale | measured and name != "_"
-        if not is_dynamic(scope, ast.Name(name)) and (scope.role != "layer" or name == "self" or name in scope.locals or name in reads(scope.node))
+        if not is_dynamic(scope, ast.Name(name))
+        and (
+            scope.role != "layer"
+            or name == "self"
+            or name in scope.locals
+            or name in reads(scope.node)
+        )
     }
     loops = [n for a in around for n in [a, *getattr(a, "generators", ())] if hasattr(n, "iter")]
     counters = {name for loop in loops for name in stored(vars(loop)["target"])}

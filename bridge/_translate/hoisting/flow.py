@@ -80,9 +80,13 @@ def is_sized(scope: Scope, node: ast.AST, depth: int = 0) -> bool:
     if isinstance(node, ast.Subscript) and is_measure(node.value):
         return ast.unparse(node.slice) != "-1" and is_sized(scope, node.value, depth)
     if is_measure(node):
-        return last_name(node) in ("shape", "size") and any(is_dynamic(scope, n) for n in ast.iter_child_nodes(node))
+        return last_name(node) in ("shape", "size") and any(
+            is_dynamic(scope, n) for n in ast.iter_child_nodes(node)
+        )
     if isinstance(node, ast.Name) and (home := scope.home_of(node.id)) is not None:
-        for statement in (n for n in home.nodes if isinstance(n, ast.Assign) and node.id in stored(n)):
+        for statement in (
+            n for n in home.nodes if isinstance(n, ast.Assign) and node.id in stored(n)
+        ):
             names = stored(statement.targets[0])
             is_width = len(names) > 1 and is_measure(statement.value) and names[-1] == node.id
             if not is_width and is_sized(home, statement.value, depth + 1):
@@ -211,7 +215,9 @@ def carried_by(scope: Scope, node: ast.AST) -> dict[str, ast.expr | str]:
         home = scope.home_of(node.id)
         if scope.role == "layer" and scope.unit is not None and node.id in scope.unit.carried:
             return {flag: flag for flag in sorted(scope.unit.carried[node.id])}
-        named = [c for c in (home.children if home else ()) if getattr(c.node, "name", "") == node.id]
+        named = [
+            c for c in (home.children if home else ()) if getattr(c.node, "name", "") == node.id
+        ]
         found = dict(home.carried.get(node.id, {})) if home else {}
         return found | (carried_by(scope, named[0].node) if named else {})
     if (name := own_attribute(node)) and scope.owner is not None:
@@ -233,7 +239,9 @@ def carried_by(scope: Scope, node: ast.AST) -> dict[str, ast.expr | str]:
     return flags | _handed(scope, {k.arg: k.value for k in node.keywords if k.arg}, units)
 
 
-def _handed(scope: Scope, named: dict[str, ast.expr], units: list[Unit], sized: Iterable[str] = ()) -> dict[str, ast.expr | str]:
+def _handed(
+    scope: Scope, named: dict[str, ast.expr], units: list[Unit], sized: Iterable[str] = ()
+) -> dict[str, ast.expr | str]:
     """Of the arguments for the constructors of `units`, what has to go with each call."""
     passed: dict[str, ast.expr | str] = {}
     for name, value in named.items():
@@ -268,7 +276,9 @@ def _pass_on(site: Site) -> None:
     if site.stock is not None:
         site.passed |= {flag: named[flag] for flag in site.stock.flags if flag in named}
     else:
-        arrays = [n for n, v in named.items() if is_sized(scope, v) and holds_arrays(scope.values(v))]
+        arrays = [
+            n for n, v in named.items() if is_sized(scope, v) and holds_arrays(scope.values(v))
+        ]
         site.passed |= _handed(scope, named, [unit for unit in site.units if unit.cls], arrays)
     for outer in scope.ancestors(site.node):
         if outer in scope.sites and scope.sites[outer].kind == "layer":

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from bridge._core.errors import BridgeTypeError, BridgeValueError
+from bridge._core.inside import arrays_of, structure_of
 from bridge._core.model import Model
 from bridge._core.progress import Progress
 from bridge._translate.building import quick_key
@@ -33,7 +34,7 @@ _ROUNDS = 5
 
 
 def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
-    if not hasattr(native := old._structure.native(old._arrays)[0], "apply"):
+    if not hasattr(native := structure_of(old).native(arrays_of(old))[0], "apply"):
         raise BridgeTypeError(
             f"translate needs the model's code, but this {type(native).__name__} holds only its "
             "weights. Give bridge.view(module, variables), or bridge.view(transformed, params)."
@@ -59,7 +60,7 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
         files = writer.package.finish(lambda: _build(subject, writer, first, facts, root))
         problems = [p for scope in writer.written for p in writer.program.problems.get(scope, ())]
         problems += writer.package.problems
-        # What a rule refused is also a name that cannot be gathered. One problem for a line will do.
+        # What a rule refused is also a name that cannot be gathered. One for each line will do.
         problems = list({(p.file, p.line): p for p in reversed(problems)}.values())[::-1]
         variants = [] if problems or unseen is None else _variant(subject, writer, unseen, later)
     return Draft(
@@ -91,12 +92,18 @@ def _analysed(subject: Subject, facts: Facts, exposed: set[ast.AST] | None = Non
     for _ in range(_ROUNDS):
         program = Program(subject.dialect, facts, subject.tracer.instruments, set(exposed))
         writer = Writer(program, subject.rules)
-        writer.package.special = lambda value, user, w=writer: subject.rules.value(w.context, value, user)  # type: ignore[misc]
+        writer.package.special = lambda value, user, w=writer: subject.rules.value(
+            w.context, value, user
+        )  # type: ignore[misc]
         root, entries = subject.root(writer)
         writer.classes.entries.update(entries)
         classes = {program.dialect.written_class(type(module)) for module in facts.modules.values()}
-        own = [c for c in classes if not (program.dialect.stock(c) or program.dialect.is_foreign(c))]
-        units = [program.class_unit(c) for c in sorted(own, key=lambda c: (c.__module__, c.__qualname__))]
+        own = [
+            c for c in classes if not (program.dialect.stock(c) or program.dialect.is_foreign(c))
+        ]
+        units = [
+            program.class_unit(c) for c in sorted(own, key=lambda c: (c.__module__, c.__qualname__))
+        ]
         for unit in [*([root] if root else []), *units]:
             survey_unit(unit)
         for scope in list(program.scopes.values()):
@@ -118,14 +125,18 @@ def _needs(writer: Writer, known: Writer, facts: Facts) -> Any:
         others = known.program.units[node].needs
         found = {}
         for identity, need in unit.needs.items():
-            other = others.get(identity) or next((n for n in others.values() if n.name == need.name), None)
+            other = others.get(identity) or next(
+                (n for n in others.values() if n.name == need.name), None
+            )
             value = other.values.get(key) if other else None
             if value is None and need.input:
                 calls = [u.arguments for u in facts.uses.get(key, ()) if u.method == need.input[0]]
                 calls += [a.steps[0].names for a in facts.activations.get(node, ()) if a.key == key]
                 value = width_of(calls[0].get(need.input[1])) if calls else None
             if value is None and not need.is_optional:
-                raise Unspellable(f"no example tells {unit.name}'s {need.name}. Add one that uses it")
+                raise Unspellable(
+                    f"no example tells {unit.name}'s {need.name}. Add one that uses it"
+                )
             if value is not None:
                 found[need.name] = writer.package.spell(value)
         return dict(sorted(found.items(), key=lambda item: item[0] != "in_features"))
@@ -133,13 +144,17 @@ def _needs(writer: Writer, known: Writer, facts: Facts) -> Any:
     return values
 
 
-def _build(subject: Subject, writer: Writer, setting: Setting, facts: Facts, root: Unit | None) -> str:
+def _build(
+    subject: Subject, writer: Writer, setting: Setting, facts: Facts, root: Unit | None
+) -> str:
     try:
         text = subject.construction(writer, setting, _needs(writer, writer, facts), facts)
     except Unspellable as error:
         place = Problem("<model>", 0, "the model's arguments", str(error))
         if root is not None:
-            place = root.definition.source.problem(root.definition.node, f"in its arguments, {error}")
+            place = root.definition.source.problem(
+                root.definition.node, f"in its arguments, {error}"
+            )
         writer.package.problems.append(place)
         text = "..."
     returns = text.partition("(")[0] if root is None else root.name
@@ -149,7 +164,11 @@ def _build(subject: Subject, writer: Writer, setting: Setting, facts: Facts, roo
 
 def _variant(subject: Subject, writer: Writer, setting: Setting, facts: Facts) -> list[Variant]:
     """Only the values of the widths that `build` would give are taken from its trace."""
-    known = _analysed(subject, _merged(writer.program.facts, facts), writer.program.exposed) if _has_other_needs(writer) else writer
+    known = (
+        _analysed(subject, _merged(writer.program.facts, facts), writer.program.exposed)
+        if _has_other_needs(writer)
+        else writer
+    )
     try:
         old, text, example = subject.variant(writer, setting, _needs(writer, known, facts), facts)
     except Unspellable:
@@ -164,7 +183,9 @@ def _variant(subject: Subject, writer: Writer, setting: Setting, facts: Facts) -
                 names = {**vars(module), **names}
         return eval(text, names)
 
-    return [Variant(setting.name.rpartition(" #")[0], old, new, example, example is setting.example)]
+    return [
+        Variant(setting.name.rpartition(" #")[0], old, new, example, example is setting.example)
+    ]
 
 
 def _has_other_needs(writer: Writer) -> bool:
@@ -188,13 +209,23 @@ def _merged(a: Facts, b: Facts) -> Facts:
 def _init_cache(writer: Writer, root: Unit, first: Example, decodes: list[Example]) -> Line:
     """As in Linen, the cache takes its size from one call."""
     entry = root.method("__call__")
-    names = [arg.arg for arg in ast.walk(entry.node.args) if isinstance(arg, ast.arg)] if entry else []
+    names = (
+        [arg.arg for arg in ast.walk(entry.node.args) if isinstance(arg, ast.arg)] if entry else []
+    )
     flags = {name: True for name in names if name == "init_cache"}
     for example in decodes[:1]:
-        flags |= {n: v for n, v in example.kwargs.items() if v is True and first.kwargs.get(n) is not True}
+        flags |= {
+            n: v for n, v in example.kwargs.items() if v is True and first.kwargs.get(n) is not True
+        }
     keywords = f"({flags!r} | kwargs)" if flags else "kwargs"
-    summary = '"""Start an empty decoding cache. Give inputs of the batch size and the full length."""'
-    body = [summary, f"{writer.context.helper('clear_cache', root.definition)}(self)", f"self(*args, **{keywords})"]
+    summary = (
+        '"""Start an empty decoding cache. Give inputs of the batch size and the full length."""'
+    )
+    body = [
+        summary,
+        f"{writer.context.helper('clear_cache', root.definition)}(self)",
+        f"self(*args, **{keywords})",
+    ]
     return Line("def init_cache(self, *args, **kwargs)", [Line(text) for text in body])
 
 

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bridge._core.errors import BridgeTypeError
+from bridge._core.inside import arrays_of, structure_of
 from bridge._core.model import Model
 from bridge._core.modes import flags_for
 from bridge._core.view import view
@@ -37,7 +38,19 @@ from bridge._translate.libraries import is_library
 from bridge._translate.source import closure_of, definition_of
 
 # These parts of Haiku are ordinary models, and are translated as a user's code is.
-_MODELS = ("nets", "attention", "recurrent", "reshape", "pool", "bias", "pad", "utils", "basic", "spectral_norm", "depthwise_conv")
+_MODELS = (
+    "nets",
+    "attention",
+    "recurrent",
+    "reshape",
+    "pool",
+    "bias",
+    "pad",
+    "utils",
+    "basic",
+    "spectral_norm",
+    "depthwise_conv",
+)
 _KINDS = {
     hk.get_parameter: "param",
     hk.get_state: "state",
@@ -55,7 +68,9 @@ _KINDS = {
 
 def _is_machinery(module: str) -> bool:
     parts = module.split(".")
-    return parts[0] == "haiku" and not (parts[1:2] == ["_src"] and parts[2:3] and parts[2] in _MODELS)
+    return parts[0] == "haiku" and not (
+        parts[1:2] == ["_src"] and parts[2:3] and parts[2] in _MODELS
+    )
 
 
 class Haiku(Dialect):
@@ -65,7 +80,11 @@ class Haiku(Dialect):
         return STOCKS.get(cls)
 
     def is_library(self, module: str) -> bool:
-        return is_library(module) or _is_machinery(module) or module.partition(".")[0] in ("flax", "bridge")
+        return (
+            is_library(module)
+            or _is_machinery(module)
+            or module.partition(".")[0] in ("flax", "bridge")
+        )
 
     def is_foreign(self, value: Any) -> bool:
         if inspect.ismodule(value):
@@ -74,7 +93,9 @@ class Haiku(Dialect):
         if not isinstance(module, str):
             return False
         # Haiku's own files reach its public names through a class that stands in for the package.
-        return _is_machinery(module) or (module.startswith("haiku.") and getattr(value, "__name__", "") == "hk")
+        return _is_machinery(module) or (
+            module.startswith("haiku.") and getattr(value, "__name__", "") == "hk"
+        )
 
     @contextlib.contextmanager
     def observing(self, interceptor: Callable[..., Any]) -> Iterator[PathOf]:
@@ -115,10 +136,14 @@ class HaikuSubject(Subject):
     def __init__(self, old: Model) -> None:
         self.dialect = self._haiku = Haiku()
         super().__init__(old)
-        net = old._structure.native(old._arrays)[0]
+        net = structure_of(old).native(arrays_of(old))[0]
         function = net.init
-        while getattr(function, "__module__", "").startswith("haiku._src.") and not isinstance(function, functools.partial):
-            function = closure_of(inspect.unwrap(function, stop=lambda f: "f" in f.__code__.co_freevars)).get("f")
+        while getattr(function, "__module__", "").startswith("haiku._src.") and not isinstance(
+            function, functools.partial
+        ):
+            function = closure_of(
+                inspect.unwrap(function, stop=lambda f: "f" in f.__code__.co_freevars)
+            ).get("f")
             function = getattr(function, "init", function)
         self.preset: dict[str, Any] = {}
         if isinstance(function, functools.partial):
@@ -130,7 +155,9 @@ class HaikuSubject(Subject):
         self.function = function
         if not callable(net.apply):
             found = definition_of(function)
-            reason = "hk.multi_transform has no one entry. Transform a function that calls each part"
+            reason = (
+                "hk.multi_transform has no one entry. Transform a function that calls each part"
+            )
             raise Untranslatable(found.source.problem(found.node, reason))
         self._constructions: dict[ast.AST, _Construction] = {}
 
@@ -142,28 +169,73 @@ class HaikuSubject(Subject):
     def settings(self, facts: Facts) -> dict[Hashable, Any]:
         found: dict[Hashable, Any] = dict(self.preset)  # type: ignore[arg-type]
         if not hasattr(self.function, "__wrapped__"):
-            found |= {n: v for n, v in closure_of(self.function).items() if not callable(v) and not inspect.ismodule(v)}
-        constructors = [a for every in facts.activations.values() for a in every if getattr(a.node, "name", "") == "__init__"]
+            found |= {
+                n: v
+                for n, v in closure_of(self.function).items()
+                if not callable(v) and not inspect.ismodule(v)
+            }
+        constructors = [
+            a
+            for every in facts.activations.values()
+            for a in every
+            if getattr(a.node, "name", "") == "__init__"
+        ]
         constructors = [a for a in constructors if a.module and type(a.module) not in STOCKS]
         top = self.tracer.instruments.node_of(self.function)
         for activation in sorted(constructors, key=lambda a: a.time):
             caller = activation.caller
-            calls = [m.node for m in caller.made.values() if m.value is activation.module] if caller else []
-            is_near = caller and (caller.activation.node is top or activation.module is caller.activation.module)
+            calls = (
+                [m.node for m in caller.made.values() if m.value is activation.module]
+                if caller
+                else []
+            )
+            is_near = caller and (
+                caller.activation.node is top or activation.module is caller.activation.module
+            )
             owner = caller.activation if caller else None
-            if calls and is_near and (owner.node is top or any(c.path == activation.module.module_name for c in self._constructions.values())):  # type: ignore[union-attr]
+            if (
+                calls
+                and is_near
+                and (
+                    owner.node is top
+                    or any(
+                        c.path == activation.module.module_name
+                        for c in self._constructions.values()
+                    )
+                )
+            ):  # type: ignore[union-attr]
                 names = [arg.arg for arg in parameters(activation.node)[1:]]
-                if activation.node.args.vararg or activation.node.args.kwarg or calls[0] in self._constructions:
+                if (
+                    activation.node.args.vararg
+                    or activation.node.args.kwarg
+                    or calls[0] in self._constructions
+                ):
                     continue
-                owner_name = self.tracer.instruments.sources[activation.node].parents[activation.node]
-                cls = next(c for c in type(activation.module).__mro__ if c.__name__ == vars(owner_name)["name"])
-                arguments = {name: activation.steps[0].names[name] for name in names if name != "name"}
-                self._constructions[calls[0]] = _Construction(cls, activation.module.module_name, arguments)
+                owner_name = self.tracer.instruments.sources[activation.node].parents[
+                    activation.node
+                ]
+                cls = next(
+                    c
+                    for c in type(activation.module).__mro__
+                    if c.__name__ == vars(owner_name)["name"]
+                )
+                arguments = {
+                    name: activation.steps[0].names[name] for name in names if name != "name"
+                }
+                self._constructions[calls[0]] = _Construction(
+                    cls, activation.module.module_name, arguments
+                )
         for made_here in (m for a in facts.activations.get(top or ast.Pass(), ()) for m in a.made):
             cls = type(made_here.value)
             if dataclasses.is_dataclass(cls) and self.dialect.is_module_class(cls):
-                arguments = {f.name: getattr(made_here.value, f.name) for f in dataclasses.fields(cls) if f.init and f.name != "name"}
-                self._constructions.setdefault(made_here.node, _Construction(cls, made_here.value.module_name, arguments))
+                arguments = {
+                    f.name: getattr(made_here.value, f.name)
+                    for f in dataclasses.fields(cls)
+                    if f.init and f.name != "name"
+                }
+                self._constructions.setdefault(
+                    made_here.node, _Construction(cls, made_here.value.module_name, arguments)
+                )
         for node, made in self._constructions.items():
             is_last = [n for n, c in self._constructions.items() if c.path == made.path][-1] is node
             plain = {n: v for n, v in made.arguments.items() if not self.dialect.holds_modules(v)}
@@ -173,7 +245,10 @@ class HaikuSubject(Subject):
     def _changes(self, setting: Setting) -> dict[ast.AST, dict[str, Any]]:
         changes: dict[ast.AST, dict[str, Any]] = {}
         for key, value in setting.values.items():
-            if isinstance(key, tuple) and value is not self._constructions[key[0]].arguments[key[1]]:
+            if (
+                isinstance(key, tuple)
+                and value is not self._constructions[key[0]].arguments[key[1]]
+            ):
                 changes.setdefault(key[0], {})[key[1]] = value
         return changes
 
@@ -181,24 +256,38 @@ class HaikuSubject(Subject):
         function, values = self.function, setting.values
         if any(name in values for name in function.__code__.co_freevars):
             pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-            cells = tuple(types.CellType(values[name]) if name in values else cell for name, cell in pairs)
-            copy = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
+            cells = tuple(
+                types.CellType(values[name]) if name in values else cell for name, cell in pairs
+            )
+            copy = types.FunctionType(
+                function.__code__,
+                function.__globals__,
+                function.__name__,
+                function.__defaults__,
+                cells,
+            )
             copy.__kwdefaults__, function = function.__kwdefaults__, copy
         preset = [(name, values.get(name, value)) for name, value in self.preset.items()]
         if not preset:
             return function
-        return functools.partial(function, *(v for _, v in preset[: self._skipped]), **dict(preset[self._skipped :]))
+        return functools.partial(
+            function, *(v for _, v in preset[: self._skipped]), **dict(preset[self._skipped :])
+        )
 
     def _keywords(self, function: Any, example: Example, mode: str) -> dict[str, Any]:
         flags = self.flags(inspect.signature(function), example, mode, skip=0)
-        return {name: value for name, value in flags.items() if name not in self.preset} | example.kwargs
+        return {
+            name: value for name, value in flags.items() if name not in self.preset
+        } | example.kwargs
 
     def run(self, setting: Setting, example: Example, mode: str) -> Any:
         function = self._function(setting)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             # Zeros in place of the initializers' draws, which are slow to trace.
-            zeros = hk.custom_creator(lambda _, shape, dtype, *rest, **more: jnp.zeros(shape, dtype))
+            zeros = hk.custom_creator(
+                lambda _, shape, dtype, *rest, **more: jnp.zeros(shape, dtype)
+            )
             with hk.intercept_methods(self._haiku.interceptor), zeros:
                 return function(*args, **kwargs)
 
@@ -209,12 +298,16 @@ class HaikuSubject(Subject):
                 net.apply(params, state, key, *given.args, **self._keywords(function, given, mode))
             return {"params": params, "state": state}
 
-        self.tracer.overrides = {node: _overriding(changes) for node, changes in self._changes(setting).items()}
+        self.tracer.overrides = {
+            node: _overriding(changes) for node, changes in self._changes(setting).items()
+        }
         return on_shapes(run, example)
 
     def initialised(self, setting: Setting, example: Example, key: Any) -> Model:
         function = self._function(setting)
-        return _initialised(function, Example(example.args, self._keywords(function, example, "train")), key)
+        return _initialised(
+            function, Example(example.args, self._keywords(function, example, "train")), key
+        )
 
     def root(self, writer: Writer) -> tuple[Unit | None, list[Scope]]:
         program, definition = writer.program, definition_of(self.function)
@@ -224,7 +317,12 @@ class HaikuSubject(Subject):
         scope.unit = unit = program.function_unit(scope)
         unit.moving.update(arg.arg for arg in parameters(scope.node) if arg.arg not in self.preset)
         # The function may only stand in front of the model, whose flag should follow the mode too.
-        methods = [u.method("__call__") for site in scope.sites.values() for u in site.units if u.cls and len(scope.sites) == 1]
+        methods = [
+            u.method("__call__")
+            for site in scope.sites.values()
+            for u in site.units
+            if u.cls and len(scope.sites) == 1
+        ]
         inner = [m for m in methods if m and not defaults(m.node).keys() & flow.MODE_FLAGS.keys()]
         return unit, [scope, *inner]
 
@@ -232,15 +330,26 @@ class HaikuSubject(Subject):
         unit = self.root(writer)[0]
         assert unit is not None
         known = {**closure_of(inspect.unwrap(self.function)), **self.preset, **setting.values}
-        args = {p.name: writer.package.spell(known[p.name]) for p in writer.classes.parts[unit].given if p.name in known}
+        args = {
+            p.name: writer.package.spell(known[p.name])
+            for p in writer.classes.parts[unit].given
+            if p.name in known
+        }
         key = ((setting.name, unit.scopes[0].node), 0)
-        return call_text(writer.package.refer(unit.name, unit.definition, None), [], args | values(unit, key), "rngs=rngs")
+        return call_text(
+            writer.package.refer(unit.name, unit.definition, None),
+            [],
+            args | values(unit, key),
+            "rngs=rngs",
+        )
 
     def can_rebuild(self, path: tuple[Hashable, ...], other: tuple[Hashable, ...]) -> bool:
         a, b = (key[0] if isinstance(key, tuple) else None for key in (path[0], other[0]))
         return a is b
 
-    def variant(self, writer: Writer, setting: Setting, needs: Needs, facts: Facts) -> tuple[Model, str, Example]:
+    def variant(
+        self, writer: Writer, setting: Setting, needs: Needs, facts: Facts
+    ) -> tuple[Model, str, Example]:
         """If the function spells its module's arguments out, the module is what gets other ones."""
         changes = self._changes(setting)
         if not changes:
@@ -249,8 +358,12 @@ class HaikuSubject(Subject):
         made, key = self._constructions[node], (setting.name, self._constructions[node].path)
         arguments = made.arguments | changes[node]
         use = next(use for use in facts.uses[key] if use.method == "__call__")
-        given = jax.tree.map(_concrete, {n: v for n, v in use.arguments.items() if n.isidentifier()})
-        old = _initialised(lambda **kwargs: made.cls(**arguments)(**kwargs), Example((), given), None)
+        given = jax.tree.map(
+            _concrete, {n: v for n, v in use.arguments.items() if n.isidentifier()}
+        )
+        old = _initialised(
+            lambda **kwargs: made.cls(**arguments)(**kwargs), Example((), given), None
+        )
         unit = writer.program.class_unit(made.cls)
         default = {n: p.default for n, p in inspect.signature(made.cls.__init__).parameters.items()}  # type: ignore[misc]
         texts = {n: writer.package.spell(v) for n, v in arguments.items() if v is not default[n]}
@@ -263,7 +376,9 @@ def _concrete(value: Any) -> Any:
         return value
     is_float = jnp.issubdtype(value.dtype, jnp.floating)
     rng = np.random.default_rng(0)
-    return (rng.standard_normal(value.shape) if is_float else np.ones(value.shape)).astype(value.dtype)
+    return (rng.standard_normal(value.shape) if is_float else np.ones(value.shape)).astype(
+        value.dtype
+    )
 
 
 def _initialised(function: Callable[..., Any], example: Example, key: Any) -> Model:
@@ -276,7 +391,9 @@ def _initialised(function: Callable[..., Any], example: Example, key: Any) -> Mo
 def _overriding(changes: dict[str, Any]) -> Callable[[Any], Any]:
     def wrap(callee: Any) -> Callable[..., Any]:
         is_class = isinstance(callee, type)
-        signature = inspect.signature(functools.partial(callee.__init__, None) if is_class else callee)
+        signature = inspect.signature(
+            functools.partial(callee.__init__, None) if is_class else callee
+        )
 
         def call(*args: Any, **kwargs: Any) -> Any:
             return callee(**(signature.bind(*args, **kwargs).arguments | changes))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,9 @@ class _Reader:
         self.options: dict[str, str] = {}
         self.width = given.widths.get("in_features", "")
 
-    def take(self, name: str, new: str, default: str | None = None, implied: str | None = None) -> None:
+    def take(
+        self, name: str, new: str, default: str | None = None, implied: str | None = None
+    ) -> None:
         text = self.args.pop(name, default)
         if text is not None and text != implied:
             self.options[new] = text
@@ -44,7 +47,9 @@ class _Reader:
     def per_axis(self, name: str, count: int | str) -> str:
         text = self.args.pop(name)
         values = self.given.values(name) if literal(text) is ... else [literal(text)]
-        if text.startswith(("(", "[")) or (values and all(isinstance(v, tuple | list) for v in values)):
+        if text.startswith(("(", "[")) or (
+            values and all(isinstance(v, tuple | list) for v in values)
+        ):
             return text
         if isinstance(count, int) and isinstance(literal(text), int):
             return f"({f'{text}, ' * count})".replace(", )", ")" if count > 1 else ",)")
@@ -52,9 +57,14 @@ class _Reader:
 
     def channels_last(self) -> None:
         if "data_format" in self.args:
-            values = [*self.given.values("data_format"), literal(self.args.pop("data_format"), None)]
+            values = [
+                *self.given.values("data_format"),
+                literal(self.args.pop("data_format"), None),
+            ]
             if any(v is not None and hk.get_channel_index(v) != -1 for v in values):
-                raise Unsupported("NNX layers take channels last. Transpose the input, and use that format")
+                raise Unsupported(
+                    "NNX layers take channels last. Transpose the input, and use that format"
+                )
 
     def affine(self, has_offset: bool = True) -> None:
         self.take("eps", "epsilon", "1e-5")
@@ -102,7 +112,9 @@ def _convolution(count: int | None, kind: str) -> Callable[[Given], str]:
             # Haiku's kernel has its last two axes the other way round, which an initializer sees.
             text = reader.args.get("w_init", "None")
             if text != "None":
-                reader.options["transpose_kernel"] = "True" if text.endswith(")") else f"{atom(text)} is not None"
+                reader.options["transpose_kernel"] = (
+                    "True" if text.endswith(")") else f"{atom(text)} is not None"
+                )
         else:
             reader.take("mask", "mask")
         reader.channels_last()
@@ -114,7 +126,11 @@ def _convolution(count: int | None, kind: str) -> Callable[[Given], str]:
 
 def _axes(reader: _Reader, name: str, new: str) -> None:
     text = reader.args.get(name, "-1")
-    slices = [v for v in (reader.given.values(name) if name in reader.args else []) if isinstance(v, slice)]
+    slices = [
+        v
+        for v in (reader.given.values(name) if name in reader.args else [])
+        if isinstance(v, slice)
+    ]
     if slices and reader.given.use is not None:
         rank = reader.given.use.input.ndim
         reader.args[name] = repr(tuple(axis - rank for axis in range(rank)[slices[0]]))
@@ -166,7 +182,11 @@ def _batch_norm(given: Given) -> str:
 
 def _call_batch_norm(given: Given) -> str:
     args = dict(given.args)
-    x, training, local = args.pop("inputs"), args.pop("is_training"), args.pop("test_local_stats", "False")
+    x, training, local = (
+        args.pop("inputs"),
+        args.pop("is_training"),
+        args.pop("test_local_stats", "False"),
+    )
     if args or given.spread:
         raise Unsupported("NNX's BatchNorm takes no scale or offset when it is called")
     if local == "False":
@@ -195,7 +215,11 @@ def _sequential(given: Given) -> str:
 
 def _flatten(given: Given) -> str:
     options = {name: text for name, text in given.args.items() if name != "name"}
-    return call_text("partial", [given.helper("flatten")], options) if options else given.helper("flatten")
+    return (
+        call_text("partial", [given.helper("flatten")], options)
+        if options
+        else given.helper("flatten")
+    )
 
 
 def _moving_average(given: Given) -> str:
@@ -218,25 +242,87 @@ def _convolutions() -> list[Stock]:
     for count, size in ((1, "1D"), (2, "2D"), (3, "3D"), (None, "ND")):
         plain, transposed = getattr(hk, f"Conv{size}"), getattr(hk, f"Conv{size}Transpose")
         arrays = {"output_channels": "out_features"}
-        found.append(Stock(plain, "nnx.Conv", "conv", _convolution(count, "plain"), "output_channels", arrays=arrays))
-        found.append(Stock(transposed, "nnx.ConvTranspose", "conv_transpose", _convolution(count, "transposed"), "output_channels", arrays=arrays))
+        found.append(
+            Stock(
+                plain,
+                "nnx.Conv",
+                "conv",
+                _convolution(count, "plain"),
+                "output_channels",
+                arrays=arrays,
+            )
+        )
+        found.append(
+            Stock(
+                transposed,
+                "nnx.ConvTranspose",
+                "conv_transpose",
+                _convolution(count, "transposed"),
+                "output_channels",
+                arrays=arrays,
+            )
+        )
         if count is not None:
-            found.append(Stock(getattr(hk, f"DepthwiseConv{size}"), "nnx.Conv", "depthwise", _convolution(count, "depthwise")))
+            found.append(
+                Stock(
+                    getattr(hk, f"DepthwiseConv{size}"),
+                    "nnx.Conv",
+                    "depthwise",
+                    _convolution(count, "depthwise"),
+                )
+            )
     return found
 
 
 _STOCKS = [
-    Stock(hk.Linear, "nnx.Linear", "linear", _linear, "output_size", arrays={"output_size": "out_features", "input_size": "in_features"}),
+    Stock(
+        hk.Linear,
+        "nnx.Linear",
+        "linear",
+        _linear,
+        "output_size",
+        arrays={"output_size": "out_features", "input_size": "in_features"},
+    ),
     *_convolutions(),
-    Stock(hk.LayerNorm, "nnx.LayerNorm", "norm", _layer_norm, keeps_width=True, measure=_param_axis),
+    Stock(
+        hk.LayerNorm, "nnx.LayerNorm", "norm", _layer_norm, keeps_width=True, measure=_param_axis
+    ),
     Stock(hk.RMSNorm, "nnx.RMSNorm", "norm", _rms_norm, keeps_width=True, measure=_param_axis),
     Stock(hk.GroupNorm, "nnx.GroupNorm", "norm", _group_norm, keeps_width=True),
     Stock(hk.InstanceNorm, "nnx.InstanceNorm", "norm", _group_norm, keeps_width=True),
-    Stock(hk.BatchNorm, "nnx.BatchNorm", "batch_norm", _batch_norm, keeps_width=True, call=_call_batch_norm),
-    Stock(hk.Embed, "nnx.Embed", "embed", _embed, "embed_dim", "features", needs_width=False, arrays={"embeddings": "embedding[...]", "vocab_size": "num_embeddings", "embed_dim": "features"}),
+    Stock(
+        hk.BatchNorm,
+        "nnx.BatchNorm",
+        "batch_norm",
+        _batch_norm,
+        keeps_width=True,
+        call=_call_batch_norm,
+    ),
+    Stock(
+        hk.Embed,
+        "nnx.Embed",
+        "embed",
+        _embed,
+        "embed_dim",
+        "features",
+        needs_width=False,
+        arrays={
+            "embeddings": "embedding[...]",
+            "vocab_size": "num_embeddings",
+            "embed_dim": "features",
+        },
+    ),
     Stock(hk.Sequential, "nnx.Sequential", "layers", _sequential, needs_width=False),
     Stock(hk.Flatten, "flatten", "flatten", _flatten, needs_width=False, is_function=True),
-    Stock(hk.ExponentialMovingAverage, "ExponentialMovingAverage", "average", _moving_average, keeps_width=True, measure=_whole_shape, arrays={"average": "average[...]"}),
+    Stock(
+        hk.ExponentialMovingAverage,
+        "ExponentialMovingAverage",
+        "average",
+        _moving_average,
+        keeps_width=True,
+        measure=_whole_shape,
+        arrays={"average": "average[...]"},
+    ),
 ]
 STOCKS = {stock.cls: stock for stock in _STOCKS}
 
@@ -253,9 +339,12 @@ def adapter(stock: Stock, helper: Callable[[str], str]) -> tuple[str, str]:
             names.append(p.name)
             signature.append(p.name if p.default is p.empty else f"{p.name}={p.default!r}")
     signature += ["rngs: nnx.Rngs"] if "*" in signature else ["*", "rngs: nnx.Rngs"]
-    name = f"make_{snake_case(stock.cls.__name__).replace('_d', 'd') if stock.cls.__name__[-2].isdigit() else snake_case(stock.cls.__name__)}"
+    name = "make_" + re.sub(r"(\d)_d", r"\1d", snake_case(stock.cls.__name__))
     made = stock.make(Given({n: n for n in names}, helper, widths={"in_features": "in_features"}))
-    lines = [f"def {name}({', '.join(signature)}):", f'    """`{stock.new}`, from the options that the model\'s configuration uses."""']
+    lines = [
+        f"def {name}({', '.join(signature)}):",
+        f'    """`{stock.new}`, from the options that the model\'s configuration uses."""',
+    ]
     if "data_format" in names:
         lines += [
             '    if not data_format.endswith(("C", "channels_last")):',

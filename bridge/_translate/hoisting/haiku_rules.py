@@ -34,7 +34,10 @@ _NAMES = {
     id(hk.Module): "nnx.Module",
     id(hk.initializers.Initializer): "nnx.initializers.Initializer",
     id(hk.one_hot): "jax.nn.one_hot",
-    **{id(getattr(hk, n)): f"jax.lax.{n}" for n in ("scan", "cond", "switch", "fori_loop", "while_loop", "map")},
+    **{
+        id(getattr(hk, n)): f"jax.lax.{n}"
+        for n in ("scan", "cond", "switch", "fori_loop", "while_loop", "map")
+    },
     **{id(getattr(hk, n)): f"jax.{n}" for n in ("grad", "value_and_grad", "eval_shape")},
     id(hk.remat): "jax.checkpoint",
 }
@@ -53,24 +56,42 @@ def initializer(cls: type, args: dict[str, str], helper: Callable[[str], str]) -
         text = call_text("nnx.initializers.truncated_normal", [args.pop("stddev", "1.0")], args)
     elif cls is _KINDS.RandomUniform:
         offset, top = args.get("minval", "0"), args.get("maxval", "1.0")
-        text = f"nnx.initializers.uniform({top if literal(offset) == 0 else operation(top, '-', offset)})"
+        extent = top if literal(offset) == 0 else operation(top, "-", offset)
+        text = f"nnx.initializers.uniform({extent})"
     elif cls is _KINDS.UniformScaling:
         scale = operation(args["scale"], "**", "2") if "scale" in args else "1.0"
         text = f'nnx.initializers.variance_scaling({scale}, "fan_in", "uniform")'
     elif cls is _KINDS.VarianceScaling and args.get("fan_in_axes", "None") == "None":
-        given = [args.get("scale", "1.0"), args.get("mode", '"fan_in"'), args.get("distribution", '"truncated_normal"')]
+        given = [
+            args.get("scale", "1.0"),
+            args.get("mode", '"fan_in"'),
+            args.get("distribution", '"truncated_normal"'),
+        ]
         text = call_text("nnx.initializers.variance_scaling", given, {})
     elif cls is _KINDS.Orthogonal:
-        text = call_text("nnx.initializers.orthogonal", [], {"column_axis" if n == "axis" else n: t for n, t in args.items()})
+        text = call_text(
+            "nnx.initializers.orthogonal",
+            [],
+            {"column_axis" if n == "axis" else n: t for n, t in args.items()},
+        )
     elif cls is _KINDS.Identity:
-        text = f"lambda key, shape, dtype: {atom(args.get('gain', '1.0'))} * jnp.broadcast_to(jnp.eye(*shape[-2:], dtype=dtype), shape)"
+        eye = "jnp.broadcast_to(jnp.eye(*shape[-2:], dtype=dtype), shape)"
+        text = f"lambda key, shape, dtype: {atom(args.get('gain', '1.0'))} * {eye}"
     else:
-        raise Unsupported("NNX has no such initializer. Write it as a function of a shape and a dtype")
-    return text if offset is None or literal(offset) == 0 else f"{helper('shifted')}({text}, {offset})"
+        raise Unsupported(
+            "NNX has no such initializer. Write it as a function of a shape and a dtype"
+        )
+    return (
+        text if offset is None or literal(offset) == 0 else f"{helper('shifted')}({text}, {offset})"
+    )
 
 
 def _is_stock_initializer(cls: Any) -> bool:
-    return isinstance(cls, type) and getattr(_KINDS, cls.__name__, None) is cls and cls is not _KINDS.Initializer
+    return (
+        isinstance(cls, type)
+        and getattr(_KINDS, cls.__name__, None) is cls
+        and cls is not _KINDS.Initializer
+    )
 
 
 class HaikuRules:
@@ -83,10 +104,16 @@ class HaikuRules:
             return context.helper(name, user, text)
         if _is_stock_initializer(type(value)):
             names = list(inspect.signature(type(value)).parameters)
-            return initializer(type(value), {n: context.package.spell(getattr(value, n), user) for n in names}, helper)
+            return initializer(
+                type(value),
+                {n: context.package.spell(getattr(value, n), user) for n in names},
+                helper,
+            )
         return helper(_HELPERS[id(value)]) if id(value) in _HELPERS else _NAMES.get(id(value))
 
-    def variable(self, printer: Printer, site: Site) -> tuple[ast.expr | None, Callable[[], str] | None]:
+    def variable(
+        self, printer: Printer, site: Site
+    ) -> tuple[ast.expr | None, Callable[[], str] | None]:
         assert isinstance(site.node, ast.Call)
         found = bind(site.node, ["name", "shape", "dtype", "init"]).named
 
@@ -106,7 +133,9 @@ class HaikuRules:
         if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
             if scope.resolve(call.func) is hk.set_state:
                 return _set_state(printer, call)
-            is_priming = last_name(call) == "initialize" and printer.stock_of(vars(call.func).get("value", call))
+            is_priming = last_name(call) == "initialize" and printer.stock_of(
+                vars(call.func).get("value", call)
+            )
             if is_priming or scope.resolve(call.func) is hk.reserve_rng_keys:
                 return ""
         if isinstance(node, ast.Call):
@@ -115,10 +144,17 @@ class HaikuRules:
             return "type(self).__name__"
         if own_attribute(node) in ("params_dict", "state_dict"):
             raise Unsupported("NNX modules have no such method. Use nnx.state")
-        if isinstance(node, ast.Attribute) and (value := scope.resolve(node)) in (jnp.zeros, jnp.ones):
+        if isinstance(node, ast.Attribute) and (value := scope.resolve(node)) in (
+            jnp.zeros,
+            jnp.ones,
+        ):
             is_called = getattr(scope.source.parents[node], "func", None) is node
-            around = [n for n in scope.ancestors(node) if not hasattr(n, "body")][:2] or [scope.source.parents[node]]
-            if not is_called and any(re.search(r"init\b|initializer", ast.unparse(n)) for n in around):
+            around = [n for n in scope.ancestors(node) if not hasattr(n, "body")][:2] or [
+                scope.source.parents[node]
+            ]
+            if not is_called and any(
+                re.search(r"init\b|initializer", ast.unparse(n)) for n in around
+            ):
                 return f"nnx.initializers.{value.__name__}"
         return None
 
@@ -134,8 +170,16 @@ class HaikuRules:
             return STOCKS[function].make(printer.given(call, positional_names(function)))
         if scope.kind_of(call) == "key":
             is_drawing = any(map(is_initializer, scope.outwards()))
-            key = "key" if is_drawing else f"{printer.rngs()}.{'params' if printer.in_constructor else 'sample'}()"
-            return f"jax.random.split({key}, {printer(call.args[0])})" if function is hk.next_rng_keys else key
+            key = (
+                "key"
+                if is_drawing
+                else f"{printer.rngs()}.{'params' if printer.in_constructor else 'sample'}()"
+            )
+            return (
+                f"jax.random.split({key}, {printer(call.args[0])})"
+                if function is hk.next_rng_keys
+                else key
+            )
         if function is hk.running_init:
             return "False"
         if function is hk.dropout:
@@ -147,13 +191,23 @@ class HaikuRules:
         if function is hk.vmap:
             args = printer.given(call, positional_names(function)).args
             if args.pop("split_rng", "False") != "False":
-                printer.context.package.notes.append("A mapped function draws no key for each element.")
+                raise Unsupported("split the keys yourself, and map over them")
             return call_text("jax.vmap", [args.pop("fun")], args)
         if function is hk.remat and call.args and used_sites(scope, call.args[0]):
-            return call_text(printer.helper("remat_layer"), [printer(call.args[0])], transforms.remat_options(printer, call))
+            return call_text(
+                printer.helper("remat_layer"),
+                [printer(call.args[0])],
+                transforms.remat_options(printer, call),
+            )
         is_drawn = any(_is_stock_initializer(type(callee)) for callee in scope.callees(call))
-        if is_drawn or (isinstance(call.func, ast.Call) and _is_stock_initializer(scope.resolve(call.func.func))):
-            key = "key" if any(map(is_initializer, scope.outwards())) else f"{printer.rngs()}.params()"
+        if is_drawn or (
+            isinstance(call.func, ast.Call) and _is_stock_initializer(scope.resolve(call.func.func))
+        ):
+            key = (
+                "key"
+                if any(map(is_initializer, scope.outwards()))
+                else f"{printer.rngs()}.params()"
+            )
             return f"{atom(printer(call.func))}({', '.join([key, *printer.arguments(call)])})"
         return None
 
@@ -165,7 +219,9 @@ def _set_state(printer: Printer, call: ast.Call) -> str:
     if unit is None or not isinstance(name, str):
         raise Unsupported("spell out the name of this state, in a module")
     attribute, value = state_attribute(printer, unit, name, "set"), printer(found["value"])
-    if unit.attributes.get(attribute) == "hoisted set" and not any(u.attributes.get(name) == "param" for u in unit.lineage()):
+    if unit.attributes.get(attribute) == "hoisted set" and not any(
+        u.attributes.get(name) == "param" for u in unit.lineage()
+    ):
         return f"self.{attribute} = {printer.helper('State')}({value})"
     return f"self.{name if unit.attributes.get(name) == 'param' else attribute}[...] = {value}"
 

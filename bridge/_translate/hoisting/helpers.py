@@ -125,13 +125,15 @@ class ExponentialMovingAverage(nnx.Module):
 ''',
     "dynamic_unroll": '''\
 def dynamic_unroll(
-    core, input_sequence, initial_state, time_major=True, reverse=False, return_all_states=False, unroll=1
+    core, input_sequence, initial_state, time_major=True, reverse=False, return_all_states=False,
+    unroll=1
 ):
     """Run `core(inputs, state)` along a sequence. Returns its outputs and the state."""
     axis = 0 if time_major else 1
     shared = nnx.StateAxes({nnx.Param: None, ...: nnx.Carry})
 
-    @nnx.scan(in_axes=(shared, nnx.Carry, axis), out_axes=(nnx.Carry, axis), reverse=reverse, unroll=unroll)
+    @nnx.scan(in_axes=(shared, nnx.Carry, axis), out_axes=(nnx.Carry, axis),
+              reverse=reverse, unroll=unroll)
     def step(core, state, inputs):
         outputs, state = core(inputs, state)
         return state, (outputs, state if return_all_states else None)

@@ -80,19 +80,29 @@ class Layout:
         targets = targets_of(statement) if getattr(statement, "value", None) is node else []
         variable = targets[0].id if len(targets) == 1 and isinstance(targets[0], ast.Name) else None
         if is_layer and variable is not None:
-            later = [n for n in scope.nodes if is_name(n, variable) and isinstance(vars(n)["ctx"], ast.Load)]
+            later = [
+                n
+                for n in scope.nodes
+                if is_name(n, variable) and isinstance(vars(n)["ctx"], ast.Load)
+            ]
             nested = any(variable in reads(child.node) for child in scope.children)
             if not nested and all(self._is_building(n) for n in later):
                 self.moved.add(statement)
                 return
-            calls = (n for n in scope.nodes if isinstance(n, ast.Call) and is_name(n.func, variable))
+            calls = (
+                n for n in scope.nodes if isinstance(n, ast.Call) and is_name(n.func, variable)
+            )
             call = next((n for n in calls if n.lineno > statement.lineno), None)
             statement = self._first_reader(statement, variable)
         elif is_layer and call is None and not self._runs_on_arrays(statement):
             self.moved.add(statement)
             return
-        loops = [n for n in reversed(around) if isinstance(n, (ast.For, ast.While, *COMPREHENSIONS))]
-        self.places[site] = Place(statement, variable, node if site.kind == "function" else call, loops)  # type: ignore[arg-type]
+        loops = [
+            n for n in reversed(around) if isinstance(n, (ast.For, ast.While, *COMPREHENSIONS))
+        ]
+        self.places[site] = Place(
+            statement, variable, node if site.kind == "function" else call, loops
+        )  # type: ignore[arg-type]
 
     def _builds(self, node: ast.AST) -> bool:
         return node in self.scope.sites and self.scope.sites[node].kind == "layer"
@@ -109,9 +119,13 @@ class Layout:
         return isinstance(statement, ast.Return) or value is None or is_dynamic(self.scope, value)
 
     def _first_reader(self, statement: ast.stmt, variable: str) -> ast.stmt:
-        """The next statement in the same block that reads a layer, if its arguments last so long."""
+        """The next statement in the block that reads a layer, if its arguments last so long."""
         parent = self.scope.source.parents[statement]
-        block = next(b for b in (vars(parent).get(f, ()) for f in ("body", "orelse", "finalbody")) if statement in b)
+        block = next(
+            b
+            for b in (vars(parent).get(f, ()) for f in ("body", "orelse", "finalbody"))
+            if statement in b
+        )
         needs = reads(statement)
         for later in block[block.index(statement) + 1 :]:
             if variable in reads(later):
@@ -121,15 +135,23 @@ class Layout:
         return statement
 
     def _find_holders(self) -> None:
-        statements = [n for n in self.scope.nodes if isinstance(n, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr)]
+        statements = [
+            n
+            for n in self.scope.nodes
+            if isinstance(n, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr)
+        ]
         names: set[str] = set()
         while True:
             for statement in self.moved:
-                names.update({*(n for t in targets_of(statement) for n in stored(t)), *mutated(statement)} - {"self"})
+                names.update(
+                    {*(n for t in targets_of(statement) for n in stored(t)), *mutated(statement)}
+                    - {"self"}
+                )
             more = {
                 s
                 for s in statements
-                if names & {*(n for t in targets_of(s) for n in stored(t)), *mutated(s)} and not self._runs_on_arrays(s)
+                if names & {*(n for t in targets_of(s) for n in stored(t)), *mutated(s)}
+                and not self._runs_on_arrays(s)
                 if not any(site.node in ast.walk(s) for site in self.places)
             }
             if more <= self.moved:
@@ -153,8 +175,12 @@ class Layout:
                 if not is_chosen and counts[name] > 1:
                     seen[name] += 1
                     name = f"{name}_{seen[name]}"
-                locals_ = self.scope.locals - {place.variable} | {p.item for p in self.places.values()}
-                place.item = place.variable or unused_name(name, locals_ | {*self.scope.definition.namespace})
+                locals_ = self.scope.locals - {place.variable} | {
+                    p.item for p in self.places.values()
+                }
+                place.item = place.variable or unused_name(
+                    name, locals_ | {*self.scope.definition.namespace}
+                )
                 site.attribute = free_attribute(unit, plural(name) if place.loops else name)
                 unit.attributes[site.attribute] = "layer"
             context.has_cache |= site.kind == "cache"
@@ -189,7 +215,15 @@ class Layout:
         given = arguments(site).named.get("name") if site.kind in ("layer", "function") else None
         if site.kind in ("param", "state", "cache"):
             given = self.printer.context.rules.variable(self.printer, site)[0]
-        texts = [n.value for n in ast.walk(given) if isinstance(n, ast.Constant) and isinstance(n.value, str)] if given else []
+        texts = (
+            [
+                n.value
+                for n in ast.walk(given)
+                if isinstance(n, ast.Constant) and isinstance(n.value, str)
+            ]
+            if given
+            else []
+        )
         name = snake_case(re.sub(r"%\w|\{[^}]*\}", "", "_".join(texts))) if texts else ""
         name = re.sub("_+", "_", name)
         if name[:1].isalpha():
@@ -199,7 +233,9 @@ class Layout:
         if site.kind == "dropout" or not isinstance(site.node, ast.Call):
             return ("dropout" if site.kind == "dropout" else snake_case(site.units[0].name)), False
         callee = site.node.func
-        alias = own_attribute(callee) or (callee.id if isinstance(callee, ast.Name) and self.scope.home_of(callee.id) else "")
+        alias = own_attribute(callee) or (
+            callee.id if isinstance(callee, ast.Name) and self.scope.home_of(callee.id) else ""
+        )
         if site.kind == "layer" and alias and not site.transforms:
             return snake_case(re.sub(r"_(cls|class|fn|type|factory)$", "", alias)), False
         if site.stock is not None:
@@ -242,6 +278,8 @@ def state_attribute(printer: Printer, unit: Unit, name: str, kind: str) -> str:
         if (member, name) in named:
             return named[member, name]
     attribute = re.sub(r"\W", "_", name)
-    attribute = free_attribute(unit, attribute if attribute.isidentifier() else f"{kind}_{attribute}")
+    attribute = free_attribute(
+        unit, attribute if attribute.isidentifier() else f"{kind}_{attribute}"
+    )
     named[unit, name], unit.attributes[attribute] = attribute, f"hoisted {kind}"
     return attribute

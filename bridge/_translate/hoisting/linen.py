@@ -12,6 +12,7 @@ import flax.linen as nn
 import jax
 from flax.linen import partitioning
 
+from bridge._core.inside import arrays_of, structure_of
 from bridge._core.model import Model
 from bridge._core.modes import flags_for
 from bridge._core.view import view
@@ -29,16 +30,32 @@ from bridge._translate.hoisting.writer import Writer
 from bridge._translate.libraries import is_library
 from bridge._translate.values import Unspellable, is_same
 
-_FUNCTIONS = {nn.scan: "scan", nn.vmap: "vmap", nn.remat: "remat", partitioning.remat: "remat", nn.jit: "jit"}
-_CONTEXT = "has_variable has_rng is_initializing is_mutable_collection get_variable put_variable sow perturb variables"
-_METHODS = {"param": "param", "variable": "state", "make_rng": "key"} | dict.fromkeys(_CONTEXT.split(), "context")
+_FUNCTIONS = {
+    nn.scan: "scan",
+    nn.vmap: "vmap",
+    nn.remat: "remat",
+    partitioning.remat: "remat",
+    nn.jit: "jit",
+}
+_CONTEXT = (
+    "has_variable has_rng is_initializing is_mutable_collection get_variable put_variable "
+    "sow perturb variables"
+)
+_METHODS = {"param": "param", "variable": "state", "make_rng": "key"} | dict.fromkeys(
+    _CONTEXT.split(), "context"
+)
 
 
 class Linen(Dialect):
     base, constructor = nn.Module, "setup"
 
+    def __init__(self, top: type) -> None:
+        self.top = top  # Any other class without a path is a layer that is run by its own `apply`.
+
     def written_class(self, cls: type) -> type:
-        while cls.__module__ in ("flax.linen.transforms", "abc") and issubclass(cls.__base__ or object, nn.Module):
+        while cls.__module__ in ("flax.linen.transforms", "abc") and issubclass(
+            cls.__base__ or object, nn.Module
+        ):
             cls = cls.__bases__[0]
         return cls
 
@@ -65,7 +82,7 @@ class Linen(Dialect):
 
         def path_of(module: Any) -> Hashable:
             if module.scope is not None:
-                return module.path if module.path or not self.stock(type(module)) or isinstance(module, nn.Sequential) else None
+                return module.path if module.path or isinstance(module, self.top) else None
             paths = (path_of(new) for new in clones.get(id(module), (None, ()))[1])
             return next((path for path in paths if path), None)
 
@@ -91,12 +108,14 @@ class Linen(Dialect):
 
 
 class LinenSubject(Subject):
-    dialect, rules = Linen(), LinenRules()
+    rules = LinenRules()
 
     def __init__(self, old: Model) -> None:
+        self.module = structure_of(old).native(arrays_of(old))[0]
+        self.dialect = Linen(type(self.module))
+        self.dialect.top = self.dialect.written_class(type(self.module))
         super().__init__(old)
-        self.module = old._structure.native(old._arrays)[0]
-        self.method = old._structure.options.method or "__call__"
+        self.method = structure_of(old).options.method or "__call__"
 
     def settings(self, facts: Facts) -> dict[Hashable, Any]:
         return {"model": self.module}
@@ -109,9 +128,14 @@ class LinenSubject(Subject):
         signature = inspect.signature(getattr(type(module), self.method))
         flags = self.flags(signature, example, mode, skip=1)
         fields = [f.name for f in dataclasses.fields(module)]
-        fields = [n for n in fields if n not in signature.parameters or getattr(module, n) is not None]
+        fields = [
+            n for n in fields if n not in signature.parameters or getattr(module, n) is not None
+        ]
         module = module.clone(**flags_for(mode, fields))
-        args, kwargs = list(example.args), {**{n: v for n, v in flags.items() if n not in fields}, **example.kwargs}
+        args, kwargs = (
+            list(example.args),
+            {**{n: v for n, v in flags.items() if n not in fields}, **example.kwargs},
+        )
         for name in positional_names(getattr(type(module), self.method))[len(args) :]:
             if name not in kwargs:  # A transformed method takes no keywords.
                 break
@@ -169,15 +193,23 @@ class LinenSubject(Subject):
             cls, args = type(module), {}
             if self.dialect.written_class(cls) is not cls:
                 raise Unspellable("a transformed module has to be made inside another module")
+            if self.dialect.is_foreign(cls) and not self.dialect.stock(cls):
+                raise Unspellable(f"NNX has no counterpart of {cls.__name__}")
             for field in dataclasses.fields(module):
                 value = getattr(module, field.name)
-                if field.init and field.name not in ("parent", "name") and not is_same(value, field.default):
+                if (
+                    field.init
+                    and field.name not in ("parent", "name")
+                    and not is_same(value, field.default)
+                ):
                     args[field.name] = spelt(value, (*path, field.name))
             key = setting.name, path
             if (stock := self.dialect.stock(cls)) is not None:
                 use = next((u for u in facts.uses.get(key, ()) if u.input is not None), None)
                 widths = {n: repr(v) for n, v in stock.widths(use).items()} if use else {}
-                return stock.make(Given(args, lambda n: writer.context.helper(n, None), widths=widths))
+                return stock.make(
+                    Given(args, lambda n: writer.context.helper(n, None), widths=widths)
+                )
             unit = writer.program.class_unit(cls)
             writer.classes.prepare(unit)
             return call_text(writer.package.spell(cls), [], args | values(unit, key), "rngs=rngs")

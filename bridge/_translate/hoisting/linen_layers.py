@@ -40,11 +40,18 @@ def _make(stock: Stock, given: Given, **added: str) -> str:
     new = new_class(stock.new)
     args = renamed(stock, given.args)
     order = positional_names(new)
-    widths = {order[0] if n == "in_features" and n not in order else n: t for n, t in given.widths.items()}
-    by_position = {*widths, *renamed(stock, {n: given.args[n] for n in given.positional if n in given.args})}
+    widths = {
+        order[0] if n == "in_features" and n not in order else n: t for n, t in given.widths.items()
+    }
+    by_position = {
+        *widths,
+        *renamed(stock, {n: given.args[n] for n in given.positional if n in given.args}),
+    }
     args, positional = widths | args, []
     for name in order:
-        if name not in args or not (name in by_position or name == stock.width_attribute or name == "num_heads"):
+        if name not in args or not (
+            name in by_position or name == stock.width_attribute or name == "num_heads"
+        ):
             break
         positional.append(args.pop(name))
     if "rngs" in inspect.signature(new.__init__).parameters:  # type: ignore[misc]
@@ -95,7 +102,16 @@ def _attention(cls: type) -> Stock:
         count = 1 if cls is nn.SelfAttention else 3
         return _with_keywords(given, count, {"inputs_kv": "inputs_k"})
 
-    stock = _stock(cls, "nnx.MultiHeadAttention", "attention", make=make, measure=measure, call=call, flags=("deterministic",), out="out_features")
+    stock = _stock(
+        cls,
+        "nnx.MultiHeadAttention",
+        "attention",
+        make=make,
+        measure=measure,
+        call=call,
+        flags=("deterministic",),
+        out="out_features",
+    )
     return stock
 
 
@@ -128,7 +144,9 @@ def _cell(cls: type, new: str) -> Stock:
     def measure(use: Use) -> dict[str, Any]:
         return {"in_features": use.arguments["inputs"].shape[-1]}
 
-    return _stock(cls, new, "cell", out="features", width_attribute="hidden_features", measure=measure)
+    return _stock(
+        cls, new, "cell", out="features", width_attribute="hidden_features", measure=measure
+    )
 
 
 def _wrapper(cls: type, attribute: str) -> Stock:
@@ -141,14 +159,35 @@ _STOCKS = [
     _stock(nn.Conv, "nnx.Conv", "conv", out="features"),
     _stock(nn.ConvTranspose, "nnx.ConvTranspose", "conv_transpose", out="features"),
     _stock(nn.Einsum, "nnx.Einsum", "einsum", make=_einsum, needs_width=False),
-    _stock(nn.Embed, "nnx.Embed", "embed", out="features", width_attribute="features", needs_width=False, arrays={"embedding": "embedding[...]"}),
+    _stock(
+        nn.Embed,
+        "nnx.Embed",
+        "embed",
+        out="features",
+        width_attribute="features",
+        needs_width=False,
+        arrays={"embedding": "embedding[...]"},
+    ),
     _norm(nn.LayerNorm, "norm", measure=_along("feature_axes")),
     _norm(nn.RMSNorm, "norm", measure=_along("feature_axes")),
     _norm(nn.InstanceNorm, "norm", measure=_along("feature_axes")),
     _norm(nn.GroupNorm, "norm"),
-    _norm(nn.BatchNorm, "batch_norm", measure=_along("axis"), flags=("use_running_average",), call=lambda given: _with_keywords(given, 1, {})),
+    _norm(
+        nn.BatchNorm,
+        "batch_norm",
+        measure=_along("axis"),
+        flags=("use_running_average",),
+        call=lambda given: _with_keywords(given, 1, {}),
+    ),
     _norm(nn.PReLU, "prelu", needs_width=False),
-    _norm(nn.Dropout, "dropout", needs_width=False, has_weights=False, flags=("deterministic",), call=lambda given: _with_keywords(given, 1, {"rng": "rngs"})),
+    _norm(
+        nn.Dropout,
+        "dropout",
+        needs_width=False,
+        has_weights=False,
+        flags=("deterministic",),
+        call=lambda given: _with_keywords(given, 1, {"rng": "rngs"}),
+    ),
     *map(_attention, (nn.MultiHeadDotProductAttention, nn.MultiHeadAttention, nn.SelfAttention)),
     _stock(nn.Sequential, "nnx.Sequential", "layers", make=_sequential, needs_width=False),
     _cell(nn.LSTMCell, "nnx.LSTMCell"),

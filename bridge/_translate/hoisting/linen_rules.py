@@ -33,18 +33,28 @@ from bridge._translate.hoisting.syntax import (
 from bridge._translate.libraries import public_name
 from bridge._translate.source import Definition
 
-_NAMESAKES = "Module combine_masks make_causal_mask make_attention_mask dot_product_attention cond switch RNNCellBase"
+_NAMESAKES = (
+    "Module combine_masks make_causal_mask make_attention_mask dot_product_attention "
+    "cond switch RNNCellBase"
+)
 _NAMES = {id(getattr(nn, name)): f"nnx.{name}" for name in _NAMESAKES.split()} | {
     id(nn.initializers): "nnx.initializers",
     id(nn.initializers.zeros_init): "nnx.initializers.zeros_init",
     id(nn.initializers.ones_init): "nnx.initializers.ones_init",
     id(nn.linear.default_kernel_init): "nnx.initializers.lecun_normal()",
-    id(nn.linear.default_embed_init): 'nnx.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)',
+    id(
+        nn.linear.default_embed_init
+    ): 'nnx.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)',
     id(nn.dot_product_attention_weights): "dot_product_attention_weights",
     id(dtypes.promote_dtype): "promote_dtype",
     id(dtypes.canonicalize_dtype): "canonicalize_dtype",
 }
-_VARIABLES = {"params": "nnx.Param", "batch_stats": "nnx.BatchStat", "cache": "nnx.Cache", "intermediates": "nnx.Intermediate"}
+_VARIABLES = {
+    "params": "nnx.Param",
+    "batch_stats": "nnx.BatchStat",
+    "cache": "nnx.Cache",
+    "intermediates": "nnx.Intermediate",
+}
 _CONSTRAINTS = (nn.with_logical_constraint, partitioning.with_sharding_constraint)
 _MODULE_API = {name for name in dir(nn.Module) if not name.startswith("_")} | {"parent", "scope"}
 
@@ -62,7 +72,9 @@ class LinenRules:
             return f"nnx.{value.__name__}"
         return None
 
-    def variable(self, printer: Printer, site: Site) -> tuple[ast.expr | None, Callable[[], str] | None]:
+    def variable(
+        self, printer: Printer, site: Site
+    ) -> tuple[ast.expr | None, Callable[[], str] | None]:
         call = site.node
         assert isinstance(call, ast.Call)
         names = ["name", "init_fn"] if site.kind == "param" else ["col", "name", "init_fn"]
@@ -86,7 +98,9 @@ class LinenRules:
             raise Unsupported("spell out this collection's name")
         if name in _VARIABLES:
             return _VARIABLES[name]
-        cls = camel_case(name) + ("Variable" if camel_case(name) in printer.scope.definition.namespace else "")
+        cls = camel_case(name) + (
+            "Variable" if camel_case(name) in printer.scope.definition.namespace else ""
+        )
         text = f'class {cls}(nnx.Variable):\n    """What the collection "{name}" held."""\n'
         return printer.context.helper(cls, printer.scope.definition, text)
 
@@ -97,52 +111,88 @@ class LinenRules:
             return self._method(printer, node) or self._function(printer, node)
         if isinstance(node, ast.BoolOp):  # Without what always holds now, such as `not False`.
             idle = ("not False", "True") if isinstance(node.op, ast.And) else ("False", "not True")
-            asks = [v for v in node.values if any(printer.scope.kind_of(n) == "context" for n in ast.walk(v) if isinstance(n, ast.Call))]
+            asks = [
+                v
+                for v in node.values
+                if any(
+                    printer.scope.kind_of(n) == "context"
+                    for n in ast.walk(v)
+                    if isinstance(n, ast.Call)
+                )
+            ]
             kept = [v for v in node.values if v not in asks or printer(v) not in idle]
             if kept and len(kept) < len(node.values):
-                texts = [atom(printer(v)) if isinstance(v, ast.BoolOp | ast.IfExp) else printer(v) for v in kept]
+                texts = [
+                    atom(printer(v)) if isinstance(v, ast.BoolOp | ast.IfExp) else printer(v)
+                    for v in kept
+                ]
                 return (" and " if isinstance(node.op, ast.And) else " or ").join(texts)
         if isinstance(node, ast.Subscript):
             return _read_by_name(printer, node)
         if not isinstance(node, ast.Attribute | ast.Name):
             return None
         scope, value = printer.scope, printer.scope.resolve(node)
-        if scope.resolve(getattr(node, "value", node)) in (nn, nn.activation, nn.initializers) and isinstance(node, ast.Attribute):
+        if scope.resolve(getattr(node, "value", node)) in (
+            nn,
+            nn.activation,
+            nn.initializers,
+        ) and isinstance(node, ast.Attribute):
             home = nnx.initializers if scope.resolve(node.value) is nn.initializers else nnx
             if callable(value) and getattr(home, node.attr, None) is value:
                 return f"{'nnx' if home is nnx else 'nnx.initializers'}.{node.attr}"
         if isinstance(node, ast.Name):
-            return public_name(value) if _is_from_linen(scope, node.id) and public_name(value) else None
+            return (
+                public_name(value)
+                if _is_from_linen(scope, node.id) and public_name(value)
+                else None
+            )
         if node.attr == "value" and _is_variable(scope, node.value):
             return f"{printer(node.value)}[...]"
         if (name := own_attribute(node)) and scope.owner is not None:
             if name == "name":
                 return "type(self).__name__"
-            if name in _MODULE_API and not scope.owner.method(name) and name not in fields_of(scope.owner):
+            if (
+                name in _MODULE_API
+                and not scope.owner.method(name)
+                and name not in fields_of(scope.owner)
+            ):
                 raise Unsupported(f"NNX modules have no {name} of this kind")
         return None
 
     def _sow(self, printer: Printer, call: ast.AST) -> str:
         assert isinstance(call, ast.Call)
         found = bind(call, ["col", "name", "value", "reduce_fn", "init_fn"]).named
-        kind, name, unit = self._collection(printer, found.pop("col")), literal(found["name"]), _unit(printer.scope)
+        kind, name, unit = (
+            self._collection(printer, found.pop("col")),
+            literal(found["name"]),
+            _unit(printer.scope),
+        )
         in_loop = any(isinstance(n, ast.For | ast.While) for n in printer.scope.ancestors(call))
         if isinstance(name, str) and len(found) == 2 and not in_loop:
-            return f"self.{state_attribute(printer, unit, name, 'sown')} = {kind}({printer(found['value'])})"
+            attribute = state_attribute(printer, unit, name, "sown")
+            return f"self.{attribute} = {kind}({printer(found['value'])})"
         texts = {n: printer(v) for n, v in found.items()}
         return call_text("self.sow", [kind, texts.pop("name"), texts.pop("value")], texts)
 
     def _method(self, printer: Printer, call: ast.Call) -> str | None:
         scope, name = printer.scope, own_attribute(call.func)
         first = literal(call.args[0]) if call.args else ...
-        if is_super_call(call, "param") or (scope.name == "param" and scope.is_method and scope.owner and scope.owner.stock):
-            raise Unsupported("NNX layers do not get their weights through a method. Override __call__")
+        if is_super_call(call, "param") or (
+            scope.name == "param" and scope.is_method and scope.owner and scope.owner.stock
+        ):
+            raise Unsupported(
+                "NNX layers do not get their weights through a method. Override __call__"
+            )
         if name is not None and scope.owner is not None and scope.owner.method(name):
             return None
         if name == "make_rng":
             stream = first if call.args else "params"
             is_plain = isinstance(stream, str) and stream.isidentifier()
-            return f"{printer.rngs()}.{stream}()" if is_plain else f"{printer.rngs()}[{printer(call.args[0])}]()"
+            return (
+                f"{printer.rngs()}.{stream}()"
+                if is_plain
+                else f"{printer.rngs()}[{printer(call.args[0])}]()"
+            )
         if name == "has_rng":
             return "True"
         if name == "is_initializing":
@@ -151,7 +201,9 @@ class LinenRules:
             if first != "cache" or printer.in_constructor:
                 return "True"
             if isinstance(variable := literal(call.args[1]), str):
-                return f"self.{state_attribute(printer, _unit(scope), variable, 'cache')} is not None"
+                return (
+                    f"self.{state_attribute(printer, _unit(scope), variable, 'cache')} is not None"
+                )
         if name == "is_mutable_collection" and isinstance(first, str):
             if first != "batch_stats":
                 return str(first not in ("params", "intermediates"))
@@ -160,12 +212,17 @@ class LinenRules:
         if name == "get_variable" and isinstance(variable := literal(call.args[1]), str):
             return f"self.{state_attribute(printer, _unit(scope), variable, 'state')}[...]"
         if name == "put_variable" and isinstance(variable := literal(call.args[1]), str):
-            return f"self.{state_attribute(printer, _unit(scope), variable, 'state')}.set_value({printer(call.args[2])})"
+            attribute = state_attribute(printer, _unit(scope), variable, "state")
+            return f"self.{attribute}.set_value({printer(call.args[2])})"
         if name == "perturb":
             return printer(call.args[1])
         if isinstance(call.func, ast.Attribute) and call.func.attr == "apply" and name is None:
             return _with_other_weights(printer, call, call.func.value)
-        if isinstance(call.func, ast.Attribute) and call.func.attr == "initialize_carry" and printer.stock_of(call.func.value):
+        if (
+            isinstance(call.func, ast.Attribute)
+            and call.func.attr == "initialize_carry"
+            and printer.stock_of(call.func.value)
+        ):
             given = printer.given(call, ["rng", "input_shape"]).args
             return f"{printer(call.func)}({given['input_shape']}, nnx.Rngs({given['rng']}))"
         return None
@@ -179,12 +236,19 @@ class LinenRules:
         if function in (nn.with_partitioning, nn.with_logical_partitioning):
             given = printer.given(call, ["fn", "names", "mesh"]).args
             # As in Linen, the names only say how to shard. No mesh is needed to make the model.
-            return call_text("nnx.with_partitioning", [given.pop("fn"), given.pop("names")], given, "eager_sharding=False")
+            return call_text(
+                "nnx.with_partitioning",
+                [given.pop("fn"), given.pop("names")],
+                given,
+                "eager_sharding=False",
+            )
         if function is nn.unbox:
             return printer(call.args[0])
         if kind not in ("scan", "vmap", "remat", "jit") or last_name(call) == "partial":
             return None
-        target = call.args[0] if call.args else next(k.value for k in call.keywords if k.arg == "target")
+        target = (
+            call.args[0] if call.args else next(k.value for k in call.keywords if k.arg == "target")
+        )
         found = targets(scope, target)
         functions = [t for t in found if isinstance(t, Scope)]
         if kind == "remat":
@@ -196,19 +260,31 @@ class LinenRules:
             return printer(target)
         if kind == "vmap":
             raise Unsupported("map a module class, not a function")
-        return transforms.shared_scan(printer, call, len(parameters(functions[0].node)) - 2, [printer(target)])
+        return transforms.shared_scan(
+            printer, call, len(parameters(functions[0].node)) - 2, [printer(target)]
+        )
 
 
 def _param(printer: Printer, init: ast.expr, rest: list[str], options: dict[str, str]) -> str:
     metadata = []
-    if isinstance(init, ast.Call) and printer.scope.resolve(init.func) in (nn.with_partitioning, nn.with_logical_partitioning):
+    if isinstance(init, ast.Call) and printer.scope.resolve(init.func) in (
+        nn.with_partitioning,
+        nn.with_logical_partitioning,
+    ):
         found = bind(init, ["fn", "names"]).named
-        init, metadata = found["fn"], [f"out_sharding={printer(found['names'])}", "eager_sharding=False"]
+        init, metadata = (
+            found["fn"],
+            [f"out_sharding={printer(found['names'])}", "eager_sharding=False"],
+        )
     value = call_text(atom(printer(init)), ["rngs.params()", *rest], options)
     if isinstance(init, ast.Lambda) and not (options or init.args.vararg or init.args.defaults):
         key, *names = [arg.arg for arg in parameters(init)]
         used = [n.id for n in ast.walk(init.body) if isinstance(n, ast.Name)]
-        if len(names) == len(rest) and used.count(key) < 2 and all(used.count(n) < 2 for n in names):
+        if (
+            len(names) == len(rest)
+            and used.count(key) < 2
+            and all(used.count(n) < 2 for n in names)
+        ):
             outer = printer.renames
             printer.renames = outer | {key: "rngs.params()"} | dict(zip(names, rest, strict=True))
             value, printer.renames = printer(init.body), outer
@@ -224,7 +300,12 @@ def _unit(scope: Scope) -> Unit:
 
 def _is_from_linen(scope: Scope, name: str) -> bool:
     imports = (n for n in scope.source.top_level() if isinstance(n, ast.ImportFrom))
-    return any((a.asname or a.name) == name for n in imports if "flax.linen" in (n.module or "") for a in n.names)
+    return any(
+        (a.asname or a.name) == name
+        for n in imports
+        if "flax.linen" in (n.module or "")
+        for a in n.names
+    )
 
 
 def _is_variable(scope: Scope, node: ast.expr) -> bool:
@@ -260,12 +341,20 @@ def _with_other_weights(printer: Printer, call: ast.Call, layer: ast.expr) -> st
     weights: Any = call.args[0] if len(call.args) == 2 else None
     for _ in range(2):
         is_dict = isinstance(weights, ast.Dict)
-        named = dict(zip(map(literal, weights.keys), weights.values, strict=True)) if is_dict else {}
+        named = (
+            dict(zip(map(literal, weights.keys), weights.values, strict=True)) if is_dict else {}
+        )
         weights = named.get("params")
     if sites[0].cls is not nn.Dense or "kernel" not in named:
         raise Unsupported("an NNX layer cannot be run on other weights. Compute with them directly")
     dtype = arguments(sites[0]).named.get("dtype")
-    texts = [printer(call.args[1]), printer(named["kernel"]), *([printer(named["bias"])] if "bias" in named else [])]
-    if dtype is not None and all(is_name(n, "self") for n in ast.walk(dtype) if isinstance(n, ast.Name)):
+    texts = [
+        printer(call.args[1]),
+        printer(named["kernel"]),
+        *([printer(named["bias"])] if "bias" in named else []),
+    ]
+    if dtype is not None and all(
+        is_name(n, "self") for n in ast.walk(dtype) if isinstance(n, ast.Name)
+    ):
         texts = [f"jnp.asarray({text}, {ast.unparse(dtype)})" for text in texts]
     return " + ".join([f"{atom(texts[0])} @ {atom(texts[1])}", *texts[2:]])

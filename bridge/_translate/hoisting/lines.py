@@ -50,7 +50,9 @@ class Line:
         found = reads(self.node)
         if self.is_function:
             return set(global_names(as_text([self])))
-        return found | set(stored(self.node.target)) if isinstance(self.node, ast.AugAssign) else found
+        return (
+            found | set(stored(self.node.target)) if isinstance(self.node, ast.AugAssign) else found
+        )
 
     def assigns(self) -> set[str]:
         node = self.node
@@ -83,10 +85,14 @@ def as_text(lines: list[Line], depth: int = 0) -> str:
             parts.append(f"{margin}{text}{beside}\n")
             continue
         header = re.sub(r"\n(?=@|def |class )", f"\n{margin}", line.text)
-        parts.append(f"{margin}{header}:{beside}\n{as_text(line.body or [Line('pass')], depth + 1)}")
+        parts.append(
+            f"{margin}{header}:{beside}\n{as_text(line.body or [Line('pass')], depth + 1)}"
+        )
         only = line.orelse[0] if len(line.orelse) == 1 else None
         if only and only.body is not None and only.text.startswith("if ") and header[:3] != "for":
-            chained = dataclasses.replace(only, text=f"el{only.text}", above=[*filter(None, only.above)])
+            chained = dataclasses.replace(
+                only, text=f"el{only.text}", above=[*filter(None, only.above)]
+            )
             parts.append(as_text([chained], depth))
         elif line.orelse:
             parts.append(f"{margin}else:\n{as_text(line.orelse, depth + 1)}")
@@ -186,10 +192,11 @@ def substituted(line: Line, values: dict[str, str], stores: bool = False) -> str
     strings = {n for s in ast.walk(tree) if isinstance(s, ast.JoinedStr) for n in ast.walk(s)}
     for parent in ast.walk(tree):
         for node in ast.iter_child_nodes(parent):
-            if isinstance(node, ast.Name) and node.id in values and node not in strings:
-                if node.id not in skipped and (stores or isinstance(node.ctx, ast.Load)):
-                    is_free = isinstance(parent, ast.Call | ast.keyword | ast.Tuple | ast.Assign)
-                    edits.append((node, values[node.id] if is_free else atom(values[node.id])))
+            if not isinstance(node, ast.Name) or node.id not in values or node in strings:
+                continue
+            if node.id not in skipped and (stores or isinstance(node.ctx, ast.Load)):
+                is_free = isinstance(parent, ast.Call | ast.keyword | ast.Tuple | ast.Assign)
+                edits.append((node, values[node.id] if is_free else atom(values[node.id])))
     text = replaced(text, edits)
     return text if line.body is None else text.removesuffix(": pass")
 

@@ -43,10 +43,16 @@ class Measurer(Widths):
         self.layout = layout
         self.aliases: dict[str, str] = {}
         self.popped: dict[ast.AST, str] = {}
-        self.parameters = [a.arg for a in parameters(self.scope.node) if a.arg in self.scope.dynamic]
+        self.parameters = [
+            a.arg for a in parameters(self.scope.node) if a.arg in self.scope.dynamic
+        ]
 
     def variable(self, name: str) -> str:
-        taken = self.scope.locals | set(getattr(self.unit.cls, "__dataclass_fields__", ())) | {"in_features"}
+        taken = (
+            self.scope.locals
+            | set(getattr(self.unit.cls, "__dataclass_fields__", ()))
+            | {"in_features"}
+        )
         return self.aliases.get(name) or unused_name(f"{name.strip('_') or 'item'}_features", taken)
 
     def at_entry(self, name: str) -> str:
@@ -63,10 +69,12 @@ class Measurer(Widths):
             if need.input and need.input[0] != self.scope.name and fitting.varies(samples)
         ]
         words = Vocabulary(self.scope, self.scope.node, samples)
-        if samples and not self.is_absent(name):
-            if (term := matching(samples, [*known, *words.convincing(samples)])) is not None:
-                return term.text()
-        is_first = name == self.parameters[0] and not any(n.name == "in_features" for n in self.unit.needs.values())
+        term = matching(samples, [*known, *words.convincing(samples)]) if samples else None
+        if term is not None and not self.is_absent(name):
+            return term.text()
+        is_first = name == self.parameters[0] and not any(
+            n.name == "in_features" for n in self.unit.needs.values()
+        )
         wish = "in_features" if is_first else self.variable(name)
         need = needed(self.unit, (self.scope.name, name), wish, widths, is_input=True)
         need.is_optional = self.is_absent(name)
@@ -84,7 +92,11 @@ class Measurer(Widths):
         return name in self.parameters and any(v is None for v in self._entry_values(name).values())
 
     def inputs(self, step: Step) -> list[Term]:
-        names = [name for name, value in step.names.items() if is_array(value) and name in self.scope.locals]
+        names = [
+            name
+            for name, value in step.names.items()
+            if is_array(value) and name in self.scope.locals
+        ]
         return [self.term(ast.Name(name, ast.Load())) for name in names]
 
     def term(self, node: ast.expr) -> Term:
@@ -93,21 +105,29 @@ class Measurer(Widths):
     def is_list(self, node: ast.expr) -> bool:
         values = self.scope.values(node)
         if not values and isinstance(node, ast.Name):
-            return any(isinstance(v, ast.List | ast.Tuple | ast.ListComp) for _, v in self.scope.assignments(node))
+            return any(
+                isinstance(v, ast.List | ast.Tuple | ast.ListComp)
+                for _, v in self.scope.assignments(node)
+            )
         return any(isinstance(value, list | tuple | dict) for value in values)
 
     def width(self, node: ast.expr, like: str | None = None, index: int | None = None) -> str:
-        """Of an array, of each array in a list, or of the `index`th. It may be as that of `like`."""
+        """Of an array, of each array in a list, or of the `index`th. `like` is tried first."""
         if index is not None and isinstance(node, ast.Tuple | ast.List):
             return self.width(node.elts[index], like)
         if (text := self._by_form(node, like)) is not None:
             return text if index is None else f"{atom(text)}[{index}]"
         samples = self.scope.samples(node)
         if index is not None:
-            samples = [(step, value[index]) for step, value in samples if hasattr(value, "__getitem__")]
+            samples = [
+                (step, value[index]) for step, value in samples if hasattr(value, "__getitem__")
+            ]
         elif samples and isinstance(first := samples[0][1], list | tuple):
+            items = (
+                self.width(node, like, i) if is_array(v) else "None" for i, v in enumerate(first)
+            )
             if len({len(value) for _, value in samples}) == 1:
-                return f"[{', '.join(self.width(node, like, i) if is_array(v) else 'None' for i, v in enumerate(first))}]"
+                return f"[{', '.join(items)}]"
         widths = [(step, _widths_in(value)) for step, value in samples if holds_arrays(value)]
         return self._fitted(node, widths, like)
 
@@ -126,17 +146,30 @@ class Measurer(Widths):
             pairs = zip(node.keys, node.values, strict=True)
             return f"{{{', '.join(f'{self.printer(k or v)}: {self.width(v)}' for k, v in pairs)}}}"
         if isinstance(node, ast.ListComp | ast.GeneratorExp):
-            loops = [f"{self.loop(g)}{''.join(f' if {self.printer(t)}' for t in g.ifs)}" for g in node.generators]
+            loops = [
+                f"{self.loop(g)}{''.join(f' if {self.printer(t)}' for t in g.ifs)}"
+                for g in node.generators
+            ]
             return f"[{self.width(node.elt)} {' '.join(loops)}]"
         if isinstance(node, ast.IfExp) and (test := self.test(node.test)) is not None:
             a, b = self.width(node.body, like), self.width(node.orelse, like)
             return a if a == b else f"{a} if {test()} else {b}"
-        if isinstance(node, ast.Subscript) and self.is_list(node.value) and not isinstance(node.value, ast.Call):
+        if (
+            isinstance(node, ast.Subscript)
+            and self.is_list(node.value)
+            and not isinstance(node.value, ast.Call)
+        ):
             return f"{atom(self.width(node.value))}[{self.printer(node.slice)}]"
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add) and self.is_list(node.left):
             return f"{self.width(node.left)} + {self.width(node.right)}"
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _SAME_ITEMS:
-            parts = [self.width(a) if is_dynamic(self.scope, a) else self.printer(a) for a in node.args]
+        if (
+            isinstance(node, ast.Call)
+            and isinstance(node.func, ast.Name)
+            and node.func.id in _SAME_ITEMS
+        ):
+            parts = [
+                self.width(a) if is_dynamic(self.scope, a) else self.printer(a) for a in node.args
+            ]
             return f"{node.func.id}({', '.join(parts)})"
         return None
 
@@ -152,9 +185,18 @@ class Measurer(Widths):
     def _operands(self, node: ast.AST) -> Iterator[ast.expr]:
         """The arrays, and lists of them, that an expression is made from."""
         for child in ast.iter_child_nodes(node):
-            if is_measure(child) or isinstance(child, ast.Lambda) or (child in self.scope.sites and self.scope.sites[child].kind in ("layer", "reference")):
+            if (
+                is_measure(child)
+                or isinstance(child, ast.Lambda)
+                or (
+                    child in self.scope.sites
+                    and self.scope.sites[child].kind in ("layer", "reference")
+                )
+            ):
                 continue
-            is_literal = isinstance(child, ast.List | ast.Tuple | ast.Starred) or not isinstance(child, ast.expr)
+            is_literal = isinstance(child, ast.List | ast.Tuple | ast.Starred) or not isinstance(
+                child, ast.expr
+            )
             if is_literal or child is getattr(node, "func", None):
                 yield from self._operands(child)
                 continue
@@ -164,18 +206,34 @@ class Measurer(Widths):
                 yield child
 
     def _fitted(self, node: ast.expr, samples: Samples, like: str | None) -> str:
-        operands = sorted(self._operands(node), key=lambda n: like not in {getattr(m, "id", "") for m in ast.walk(n)})
+        operands = sorted(
+            self._operands(node),
+            key=lambda n: like not in {getattr(m, "id", "") for m in ast.walk(n)},
+        )
         arrays = [self.term(n) for n in operands if not self.is_list(n)]
         lists = [n for n in operands if self.is_list(n)]
         items = [self._item(n, "{}[0]", lambda widths: widths[0]) for n in lists]
-        sums = [*(self.term(n) for n in self._operands(node) if not self.is_list(n)), *(self._item(n, "sum({})", sum) for n in lists)]
+        sums = [
+            *(self.term(n) for n in self._operands(node) if not self.is_list(n)),
+            *(self._item(n, "sum({})", sum) for n in lists),
+        ]
         is_join = last_name(node) in ("concatenate", "concat", "hstack")
         joins = [fitting.total(sums)] if sums and is_join else []
         site = self.scope.sites.get(node)
-        sites = [site] if site else used_sites(self.scope, node.func, node) if isinstance(node, ast.Call) else []
+        sites = (
+            [site]
+            if site
+            else used_sites(self.scope, node.func, node)
+            if isinstance(node, ast.Call)
+            else []
+        )
         own = [term for found in sites for term in self._of_layer(found, node)]
         if not samples:
-            axis = bind(node, ["arrays", "axis"]).named.get("axis") if isinstance(node, ast.Call) else None
+            axis = (
+                bind(node, ["arrays", "axis"]).named.get("axis")
+                if isinstance(node, ast.Call)
+                else None
+            )
             for term in [*own, *(joins if literal(axis) == -1 else ()), *arrays]:
                 return term.text()
             raise Unsupported("no example runs this, and its width cannot be told. Add an example")
@@ -186,18 +244,35 @@ class Measurer(Widths):
         likely = [*own, *joins, *arrays, *sizes, *words.convincing(samples), *items]
         if last_name(node) in ("reshape", "rearrange"):  # As when heads are merged.
             factors = [*sizes, *words.integers()]
-            likely += [fitting.joined(k, "*", width) for width in arrays for k in factors if not is_constant or "head" in ast.unparse(self.scope.node)]
+            likely += [
+                fitting.joined(k, "*", width)
+                for width in arrays
+                for k in factors
+                if not is_constant or "head" in ast.unparse(self.scope.node)
+            ]
         term = matching(samples, likely)
         if term is None and not sites:
-            term = fitting.combined(samples, [*arrays, *sizes, *([] if is_constant else words.integers())][: 2 if is_constant else None])
+            term = fitting.combined(
+                samples,
+                [*arrays, *sizes, *([] if is_constant else words.integers())][
+                    : 2 if is_constant else None
+                ],
+            )
         elif term is None and not is_constant:
             term = fitting.combined(samples, [*own, *arrays])
-            term = term or matching(samples, [self._telling(s, samples) for s in sites if s.units and s in self.holders])
+            term = term or matching(
+                samples, [self._telling(s, samples) for s in sites if s.units and s in self.holders]
+            )
         if term is None and is_constant and fitting.is_integer(samples[0][1]):
             term = fitting.constant(int(samples[0][1]))
         if term is not None:
             return term.text()
-        is_flat = last_name(node) in ("reshape", "ravel", "Flatten", "flatten") or "Flatten" in ast.unparse(node)
+        is_flat = last_name(node) in (
+            "reshape",
+            "ravel",
+            "Flatten",
+            "flatten",
+        ) or "Flatten" in ast.unparse(node)
         return self.argument(node, "flat_features" if is_flat else "hidden_features", samples)
 
     def _telling(self, site: Site, samples: Samples) -> Term:
@@ -207,7 +282,11 @@ class Measurer(Widths):
     def _item(self, node: ast.expr, form: str, pick: Any) -> Term:
         def value(step: Step) -> Any:
             widths = _widths_in(step.value(node))
-            return pick(widths) if isinstance(widths, tuple) and widths and all(map(fitting.is_integer, widths)) else MISSING
+            return (
+                pick(widths)
+                if isinstance(widths, tuple) and widths and all(map(fitting.is_integer, widths))
+                else MISSING
+            )
 
         return Term(lambda: form.format(atom(self.width(node))), value)
 
@@ -217,8 +296,15 @@ class Measurer(Widths):
         items = getattr(parent, "elts", None) or getattr(parent, "args", None)
         is_last = isinstance(items, list) and node in items[-1:]
         is_given = is_last or isinstance(parent, ast.keyword | ast.Slice) or parent is within
-        values = self.scope.values(node)[:1] if is_given and not isinstance(node, ast.Starred) else []
-        return bool(values) and fitting.is_integer(values[0]) and values[0] > 0 and not is_dynamic(self.scope, node)
+        values = (
+            self.scope.values(node)[:1] if is_given and not isinstance(node, ast.Starred) else []
+        )
+        return (
+            bool(values)
+            and fitting.is_integer(values[0])
+            and values[0] > 0
+            and not is_dynamic(self.scope, node)
+        )
 
     def _here(self, node: ast.expr) -> Term:
         def value(step: Step) -> Any:
@@ -234,33 +320,51 @@ class Measurer(Widths):
             assert isinstance(call, ast.Call)
             if site.stock is None or site.stock.out is None:
                 return []
-            text, widths = f"{self.printer(call.func)}.{site.stock.width_attribute}", dict(self.scope.samples(call))
+            text, widths = (
+                f"{self.printer(call.func)}.{site.stock.width_attribute}",
+                dict(self.scope.samples(call)),
+            )
             return [Term(lambda: text, lambda step: width_of(widths.get(step)))]
         named = arguments(site).named
         if site.stock is None:
             measured = [self._here(n) for n in named.values() if ".shape" in ast.unparse(n)]
-            inner = [s for n in ast.walk(site.node) if (s := self.scope.sites.get(n)) and s is not site]
+            inner = [
+                s for n in ast.walk(site.node) if (s := self.scope.sites.get(n)) and s is not site
+            ]
             return [*self.outputs(site), *measured, *(t for s in inner for t in self.outputs(s))]
         if site.stock.out in named:
             out = named[site.stock.out]
             return [self._here(out.elts[-1] if isinstance(out, ast.Tuple) else out)]
         if site.stock.out is not None and site in self.holders:
             widths = dict(self.scope.samples(call))
-            return [Term(lambda: f"{self.holders[site]}.{site.stock.width_attribute}", lambda step: width_of(widths.get(step)))]  # type: ignore[union-attr]
+            return [
+                Term(
+                    lambda: f"{self.holders[site]}.{site.stock.width_attribute}",
+                    lambda step: width_of(widths.get(step)),
+                )
+            ]  # type: ignore[union-attr]
         inner = [s for n in ast.walk(site.node) if (s := self.scope.sites.get(n)) and s is not site]
         return [term for s in reversed(inner) for term in self.outputs(s)[:1]]
 
-    def __call__(self, site: Site, name: str, values: dict[Hashable, Any], parameter: str | None) -> str:
+    def __call__(
+        self, site: Site, name: str, values: dict[Hashable, Any], parameter: str | None
+    ) -> str:
         """A width that a site's layer needs."""
         place = self.layout.places.get(site)
         if place is None:
             if not values:
-                outer = [s for n in self.scope.ancestors(site.node) if (s := self.scope.sites.get(n))]
-                return self(outer[0], name, {}, None) if outer else self.at_entry(self.parameters[0])
+                outer = [
+                    s for n in self.scope.ancestors(site.node) if (s := self.scope.sites.get(n))
+                ]
+                return (
+                    self(outer[0], name, {}, None) if outer else self.at_entry(self.parameters[0])
+                )
             return super().__call__(site, name, values, parameter)
         call = place.call
         is_here = call is not None and self.scope.statement_of(call) is place.statement
-        is_here = is_here and not isinstance(place.statement, ast.For | ast.If | ast.While | ast.With)
+        is_here = is_here and not isinstance(
+            place.statement, ast.For | ast.If | ast.While | ast.With
+        )
         given = self._arguments(site, call, parameter) if call is not None else []
         samples = []
         for made in (made for made in site.made if made.key in values):
@@ -270,9 +374,19 @@ class Measurer(Widths):
                 step = next((s for s in later if s.node is place.statement), None)
             samples += [(step, values[made.key])] if step else []
         if not samples:
-            arrays = given or [n for n in ast.walk(place.statement) if isinstance(n, ast.Name) and n.id in self.scope.dynamic][-1:]
+            arrays = (
+                given
+                or [
+                    n
+                    for n in ast.walk(place.statement)
+                    if isinstance(n, ast.Name) and n.id in self.scope.dynamic
+                ][-1:]
+            )
             return self.width(arrays[0]) if arrays else self.at_entry(self.parameters[0])
-        if is_here and (term := matching(samples, [self._whole(node) for node in given])) is not None:
+        if (
+            is_here
+            and (term := matching(samples, [self._whole(node) for node in given])) is not None
+        ):
             return term.text()
         return self.explained(site, place.statement if place.variable else site.node, name, samples)
 
@@ -286,21 +400,38 @@ class Measurer(Widths):
         names = [a.arg for a in parameters(method.node) if a.arg != "self"] if method else []
         named = bind(call, names).named
         every = [*call.args, *(keyword.value for keyword in call.keywords)]
-        arrays = [n for n in every if not isinstance(n, ast.Starred) and (is_dynamic(self.scope, n) or any(map(is_array, self.scope.values(n))))]
+        arrays = [
+            n
+            for n in every
+            if not isinstance(n, ast.Starred)
+            and (is_dynamic(self.scope, n) or any(map(is_array, self.scope.values(n))))
+        ]
         return [named[parameter], *arrays] if parameter in named else arrays
 
     def hole(self, node: ast.AST) -> str | None:
         """What `__init__` has in place of an expression that needs an array or a call."""
         scope = self.scope
-        if isinstance(node, ast.Subscript) and last_name(node.value) == "shape" and self._measures(node.value):
+        if (
+            isinstance(node, ast.Subscript)
+            and last_name(node.value) == "shape"
+            and self._measures(node.value)
+        ):
             array = _measured(node.value)
             ranks = {value.ndim for value in scope.values(array) if is_array(value)}
-            index = {v for v in scope.values(node.slice) if isinstance(v, int)} or {literal(node.slice)}
+            index = {v for v in scope.values(node.slice) if isinstance(v, int)} or {
+                literal(node.slice)
+            }
             if index == {-1} or (len(ranks) == 1 and index == {ranks.pop() - 1}):
                 return self.width(array)
             if ast.unparse(node.slice) == "-1:":
                 return f"({self.width(array)},)"
-            name = "shape" if isinstance(node.slice, ast.Slice) else "length" if index == {1} else "size"
+            name = (
+                "shape"
+                if isinstance(node.slice, ast.Slice)
+                else "length"
+                if index == {1}
+                else "size"
+            )
             return self.observed(node, name, scope.samples(node))
         if isinstance(node, ast.expr) and is_measure(node) and self._measures(node):
             array, values = _measured(node), scope.values(node)
@@ -310,13 +441,23 @@ class Measurer(Widths):
                 return self.printer.spell(values[0]) if values else "jnp.float32"
             if last_name(node) == "ndim" and len(set(values)) == 1:
                 return str(values[0])
-            return self.observed(node, f"{ast.unparse(array).strip('_') if isinstance(array, ast.Name) else 'input'}_{last_name(node)}", scope.samples(node))
+            return self.observed(
+                node,
+                f"{getattr(array, 'id', 'input').strip('_')}_{last_name(node)}",
+                scope.samples(node),
+            )
         is_read = isinstance(getattr(node, "ctx", None), ast.Load)
-        if is_read and (isinstance(node, ast.Name) or own_attribute(node)) and is_dynamic(scope, node):
+        if (
+            is_read
+            and (isinstance(node, ast.Name) or own_attribute(node))
+            and is_dynamic(scope, node)
+        ):
             assert isinstance(node, ast.expr)
             samples = scope.samples(node)
             if any(holds_arrays(value) for _, value in samples):
-                raise Unsupported("a layer is made from this array, which NNX's constructor has not got")
+                raise Unsupported(
+                    "a layer is made from this array, which NNX's constructor has not got"
+                )
             return self.observed(last_name(node), last_name(node), samples)
         return None
 
@@ -353,7 +494,10 @@ class Measurer(Widths):
             if not all(parts):
                 return None
             word = " and " if is_and else " or "
-            return lambda: word.join(f"({part()})" if isinstance(v, ast.BoolOp) else part() for part, v in zip(parts, node.values, strict=True))
+            return lambda: word.join(
+                f"({part()})" if isinstance(v, ast.BoolOp) else part()
+                for part, v in zip(parts, node.values, strict=True)
+            )
         if isinstance(node, ast.Compare) and len(node.ops) == 1:
             left, right = node.left, node.comparators[0]
             if isinstance(left, ast.Name) and literal(right) is None and self.is_absent(left.id):
@@ -364,7 +508,11 @@ class Measurer(Widths):
         if is_dynamic(self.scope, node, or_modal=True):
             return None
         sizes = [n for n in ast.walk(node) if isinstance(n, ast.expr) and self._measures(n)]
-        if any(last_name(n) in ("ndim", "dtype") or (last_name(n) == "shape" and last_name(self.scope.source.parents[n]) == "len") for n in sizes):
+        if any(
+            last_name(n) in ("ndim", "dtype")
+            or (last_name(n) == "shape" and last_name(self.scope.source.parents[n]) == "len")
+            for n in sizes
+        ):
             return None
         return lambda: self.printer(node)
 
@@ -375,19 +523,34 @@ class Measurer(Widths):
         narrow = [(s, v) for s, v in samples if width_of(s.value(a)) == width_of(s.value(b))]
         text = f"{self.width(a)} != {self.width(b)}"
         strides = []
-        for site in (s for s in self.scope.sites.values() if s.kind != "param" and s.node.lineno < node.lineno):
+        for site in (
+            s
+            for s in self.scope.sites.values()
+            if s.kind != "param" and s.node.lineno < node.lineno
+        ):
             for name, stride in arguments(site).named.items():
                 if "stride" in name and literal(stride) is ...:
                     strides.append(stride)
         for stride in strides[:1]:
-            one = next((1 if isinstance(v, int) else (1,) * len(v) for v in self.scope.values(stride) if v), 1)
+            one = next(
+                (
+                    1 if isinstance(v, int) else (1,) * len(v)
+                    for v in self.scope.values(stride)
+                    if v
+                ),
+                1,
+            )
             form = "{} != 1" if one == 1 else f"tuple({{}}) != {one}"
             if matching(narrow, [fitting.expression(form.format(ast.unparse(stride)))]) is not None:
                 text, narrow = f"{text} or {form.format(self.printer(stride))}", []
         if any(value for _, value in narrow):
             words = Vocabulary(self.scope, node, narrow)
             term = matching(narrow, words.conditions())
-            text = f"{text} or {term.text()}" if term else self.argument(node, "changes_shape", samples)
+            text = (
+                f"{text} or {term.text()}"
+                if term
+                else self.argument(node, "changes_shape", samples)
+            )
         return f"not ({text})" if is_same else text
 
 

@@ -56,7 +56,9 @@ class Method(Body):
             site.reference = f"next({name})"
         if place.variable is None or site.kind not in ("layer", "reference"):
             return
-        is_once = sum(place.variable in stored(n) for n in scope.nodes if isinstance(n, ast.Name)) == 1
+        is_once = (
+            sum(place.variable in stored(n) for n in scope.nodes if isinstance(n, ast.Name)) == 1
+        )
         if site.reference == place.variable or (is_once and not place.loops):
             self.dropped.add(statement)
             self.printer.renames[place.variable] = site.reference
@@ -68,9 +70,21 @@ class Method(Body):
             return False
         around = list(self.scope.ancestors(site.node))
         tests = [n.test for n in around[: around.index(loop)] if isinstance(n, ast.If | ast.IfExp)]
-        others = [p for s, p in self.layout.places.items() if s is not site and p.item == place.item]
-        jumps = any(isinstance(n, _JUMPS) for statement in loop.body for n in ast.walk(statement) if n in self.scope.nodes)
-        is_flag = (is_dynamic(self.scope, t, or_modal=True) and "None" not in ast.unparse(t) and "shape" not in ast.unparse(t) for t in tests)
+        others = [
+            p for s, p in self.layout.places.items() if s is not site and p.item == place.item
+        ]
+        jumps = any(
+            isinstance(n, _JUMPS)
+            for statement in loop.body
+            for n in ast.walk(statement)
+            if n in self.scope.nodes
+        )
+        is_flag = (
+            is_dynamic(self.scope, t, or_modal=True)
+            and "None" not in ast.unparse(t)
+            and "shape" not in ast.unparse(t)
+            for t in tests
+        )
         return all(is_flag) and not jumps and not others
 
     def _site(self, node: ast.AST) -> str | None:
@@ -86,15 +100,25 @@ class Method(Body):
                 return f"{layer}({printer(given['x'])}, rngs={printer.rngs()})"
             return f"{site.reference}({printer(given['x'])}, deterministic=False)"
         if is_transient(site):
-            named = {n: printer(v) for n, v in arguments(site).named.items() if n not in ("name", *site.passed)}
-            return call_text("nnx.Dropout", [named.pop("rate")], named, f"rngs={printer.rngs()}.dropout")
+            named = {
+                n: printer(v)
+                for n, v in arguments(site).named.items()
+                if n not in ("name", *site.passed)
+            }
+            return call_text(
+                "nnx.Dropout", [named.pop("rate")], named, f"rngs={printer.rngs()}.dropout"
+            )
         if site.kind in ("function", "reference"):
             return calls.function_call(printer, site, site.reference)
         if site.kind == "cache":
             make = printer.context.rules.variable(printer, site)[1]
             if make is not None:
-                printer.before.append(Line(f"if {site.reference} is None", [Line(f"{site.reference} = {make()}")]))
-        is_array = site.kind == "param" or (site.kind == "state" and self.printer.dialect.constructor == "__init__")
+                printer.before.append(
+                    Line(f"if {site.reference} is None", [Line(f"{site.reference} = {make()}")])
+                )
+        is_array = site.kind == "param" or (
+            site.kind == "state" and self.printer.dialect.constructor == "__init__"
+        )
         return f"{site.reference}[...]" if is_array else site.reference
 
     def lines_of(self, node: ast.stmt) -> list[Line]:
@@ -112,16 +136,26 @@ class Method(Body):
         names = {n for t in targets_of(node) for n in stored(t)} | mutated(node)
         if value is None or not names or "self" in names or names & self.scope.dynamic:
             return False
-        closures = any(names & reads(child.node) for child in self.scope.children if child.role == "plain")
+        closures = any(
+            names & reads(child.node) for child in self.scope.children if child.role == "plain"
+        )
         return not is_dynamic(self.scope, value) and not closures
 
     def _header(self, node: ast.For, line: Line) -> str:
         assert line.body is not None
         sites = self._zipped[node]
         inner = set(ast.walk(node))
-        later = [n for n in self.scope.nodes if isinstance(n, ast.Name) and n not in inner and n.lineno > node.lineno]
+        later = [
+            n
+            for n in self.scope.nodes
+            if isinstance(n, ast.Name) and n not in inner and n.lineno > node.lineno
+        ]
         first_uses = {n.id: n.ctx for n in reversed(later)}
-        after = {name for name, ctx in first_uses.items() if isinstance(ctx, ast.Load) and name not in self.scope.dynamic}
+        after = {
+            name
+            for name, ctx in first_uses.items()
+            if isinstance(ctx, ast.Load) and name not in self.scope.dynamic
+        }
         spare = {name for l_ in every(line.body) if not l_.keep for name in l_.assigns()}
         read = set(after) - spare
         pruned(line.body, read)
@@ -140,5 +174,6 @@ class Method(Body):
         joined = lists[0] if len(lists) == 1 else f"zip({', '.join(lists)}, strict=True)"
         target = ", ".join(names)
         if used and used == {counter}:
-            return f"for {counter}, {f'({target})' if len(names) > 1 else target} in enumerate({joined})"
+            target = f"({target})" if len(names) > 1 else target
+            return f"for {counter}, {target} in enumerate({joined})"
         return f"for {target} in {joined}"

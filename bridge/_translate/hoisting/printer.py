@@ -39,7 +39,9 @@ class Rules(Protocol):
 
     def rewrite(self, printer: Printer, node: ast.AST) -> str | None: ...
 
-    def variable(self, printer: Printer, site: Site) -> tuple[ast.expr | None, Callable[[], str] | None]:
+    def variable(
+        self, printer: Printer, site: Site
+    ) -> tuple[ast.expr | None, Callable[[], str] | None]:
         """The name of a parameter or of state, and how to write its making, if this makes it."""
 
 
@@ -110,7 +112,15 @@ class Printer:
     def _fitted(self, node: ast.AST, text: str) -> str:
         """In brackets, if its place binds more tightly than the new text does."""
         parent = self.scope.source.parents.get(node)
-        tight = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.BoolOp, ast.IfExp, ast.Starred, ast.Attribute)
+        tight = (
+            ast.BinOp,
+            ast.UnaryOp,
+            ast.Compare,
+            ast.BoolOp,
+            ast.IfExp,
+            ast.Starred,
+            ast.Attribute,
+        )
         is_head = node in (getattr(parent, "func", None), getattr(parent, "value", None))
         is_head = is_head and isinstance(parent, ast.Call | ast.Subscript)
         if not isinstance(node, ast.expr) or not (isinstance(parent, tight) or is_head):
@@ -176,7 +186,9 @@ class Printer:
         value = self.scope.resolve(node)
         if value is MISSING:
             return None
-        if (text := self.context.rules.value(self.context, value, self.scope.definition)) is not None:
+        if (
+            text := self.context.rules.value(self.context, value, self.scope.definition)
+        ) is not None:
             return text
         root = self.scope.resolve(ast.Name(root_of(node)))
         if isinstance(node, ast.Attribute) and self.dialect.is_foreign(root):
@@ -209,7 +221,11 @@ class Printer:
         owner = self.scope.owner
         if own_attribute(node.value) == "config" and owner is not None:
             fields = fields_of(owner)
-            if "config" not in fields and node.attr in fields and not self.scope.assignments(node.value):
+            if (
+                "config" not in fields
+                and node.attr in fields
+                and not self.scope.assignments(node.value)
+            ):
                 return f"self.{node.attr}"
         if self.scope.resolve(ast.Name(root_of(node))) is not MISSING:
             return None

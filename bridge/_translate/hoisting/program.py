@@ -145,7 +145,9 @@ class Scope:
         if isinstance(self.node, ast.FunctionDef):
             return self.node.name
         targets = targets_of(self.source.parents[self.node])
-        return (getattr(targets[0], "id", "") if targets else "") or ("model" if self.node is self.program.entry else "layer")
+        return (getattr(targets[0], "id", "") if targets else "") or (
+            "model" if self.node is self.program.entry else "layer"
+        )
 
     @property
     def is_method(self) -> bool:
@@ -338,10 +340,14 @@ def calls_base(unit: Unit, constructor: str) -> bool:
         for scope in base.scopes
         if scope.role in ("constructor", "method") or base.stock
     ]
-    return not makers or any(
-        name not in own or any(is_super_call(node, name) for node in own[name].nodes)
-        for name in makers
-    ) or constructor == "__init__"
+    return (
+        not makers
+        or any(
+            name not in own or any(is_super_call(node, name) for node in own[name].nodes)
+            for name in makers
+        )
+        or constructor == "__init__"
+    )
 
 
 def fields_of(unit: Unit) -> Mapping[str, dataclasses.Field[Any]]:
@@ -355,4 +361,6 @@ def fields_of(unit: Unit) -> Mapping[str, dataclasses.Field[Any]]:
 def extends_stock(unit: Unit) -> bool:
     """Whether a subclass of a stock layer still runs that layer."""
     own = next((scope for scope in unit.scopes if scope.name == "__call__"), None)
-    return unit.stock is not None and (own is None or any(is_super_call(n, "__call__") for n in own.nodes))
+    return unit.stock is not None and (
+        own is None or any(is_super_call(n, "__call__") for n in own.nodes)
+    )

@@ -36,7 +36,7 @@ class Shadow:
     def __init__(self, printer: Printer, unit: Unit, layout: Layout, tells_width: bool) -> None:
         self.printer, self.scope, self.layout = printer, printer.scope, layout
         self.measurer = measurer = Measurer(printer, unit, layout)
-        self.body = Body(printer, measurer)
+        self.body = Body(printer)
         self.tells_width = tells_width
         printer.first += [self._layer, measurer.hole]
         for site, place in layout.places.items():
@@ -44,11 +44,19 @@ class Shadow:
 
     def lines(self) -> list[Line]:
         measurer, layout = self.measurer, self.layout
-        start = [self._width(name, self.scope.node, lambda n=name: measurer.at_entry(n)) for name in measurer.parameters]  # type: ignore[misc]
+        start = [
+            self._width(name, self.scope.node, lambda n=name: measurer.at_entry(n))
+            for name in measurer.parameters
+        ]  # type: ignore[misc]
         lines = [*start, *self.block(self.scope.body)]
         for name, attribute in layout.holders.items():
             if any(name in reads(s) for s in self._staying()):
-                values = [s.names[name] for a in self.scope.activations for s in a.steps[-1:] if name in s.names]
+                values = [
+                    s.names[name]
+                    for a in self.scope.activations
+                    for s in a.steps[-1:]
+                    if name in s.names
+                ]
                 lines.append(Line(f"self.{attribute} = {self.body.contained(name, values)}"))
         for line in every(lines):  # In order, since a layer's width may come from an earlier one's.
             if line.keep and line.body is None:
@@ -57,7 +65,14 @@ class Shadow:
 
     def _staying(self) -> list[ast.AST]:
         """The expressions that the method still has."""
-        gone = {n for s in [*self.layout.moved, *(s.node for s in self.layout.places if s.kind == "layer")] for n in ast.walk(s)}
+        gone = {
+            n
+            for s in [
+                *self.layout.moved,
+                *(s.node for s in self.layout.places if s.kind == "layer"),
+            ]
+            for n in ast.walk(s)
+        }
         return [n for n in ast.walk(self.scope.node) if isinstance(n, ast.Name) and n not in gone]
 
     def _with_running_widths(self, lines: list[Line]) -> list[Line]:
@@ -65,7 +80,10 @@ class Shadow:
         for line in lines:
             if line.body is not None:
                 line.body, line.orelse = map(self._with_running_widths, (line.body, line.orelse))
-            before, after = (d.pop(line.origin, []) if line.origin else [] for d in (self.measurer.before, self.measurer.after))
+            before, after = (
+                d.pop(line.origin, []) if line.origin else []
+                for d in (self.measurer.before, self.measurer.after)
+            )
             result += [*before, line, *after]
         return result
 
@@ -93,7 +111,9 @@ class Shadow:
 
         return find
 
-    def _width(self, name: str, node: ast.AST, value: Callable[[], str], variable: str | None = None) -> Line:
+    def _width(
+        self, name: str, node: ast.AST, value: Callable[[], str], variable: str | None = None
+    ) -> Line:
         target = variable or self.measurer.variable(name)
         stand_in = f"{target} = ..."
         later = self._later(node, lambda: f"{target} = {value()}", stand_in)
@@ -104,11 +124,21 @@ class Shadow:
         for i, statement in enumerate(statements):
             if isinstance(statement, ast.If):
                 rest = statements[i + 1 :]
-                ends = [bool(b) and isinstance(b[-1], ast.Return) for b in (statement.body, statement.orelse)]
+                ends = [
+                    bool(b) and isinstance(b[-1], ast.Return)
+                    for b in (statement.body, statement.orelse)
+                ]
                 is_static = self.measurer.test(statement.test) is not None
                 if is_static and rest and ends[0] != ends[1]:
                     body = statement.body if ends[0] else [*statement.body, *rest]
-                    return [*lines, *self._if(statement, body, statement.orelse if ends[1] else [*statement.orelse, *rest])]
+                    return [
+                        *lines,
+                        *self._if(
+                            statement,
+                            body,
+                            statement.orelse if ends[1] else [*statement.orelse, *rest],
+                        ),
+                    ]
                 lines += self._if(statement, statement.body, statement.orelse)
             else:
                 lines += self.statement(statement)
@@ -118,26 +148,49 @@ class Shadow:
         made = self._made(node)
         if (test := self.measurer.test(node.test)) is not None:
             header = self._later(node.test, lambda: f"if {test()}", "if ...")
-            return [*made, Line("if ...", self.block(body), self.block(orelse), keep=False, later=header, origin=node)]
-        # A call decides, so both branches' layers are made. The widths after it are the usual one's.
-        runs = [sum(step.values.get(node) is side for step in self.scope.steps(node)) for side in (True, False)]
+            return [
+                *made,
+                Line(
+                    "if ...",
+                    self.block(body),
+                    self.block(orelse),
+                    keep=False,
+                    later=header,
+                    origin=node,
+                ),
+            ]
+        # A call decides, so both branches' layers are made. The usual one's widths go on.
+        runs = [
+            sum(step.values.get(node) is side for step in self.scope.steps(node))
+            for side in (True, False)
+        ]
         goes_on = [not (b and isinstance(b[-1], _JUMPS)) for b in (body, orelse)]
         is_first = (goes_on[0], runs[0]) >= (goes_on[1], runs[1])
         usual, other = (body, orelse) if is_first else (orelse, body)
         outer = dict(self.measurer.aliases)
         names = sorted({n for s in other for n in stored(s)} & self.scope.dynamic)
-        only_here = [n for n in names if n not in self.measurer.parameters and not self._is_set_outside(n, other)]
+        only_here = [
+            n
+            for n in names
+            if n not in self.measurer.parameters and not self._is_set_outside(n, other)
+        ]
         for name in (n for n in names if n not in only_here):
             old = self.measurer.variable(name)
             self.measurer.aliases = {**self.measurer.aliases, name: f"{old}_{node.lineno}"}
-            made.append(Line(f"{old}_{node.lineno} = {old}", keep=False, width=f"{old}_{node.lineno}"))
+            made.append(
+                Line(f"{old}_{node.lineno} = {old}", keep=False, width=f"{old}_{node.lineno}")
+            )
         made += [line for line in self.block(other) if line.text not in ("break", "continue")]
         self.measurer.aliases = outer
         return [*made, *self.block(usual)]
 
     def _is_set_outside(self, name: str, branch: list[ast.stmt]) -> bool:
         inner = {n for statement in branch for n in ast.walk(statement)}
-        return any(name in stored(n) for n in self.scope.nodes if isinstance(n, ast.Name) and n not in inner)
+        return any(
+            name in stored(n)
+            for n in self.scope.nodes
+            if isinstance(n, ast.Name) and n not in inner
+        )
 
     def statement(self, node: ast.stmt) -> list[Line]:
         if isinstance(node, ast.For | ast.While):
@@ -148,7 +201,9 @@ class Shadow:
             return [Line(ast.unparse(node), keep=False)]
         if isinstance(node, ast.FunctionDef):
             inner = self.scope.program.scopes[node]
-            is_static = inner.role == "factory" or (inner.role == "plain" and not is_dynamic(self.scope, node))
+            is_static = inner.role == "factory" or (
+                inner.role == "plain" and not is_dynamic(self.scope, node)
+            )
             lines = self.body.statement(node) if is_static else []
             for line in lines:
                 line.keep = False
@@ -157,7 +212,11 @@ class Shadow:
         value = getattr(node, "value", None)
         if isinstance(node, ast.Return) and value is not None and self.tells_width:
             index = 0 if self.measurer.is_list(value) else None
-            text = self._later(node, lambda: f"self.out_features = {self.measurer.width(value, index=index)}", "pass")
+            text = self._later(
+                node,
+                lambda: f"self.out_features = {self.measurer.width(value, index=index)}",
+                "pass",
+            )
             return [*lines, Line("pass", later=text)]
         if value is None or not (targets_of(node) or isinstance(node, ast.Expr)):
             return lines
@@ -165,7 +224,9 @@ class Shadow:
         if site in self.layout.places and site.kind in ("layer", "reference"):
             return lines
         is_static = not is_dynamic(self.scope, value)
-        is_static = is_static and not {n for t in targets_of(node) for n in stored(t)} & self.scope.dynamic
+        is_static = (
+            is_static and not {n for t in targets_of(node) for n in stored(t)} & self.scope.dynamic
+        )
         is_static = is_static and not (mutated(node) & self.scope.dynamic)
         return [*lines, *(self._copy(node) if is_static else []), *self._widths(node, value)]
 
@@ -174,29 +235,45 @@ class Shadow:
         header = node.iter if isinstance(node, ast.For) else node.test
         makes = any(line.keep and line.body is None for line in every(body))
         is_sized = any(last_name(n) == "shape" for n in ast.walk(header))
-        over_array = is_dynamic(self.scope, header) and not isinstance(header, ast.Call) and not self.measurer.is_list(header)
+        over_array = (
+            is_dynamic(self.scope, header)
+            and not isinstance(header, ast.Call)
+            and not self.measurer.is_list(header)
+        )
         if not makes and (is_sized or over_array or isinstance(node, ast.While)):
             return [line for line in body if line.text not in ("break", "continue")]
         if isinstance(node, ast.While):
             later = self._later(header, lambda: f"while {self.printer(header)}", "while ...")
-            return [*self._lists(node), Line("while ...", body, keep=False, later=later, origin=node)]
-        names = [self.measurer.variable(n) if n in self.scope.dynamic else n for n in stored(node.target)]
+            return [
+                *self._lists(node),
+                Line("while ...", body, keep=False, later=later, origin=node),
+            ]
+        names = [
+            self.measurer.variable(n) if n in self.scope.dynamic else n for n in stored(node.target)
+        ]
         stand_in = f"for {', '.join(names)}, in ()"
         later = self._later(header, lambda: self.measurer.loop(node), stand_in)
         return [*self._lists(node), Line(stand_in, body, keep=False, later=later, origin=node)]
 
     def _lists(self, loop: ast.AST) -> list[Line]:
         places = self.layout.places.items()
-        return [Line(f"self.{site.attribute} = nnx.List()") for site, p in places if p.loops[:1] == [loop]]
+        return [
+            Line(f"self.{site.attribute} = nnx.List()")
+            for site, p in places
+            if p.loops[:1] == [loop]
+        ]
 
     def _pops(self, node: ast.stmt) -> list[Line]:
         lines = []
-        for call in (n for n in ast.walk(node) if isinstance(n, ast.Call) and last_name(n) == "pop"):
+        for call in (
+            n for n in ast.walk(node) if isinstance(n, ast.Call) and last_name(n) == "pop"
+        ):
             owner = getattr(call.func, "value", None)
             if isinstance(owner, ast.Name) and owner.id in self.scope.dynamic:
                 name = f"{owner.id.removesuffix('s')}_width{'_' * len(lines)}"
                 self.measurer.popped[call] = name
-                text = f"{name} = {self.measurer.variable(owner.id)}.pop({', '.join(map(ast.unparse, call.args))})"
+                index = ", ".join(map(ast.unparse, call.args))
+                text = f"{name} = {self.measurer.variable(owner.id)}.pop({index})"
                 lines.append(Line(text, keep=False, width=name))
         return lines
 
@@ -209,20 +286,45 @@ class Shadow:
     def _make(self, site: Site, place: Place) -> list[Line]:
         if site.kind == "cache":
             return [Line(f"self.{site.attribute} = nnx.data(None)")]
-        form = f"self.{site.attribute}.append({{}})" if place.loops else f"self.{site.attribute} = {{}}"
-        text = self._later(site.node, lambda: form.format(calls.construction(self.printer, site, self.measurer)), form.format("..."))
+        form = (
+            f"self.{site.attribute}.append({{}})"
+            if place.loops
+            else f"self.{site.attribute} = {{}}"
+        )
+        text = self._later(
+            site.node,
+            lambda: form.format(calls.construction(self.printer, site, self.measurer)),
+            form.format("..."),
+        )
         lines, inner = [Line("pass", later=text)], site.node
         for outer in self.scope.ancestors(site.node):
             if isinstance(outer, ast.stmt):
                 break
-            if isinstance(outer, ast.IfExp) and inner is not outer.test and (test := self.measurer.test(outer.test)):
+            if (
+                isinstance(outer, ast.IfExp)
+                and inner is not outer.test
+                and (test := self.measurer.test(outer.test))
+            ):
                 condition = test if inner is outer.body else lambda t=test: negated(t())
-                lines = [Line("if ...", lines, later=self._later(outer, lambda c=condition: f"if {c()}", "if ..."))]  # type: ignore[misc]
+                lines = [
+                    Line(
+                        "if ...",
+                        lines,
+                        later=self._later(outer, lambda c=condition: f"if {c()}", "if ..."),
+                    )
+                ]  # type: ignore[misc]
             elif isinstance(outer, COMPREHENSIONS) and place.loops:
                 for generator in reversed(outer.generators):
                     for check in generator.ifs:
                         lines = [Line(f"if {self.printer(check)}", lines)]
-                    lines = [Line(self._later(outer, lambda g=generator: self.measurer.loop(g), "for _ in ()")(), lines)]  # type: ignore[misc]
+                    lines = [
+                        Line(
+                            self._later(
+                                outer, lambda g=generator: self.measurer.loop(g), "for _ in ()"
+                            )(),
+                            lines,
+                        )
+                    ]  # type: ignore[misc]
                 if place.loops[0] is outer:
                     lines.insert(0, Line(f"self.{site.attribute} = nnx.List()"))
             inner = outer  # type: ignore[assignment]
@@ -233,9 +335,15 @@ class Shadow:
         if targets and isinstance(targets[0], ast.Tuple | ast.List):
             if self.measurer.hole_in_shape(value):
                 return self._unpacked(node, targets[0], value)
-            if isinstance(value, ast.Tuple) and not set(stored(targets[0])) & reads(value) and any(last_name(n) == "shape" for n in ast.walk(value)):
+            if (
+                isinstance(value, ast.Tuple)
+                and not set(stored(targets[0])) & reads(value)
+                and any(last_name(n) == "shape" for n in ast.walk(value))
+            ):
                 pairs = zip(targets[0].elts, value.elts, strict=False)
-                return [self._static(ast.unparse(t), v, lambda v=v: self.printer(v)) for t, v in pairs]  # type: ignore[misc]
+                return [
+                    self._static(ast.unparse(t), v, lambda v=v: self.printer(v)) for t, v in pairs
+                ]  # type: ignore[misc]
         names = [*(n for t in targets for n in stored(t))]
         if not names and root_of(targets[0] if targets else value) == "self":
             return []
@@ -249,7 +357,9 @@ class Shadow:
         line.width = None
         return line
 
-    def _unpacked(self, node: ast.stmt, target: ast.Tuple | ast.List, shape: ast.expr) -> list[Line]:
+    def _unpacked(
+        self, node: ast.stmt, target: ast.Tuple | ast.List, shape: ast.expr
+    ) -> list[Line]:
         """`b, n, c = x.shape`."""
         lines, count = [], len(target.elts)
         array, is_whole = self.measurer.hole_in_shape(shape)
@@ -257,12 +367,16 @@ class Shadow:
         for i, item in enumerate(target.elts):
             if not isinstance(item, ast.Name):
                 continue
-            samples = [(s, v[i if i < starred else i - count]) for s, v in self.scope.samples(shape)]
+            samples = [
+                (s, v[i if i < starred else i - count]) for s, v in self.scope.samples(shape)
+            ]
 
             def value(i: int = i, name: str = item.id, samples: list = samples) -> str:  # type: ignore[type-arg]
                 if is_whole and i == count - 1:
                     return self.measurer.width(array)
-                return self.measurer.observed((node, i), f"{name}_size" if len(name) < 3 else f"input_{name}", samples)
+                return self.measurer.observed(
+                    (node, i), f"{name}_size" if len(name) < 3 else f"input_{name}", samples
+                )
 
             lines.append(self._static(item.id, node, value))
         return lines
@@ -271,28 +385,54 @@ class Shadow:
         measurer, lines = self.measurer, []
         if isinstance(node, ast.Expr):
             owner = getattr(getattr(value, "func", None), "value", None)
-            is_change = isinstance(value, ast.Call) and last_name(value) in ("append", "extend", "insert", "reverse")
+            is_change = isinstance(value, ast.Call) and last_name(value) in (
+                "append",
+                "extend",
+                "insert",
+                "reverse",
+            )
             if is_change and isinstance(value, ast.Call) and isinstance(owner, ast.Name):
                 head = f"{measurer.variable(owner.id)}.{last_name(value)}"
 
                 def text() -> str:
-                    parts = [*map(self.printer, value.args[:-1]), *map(measurer.width, value.args[-1:])]
+                    parts = [
+                        *map(self.printer, value.args[:-1]),
+                        *map(measurer.width, value.args[-1:]),
+                    ]
                     return f"{head}({', '.join(parts)})"
 
-                lines.append(Line(f"{head}()", keep=False, later=self._later(node, text, f"{head}()")))
+                lines.append(
+                    Line(f"{head}()", keep=False, later=self._later(node, text, f"{head}()"))
+                )
             return lines
         for target in targets_of(node):
             if isinstance(node, ast.AugAssign):
                 if isinstance(target, ast.Name) and measurer.is_list(value):
-                    lines.append(self._width(target.id, node, lambda t=target: f"{measurer.variable(t.id)} + {measurer.width(value)}"))  # type: ignore[misc]
+                    lines.append(
+                        self._width(
+                            target.id,
+                            node,
+                            lambda t=target: f"{measurer.variable(t.id)} + {measurer.width(value)}",
+                        )
+                    )  # type: ignore[misc]
             elif isinstance(target, ast.Name):
-                lines.append(self._width(target.id, node, lambda t=target: measurer.width(value, t.id)))  # type: ignore[misc]
+                lines.append(
+                    self._width(target.id, node, lambda t=target: measurer.width(value, t.id))
+                )  # type: ignore[misc]
             elif isinstance(target, ast.Tuple | ast.List):
                 items = [(i, t.id) for i, t in enumerate(target.elts) if isinstance(t, ast.Name)]
                 for i, name in sorted(items, key=lambda item: item[1] in reads(value)):
-                    lines.append(self._width(name, node, lambda i=i, n=name: measurer.width(value, n, i)))  # type: ignore[misc]
+                    lines.append(
+                        self._width(name, node, lambda i=i, n=name: measurer.width(value, n, i))
+                    )  # type: ignore[misc]
             elif isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
                 head = measurer.variable(target.value.id)
-                later = self._later(node, lambda t=target, h=head: f"{h}[{self.printer(t.slice)}] = {measurer.width(value)}", "pass")  # type: ignore[misc]
+                later = self._later(
+                    node,
+                    lambda t=target, h=head: (
+                        f"{h}[{self.printer(t.slice)}] = {measurer.width(value)}"
+                    ),
+                    "pass",
+                )  # type: ignore[misc]
                 lines.append(Line(f"{head}[0] = ...", keep=False, later=later))
         return lines

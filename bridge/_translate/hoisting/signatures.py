@@ -44,8 +44,13 @@ def annotation(printer: Printer, node: ast.expr | None) -> str:
     scope = printer.scope
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         return node.value if node.value == getattr(scope.owner, "name", None) else ""
-    known = (scope.definition.namespace.get(n, MISSING) is not MISSING or hasattr(builtins, n) for n in reads(node))
-    strings = [n for n in ast.walk(node) if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+    known = (
+        scope.definition.namespace.get(n, MISSING) is not MISSING or hasattr(builtins, n)
+        for n in reads(node)
+    )
+    strings = [
+        n for n in ast.walk(node) if isinstance(n, ast.Constant) and isinstance(n.value, str)
+    ]
     if not all(known) or (strings and "Literal" not in reads(node)):
         return ""
     problems = scope.program.problems.setdefault(scope, [])
@@ -67,7 +72,16 @@ def own_parameters(printer: Printer) -> list[Parameter]:
         default = _default(plain, given[arg.arg]) if arg.arg in given else None
         is_alone = lines.count(arg.lineno) == 1 and node.lineno < arg.lineno < scope.body[0].lineno
         comment = scope.text.comments.get(arg.lineno, "") if is_alone else ""
-        found.append(Parameter(arg.arg, annotation(plain, arg.annotation), default, stars, arg in node.args.kwonlyargs, comment))
+        found.append(
+            Parameter(
+                arg.arg,
+                annotation(plain, arg.annotation),
+                default,
+                stars,
+                arg in node.args.kwonlyargs,
+                comment,
+            )
+        )
     return found
 
 
@@ -84,8 +98,15 @@ def _default(printer: Printer, node: ast.expr) -> str:
 def with_needs(given: list[Parameter], unit: Unit) -> list[Parameter]:
     """The old arguments, then the widths, then `rngs`."""
     added = [
-        Parameter(n.name, f"{n.annotation} | None" if n.is_optional else n.annotation, "None" if n.is_optional else None, is_keyword=True)
-        for n in sorted(unit.needs.values(), key=lambda need: (need.name != "in_features", need.name))
+        Parameter(
+            n.name,
+            f"{n.annotation} | None" if n.is_optional else n.annotation,
+            "None" if n.is_optional else None,
+            is_keyword=True,
+        )
+        for n in sorted(
+            unit.needs.values(), key=lambda need: (need.name != "in_features", need.name)
+        )
     ]
     added.append(Parameter("rngs", "nnx.Rngs", is_keyword=True))
     return [*(p for p in given if p.stars != "**"), *added, *(p for p in given if p.stars == "**")]
@@ -124,7 +145,10 @@ def _decorator(printer: Printer, node: ast.expr) -> str:
         return ""
     try:
         if kind == "remat" and (scope.is_method or scope.role == "layer"):
-            options, helper = transforms.remat_options(printer, node), printer.helper("remat_method")
+            options, helper = (
+                transforms.remat_options(printer, node),
+                printer.helper("remat_method"),
+            )
             return call_text("partial", [helper], options) if options else helper
         if kind == "scan" and isinstance(node, ast.Call) and value is functools.partial:
             return transforms.shared_scan(printer, node, len(parameters(scope.node)) - 2, [])

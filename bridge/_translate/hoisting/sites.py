@@ -57,7 +57,9 @@ def survey_unit(unit: Unit) -> Unit:
 def _role(scope: Scope) -> str:
     dialect, sites = scope.program.dialect, scope.sites.values()
     is_haiku = dialect.constructor == "__init__"
-    if scope.is_method and (scope.name == dialect.constructor or (is_haiku and scope.name == "__post_init__")):
+    if scope.is_method and (
+        scope.name == dialect.constructor or (is_haiku and scope.name == "__post_init__")
+    ):
         return "constructor"
     if not sites:
         is_free = scope.owner is None and scope.parent is None
@@ -91,7 +93,11 @@ def is_initializer(scope: Scope) -> bool:
     names = [arg.arg for arg in parameters(scope.node) if arg.arg != "self"]
     if scope.program.dialect.constructor != "__init__":
         return False
-    if len(names) == 2 and names[0] in ("shape", "s", "_") and names[1] in ("dtype", "d", "t", "_", "__"):
+    if (
+        len(names) == 2
+        and names[0] in ("shape", "s", "_")
+        and names[1] in ("dtype", "d", "t", "_", "__")
+    ):
         return True
     keyword = scope.source.parents[scope.node]
     return isinstance(keyword, ast.keyword) and (keyword.arg or "").endswith("init")
@@ -156,7 +162,9 @@ def _call_site(scope: Scope, call: ast.Call) -> Site | None:
                 if target.role == "layer":
                     site.kind = "function"
                     decorators = getattr(target.node, "decorator_list", ())
-                    site.transforms = [("stack", d) for d in decorators if target.kind_of(d) == "stack"]
+                    site.transforms = [
+                        ("stack", d) for d in decorators if target.kind_of(d) == "stack"
+                    ]
         elif (stock := program.dialect.stock(target)) is not None:
             if not stock.is_function:
                 site.stock, site.cls = site.stock or stock, site.cls or target
@@ -218,13 +226,15 @@ def _as_targets(scope: Scope, values: list[Any]) -> list[Target]:
             found.append(scope.program.dialect.written_class(value))
         elif (function := scope.program.scope_of(value)) is not None:
             is_marked = function.is_method or getattr(function.node, "decorator_list", None)
-            if is_marked or not hasattr(value, "__wrapped__"):  # Else its site is where it was wrapped.
+            if is_marked or not hasattr(
+                value, "__wrapped__"
+            ):  # Else its site is where it was wrapped.
                 found.append(survey(function))
     return found
 
 
 def _transforms(scope: Scope, node: ast.AST, before: ast.AST) -> list[tuple[str, ast.expr]]:
-    """The `scan` and `vmap` that made a class. Those that keep its shapes are left where they are."""
+    """The `scan` and `vmap` that made a class. Other transforms are left where they are."""
     if isinstance(node, ast.Call):
         kind = scope.kind_of(node)
         if kind not in TRANSFORMS and scope.resolve(node.func) is not functools.partial:
@@ -242,7 +252,9 @@ def _transforms(scope: Scope, node: ast.AST, before: ast.AST) -> list[tuple[str,
         found = _transforms(scope, value, value)
         statement = scope.source.parents[value]
         block = scope.source.parents[statement]
-        siblings = next(b for b in (vars(block)["body"], vars(block).get("orelse")) if statement in b)
+        siblings = next(
+            b for b in (vars(block)["body"], vars(block).get("orelse")) if statement in b
+        )
         if around.intersection(siblings):
             return found
         if found and block not in around:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from bridge._core.inside import structure_of
 from bridge._core.leaves import is_array
 from bridge._core.model import Model
 from bridge._core.modes import flags_for
@@ -47,12 +48,17 @@ class Subject(abc.ABC):
         self.old = old
         self.tracer = Tracer(self.dialect)
 
-    def flags(self, signature: inspect.Signature, example: Example, mode: str, skip: int) -> dict[str, Any]:
+    def flags(
+        self, signature: inspect.Signature, example: Example, mode: str, skip: int
+    ) -> dict[str, Any]:
         """The keywords that put the model in a mode, and those that its view has bound."""
-        options = self.old._structure.options
+        options = structure_of(self.old).options
         names = list(signature.parameters)[skip + len(example.args) :]
         chosen = options.modes.get().get(mode) if options.modes else None
-        return {**(flags_for(mode, names) if chosen is None else chosen), **dict(options.bound.get())}
+        return {
+            **(flags_for(mode, names) if chosen is None else chosen),
+            **dict(options.bound.get()),
+        }
 
     def trace(self, setting: Setting, example: Example, mode: str, facts: Facts) -> Any:
         """The shapes of the model's arrays. What its run shows is added to `facts`."""
@@ -63,7 +69,9 @@ class Subject(abc.ABC):
         """Whether one call can make the new model with both of these settings changed."""
         return True
 
-    def variant(self, writer: Writer, setting: Setting, needs: Needs, facts: Facts) -> tuple[Model, str, Example]:
+    def variant(
+        self, writer: Writer, setting: Setting, needs: Needs, facts: Facts
+    ) -> tuple[Model, str, Example]:
         """The old model in another configuration, the text that makes the new one, and an input."""
         old = self.initialised(setting, setting.example, None)
         return old, self.construction(writer, setting, needs, facts), setting.example
@@ -88,7 +96,9 @@ class Subject(abc.ABC):
         """The model's class, and the methods that its user calls."""
 
     @abc.abstractmethod
-    def construction(self, writer: Writer, setting: Setting, values: Needs, facts: Facts) -> str: ...
+    def construction(
+        self, writer: Writer, setting: Setting, values: Needs, facts: Facts
+    ) -> str: ...
 
 
 def on_shapes(function: Callable[[Example, Any], Any], example: Example) -> Any:

@@ -16,7 +16,8 @@ from bridge._translate.source import MISSING
 
 SHARED = "nnx.StateAxes({nnx.Param: None, ...: nnx.Carry})"
 _NAMES = {
-    "scan": "target variable_axes variable_broadcast variable_carry split_rngs in_axes out_axes length",
+    "scan": "target variable_axes variable_broadcast variable_carry split_rngs in_axes "
+    "out_axes length",
     "vmap": "target variable_axes split_rngs in_axes out_axes axis_size axis_name",
     "stack": "length with_per_layer_inputs unroll",
 }
@@ -51,7 +52,9 @@ class Transform:
     @property
     def is_stacked(self) -> bool:
         axes = self.value("variable_axes", {})
-        return self.kind == "stack" or (isinstance(axes, Mapping) and axes.get("params") is not None)
+        return self.kind == "stack" or (
+            isinstance(axes, Mapping) and axes.get("params") is not None
+        )
 
     def axes(self, count: int) -> list[int | None]:
         """The axis of each argument; `None` for one that is the same throughout."""
@@ -97,7 +100,9 @@ def stacked(printer: Printer, site: Site, text: str) -> str:
     return f"{mapped}(rngs.fork(split={printer(transform.args['length'])}))"
 
 
-def called(printer: Printer, site: Site, layer: str, args: list[ast.expr], keywords: list[str]) -> str:
+def called(
+    printer: Printer, site: Site, layer: str, args: list[ast.expr], keywords: list[str]
+) -> str:
     """A call of a transformed layer. The function for one step goes before the statement."""
     transform = of_site(site)
     assert transform is not None
@@ -121,7 +126,9 @@ def called(printer: Printer, site: Site, layer: str, args: list[ast.expr], keywo
                 inner.append(text)
                 continue
             name = text if text.isidentifier() and text != "None" and text not in names else "item"
-            inner.append(unused_name("carry" if name == "item" and axis == "nnx.Carry" else name, names))
+            inner.append(
+                unused_name("carry" if name == "item" and axis == "nnx.Carry" else name, names)
+            )
             names.append(inner[-1])
             axes.append(str(axis))
             given.append(text)
@@ -129,10 +136,16 @@ def called(printer: Printer, site: Site, layer: str, args: list[ast.expr], keywo
     for kind, call in site.transforms:
         if kind == "remat" and isinstance(call, ast.Call):
             callee = call_text(printer.helper("remat_layer"), [one], remat_options(printer, call))
-    options = {"in_axes": f"({', '.join(axes)})" if axes[1:] else axes[0], "out_axes": transform.out_axes(printer)}
+    options = {
+        "in_axes": f"({', '.join(axes)})" if axes[1:] else axes[0],
+        "out_axes": transform.out_axes(printer),
+    }
     function = "nnx.vmap" if transform.kind == "vmap" else "nnx.scan"
-    header = f"@{call_text(function, [], options | transform.options(printer))}\ndef {step}({', '.join(names)})"
-    printer.before.append(Line(header, [Line(f"return {callee}({', '.join([*inner, *keywords])})")]))
+    decorator = call_text(function, [], options | transform.options(printer))
+    header = f"@{decorator}\ndef {step}({', '.join(names)})"
+    printer.before.append(
+        Line(header, [Line(f"return {callee}({', '.join([*inner, *keywords])})")])
+    )
     return f"{step}({', '.join(given)})"
 
 

@@ -72,7 +72,13 @@ def _changed(value: Any, path: Path, new: Any) -> Any:
         return new
     key: Any = path[0]
     is_item = isinstance(value, Mapping | list) or type(value) is tuple
-    old = value.keywords[key] if isinstance(value, functools.partial) else value[key] if is_item else getattr(value, key)
+    old = (
+        value.keywords[key]
+        if isinstance(value, functools.partial)
+        else value[key]
+        if is_item
+        else getattr(value, key)
+    )
     part = _changed(old, path[1:], new)
     if isinstance(value, functools.partial):
         return functools.partial(value, **{key: part})
@@ -81,7 +87,11 @@ def _changed(value: Any, path: Path, new: Any) -> Any:
     if is_item:
         return type(value)([*value[:key], part, *value[key + 1 :]])
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return value.clone(**{key: part}) if hasattr(value, "clone") else dataclasses.replace(value, **{key: part})
+        return (
+            value.clone(**{key: part})
+            if hasattr(value, "clone")
+            else dataclasses.replace(value, **{key: part})
+        )
     if hasattr(value, "_replace"):
         return value._replace(**{key: part})
     value = copy.copy(value)
@@ -138,16 +148,32 @@ class Variations:
 
         def rank(knob: Knob) -> tuple[int, int]:
             is_size = type(knob.value) is not bool and isinstance(knob.value, int | tuple | list)
-            kind = 0 if is_size and SOUNDS_LIKE_A_WIDTH.search(knob.name) else 1 if isinstance(knob.value, bool | str) else 2 if is_size else 3
+            kind = (
+                0
+                if is_size and SOUNDS_LIKE_A_WIDTH.search(knob.name)
+                else 1
+                if isinstance(knob.value, bool | str)
+                else 2
+                if is_size
+                else 3
+            )
             return [k.name for k in found[: found.index(knob)]].count(knob.name), kind
 
         return sorted(found, key=rank)
 
-    def _attempt(self, name: str, changes: Mapping[Path, Any], example: Example | None = None, facts: Facts | None = None) -> tuple[Setting, Any] | None:
+    def _attempt(
+        self,
+        name: str,
+        changes: Mapping[Path, Any],
+        example: Example | None = None,
+        facts: Facts | None = None,
+    ) -> tuple[Setting, Any] | None:
         facts = facts or self.facts
         before = len(facts.keys)
         try:
-            values = functools.reduce(lambda v, item: _changed(v, *item), changes.items(), self.base.values)
+            values = functools.reduce(
+                lambda v, item: _changed(v, *item), changes.items(), self.base.values
+            )
             setting = Setting(f"{name} #{self._count}", values, example or self.base.example)
             self._count += 1
             shapes = _shapes(self.subject.trace(setting, setting.example, "train", facts))
@@ -172,15 +198,25 @@ class Variations:
     def _batch(self) -> None:
         """So that no width is taken for the batch size."""
         example = self.base.example
-        sizes = {x.shape[0] for x in jax.tree.leaves((example.args, example.kwargs)) if is_array(x) and x.ndim}
+        sizes = {
+            x.shape[0]
+            for x in jax.tree.leaves((example.args, example.kwargs))
+            if is_array(x) and x.ndim
+        }
         other = _resized(example, {min(sizes): min(sizes) + 1}, slice(0, 1)) if sizes else None
         self._attempt("the batch size", {}, other)
 
     def _inputs(self) -> None:
         example = self.base.example
-        arrays = [x for x in jax.tree.leaves((example.args, example.kwargs)) if is_array(x) and x.ndim]
+        arrays = [
+            x for x in jax.tree.leaves((example.args, example.kwargs)) if is_array(x) and x.ndim
+        ]
         for width in sorted({x.shape[-1] for x in arrays}):
-            self._attempt("the input's width", {}, _resized(example, {width: 2 * width + 1}, slice(-1, None))) or self._attempt("the input's width", {}, _resized(example, {width: 2 * width}, slice(-1, None)))
+            self._attempt(
+                "the input's width", {}, _resized(example, {width: 2 * width + 1}, slice(-1, None))
+            ) or self._attempt(
+                "the input's width", {}, _resized(example, {width: 2 * width}, slice(-1, None))
+            )
         if middle := {n: 2 * n for x in arrays for n in x.shape[1:-1]}:
             self._attempt("the input's size", {}, _resized(example, middle, slice(1, -1)))
 
@@ -216,20 +252,37 @@ class Variations:
             first = type(value)([2 * n for n in value[:1]] + list(value[1:]))
             is_wide = bool(value) and min(value) >= 4
             later = type(value)([*value[:1], *apart[1:]])
-            return [apart, later, type(value)(2 * n for n in value)] if is_wide else [first] if value else []
+            return (
+                [apart, later, type(value)(2 * n for n in value)]
+                if is_wide
+                else [first]
+                if value
+                else []
+            )
         if value is None:
-            return [40] if re.search(rf"size$|inner|{SOUNDS_LIKE_A_WIDTH.pattern}", knob.name) and "init" not in knob.name else []
+            return (
+                [40]
+                if re.search(rf"size$|inner|{SOUNDS_LIKE_A_WIDTH.pattern}", knob.name)
+                and "init" not in knob.name
+                else []
+            )
         compared = []
         for node in (n for function in self.facts.activations for n in ast.walk(function)):
             if isinstance(node, ast.Compare) and last_name(node.left) == knob.name:
                 other = literal(node.comparators[0])
                 compared += other if isinstance(other, list | tuple) else [other]
-        others = [text for text in dict.fromkeys(compared) if isinstance(text, str) and text != value]
+        others = [
+            text for text in dict.fromkeys(compared) if isinstance(text, str) and text != value
+        ]
         return others[:3] or (["other"] if compared else [])
 
     def unseen(self, facts: Facts) -> Setting | None:
         """A configuration that differs from all that were traced. Its trace goes to `facts`."""
-        knobs = [k for k in self._sizes if "vocab" not in k.name and self.subject.can_rebuild(k.path, self._sizes[0].path)]
+        knobs = [
+            k
+            for k in self._sizes
+            if "vocab" not in k.name and self.subject.can_rebuild(k.path, self._sizes[0].path)
+        ]
         knobs = [k for k in knobs if np.max(k.value) <= 4096]
         knobs = [k for k in knobs if not _SOUNDS_LIKE_A_DEPTH.search(k.name)][:3] or knobs[:1]
 

@@ -54,7 +54,9 @@ class Widths:
         self._running: list[Term] = []
         self._chosen: list[str] = []
 
-    def __call__(self, site: Site, name: str, values: dict[Hashable, Any], parameter: str | None) -> str:
+    def __call__(
+        self, site: Site, name: str, values: dict[Hashable, Any], parameter: str | None
+    ) -> str:
         samples = [(made.step, values[made.key]) for made in site.made if made.key in values]
         if not samples:
             return self.guessed(site)
@@ -66,17 +68,27 @@ class Widths:
     def explained(self, site: Site, node: ast.AST, name: str, samples: Samples) -> str:
         first = samples[0][1]
         words = Vocabulary(self.scope, node, samples)
-        if isinstance(first, tuple) and all(isinstance(v, tuple) and len(v) == len(first) for _, v in samples):
+        if isinstance(first, tuple) and all(
+            isinstance(v, tuple) and len(v) == len(first) for _, v in samples
+        ):
             if (whole := matching(samples, words.convincing(samples))) is not None:
                 return whole.text()
             if name in ("in_features", "shape"):
                 parts = [[(step, value[i]) for step, value in samples] for i in range(len(first))]
-                return f"({''.join(self.explained(site, node, 'features', p) + ', ' for p in parts)})"
+                return (
+                    f"({''.join(self.explained(site, node, 'features', p) + ', ' for p in parts)})"
+                )
         producers = list(self._producers(site))
         inputs = self.inputs(samples[0][0])
 
         def simply(part: Samples) -> Term | None:
-            terms = [*self._running, *producers, *self._known(), *words.convincing(samples), *inputs]
+            terms = [
+                *self._running,
+                *producers,
+                *self._known(),
+                *words.convincing(samples),
+                *inputs,
+            ]
             return matching(part, terms)
 
         term = simply(samples)
@@ -120,7 +132,10 @@ class Widths:
 
     def _known(self) -> list[Term]:
         return [
-            Term(lambda need=need: need.name, lambda s, need=need: need.values.get(s.activation.key, MISSING))  # type: ignore[misc]
+            Term(
+                lambda need=need: need.name,
+                lambda s, need=need: need.values.get(s.activation.key, MISSING),
+            )  # type: ignore[misc]
             for need in self.unit.needs.values()
             if self.scope.role in ("constructor", "factory")
         ]
@@ -143,10 +158,16 @@ class Widths:
                 for name, value in use.arguments.items():
                     if is_array(value):
                         first.setdefault(use.method, name)
-                        found.setdefault((use.method, name), {}).setdefault(activation.key, width_of(value))
+                        found.setdefault((use.method, name), {}).setdefault(
+                            activation.key, width_of(value)
+                        )
         main = "__call__" if "__call__" in first else next(iter(first), "")
         return [
-            self._input(key, "in_features" if key == (main, first[main]) else f"{key[1].strip('*')}_features", widths)
+            self._input(
+                key,
+                "in_features" if key == (main, first[main]) else f"{key[1].strip('*')}_features",
+                widths,
+            )
             for key, widths in found.items()
             if key[1].isidentifier() or key == (main, first[main])
         ]
@@ -157,24 +178,32 @@ class Widths:
             lambda step: widths.get(step.activation.key, MISSING),
         )
 
-    def _use(self, made: Made) -> Use | None:
+    def use_of(self, made: Made) -> Use | None:
         if made.activation is not None:
             return _first_use_under(self, made.activation)
         return self.facts.first_use(made)
 
     def _earlier(self, site: Site) -> Iterator[tuple[Site, Made]]:
-        """The layers of this function that ran before the site's, and gave the width that it got."""
+        """This function's layers that ran before the site's, and gave the width that it got."""
         for made in site.made[:: max(1, len(site.made) // _LOOKED_AT)]:
-            use = self._use(made)
+            use = self.use_of(made)
             owner = self.facts.uses.get(made.step.activation.key, ())
             if use is None or any(use.input is v for u in owner for v in u.arguments.values()):
                 continue
-            others = [(m, u) for m in made.step.activation.made if (u := self._use(m)) and u.time < use.time]
+            others = [
+                (m, u)
+                for m in made.step.activation.made
+                if (u := self.use_of(m)) and u.time < use.time
+            ]
             for other, earlier in sorted(others, key=lambda pair: -pair[1].time):
                 producer = self.scope.sites.get(other.node)
                 is_giver = producer and not (producer.stock and producer.stock.keeps_width)
                 is_factory = other.activation is not None
-                if producer and is_giver and (is_factory or first_width(earlier.output) == width_of(use.input)):
+                if (
+                    producer
+                    and is_giver
+                    and (is_factory or first_width(earlier.output) == width_of(use.input))
+                ):
                     yield producer, other
 
     def _producers(self, site: Site) -> Iterator[Term]:
@@ -185,15 +214,30 @@ class Widths:
         """What may be the width of the output of a site's layer."""
         named = arguments(site).named
         if site.stock is None:
-            ranked = sorted(named, key=lambda n: (n.startswith("in"), not fitting.SOUNDS_LIKE_A_WIDTH.search(n)))
+            ranked = sorted(
+                named, key=lambda n: (n.startswith("in"), not fitting.SOUNDS_LIKE_A_WIDTH.search(n))
+            )
             literal = [n for n in ranked if isinstance(named[n], ast.Constant)]
-            unlikely = [n for n in literal if not fitting.SOUNDS_LIKE_A_WIDTH.search(n) and "size" not in n and "out" not in n]
+            unlikely = [
+                n
+                for n in literal
+                if not fitting.SOUNDS_LIKE_A_WIDTH.search(n) and "size" not in n and "out" not in n
+            ]
             terms = [self.authors(named[name]) for name in ranked if name not in unlikely]
-            lists = [f"{ast.unparse(named[n])}[-1]" for n in ranked if isinstance(named[n], ast.Name | ast.Attribute)]
-            last = [self.authors(named[n].elts[-1]) for n in ranked if getattr(named[n], "elts", None)]  # type: ignore[attr-defined]
+            lists = [
+                f"{ast.unparse(named[n])}[-1]"
+                for n in ranked
+                if isinstance(named[n], ast.Name | ast.Attribute)
+            ]
+            last = [
+                self.authors(named[n].elts[-1]) for n in ranked if getattr(named[n], "elts", None)
+            ]  # type: ignore[attr-defined]
             return [*terms, *last, *map(fitting.expression, lists)]
         if site.stock.out in named:
-            return [self.authors(named[site.stock.out]), self._asked(site, site.stock.width_attribute)]
+            return [
+                self.authors(named[site.stock.out]),
+                self._asked(site, site.stock.width_attribute),
+            ]
         return [self._asked(site, site.stock.width_attribute)] if site.stock.out else []
 
     def _asked(self, site: Site, attribute: str) -> Term:
@@ -203,7 +247,9 @@ class Widths:
         holder = self.holders.get(site) or (ast.unparse(direct[0]) if direct else None)
 
         def value(step: Step) -> Any:
-            made = [m for m in step.activation.made if m.node is site.node and m.step.time < step.time]
+            made = [
+                m for m in step.activation.made if m.node is site.node and m.step.time < step.time
+            ]
             use = self.facts.first_use(made[-1]) if made and holder else None
             return first_width(use.output) if use else MISSING
 
@@ -211,13 +257,20 @@ class Widths:
 
     def _told(self, site: Site, samples: Samples) -> list[Term]:
         producers = dict.fromkeys(found for found, _ in self._earlier(site))
-        return [self.telling(p, self._asked(p, "out_features")) for p in producers if p.stock is None and all(u.cls for u in p.units)]
+        return [
+            self.telling(p, self._asked(p, "out_features"))
+            for p in producers
+            if p.stock is None and all(u.cls for u in p.units)
+        ]
 
     def telling(self, site: Site, term: Term) -> Term:
         """`term` reads `out_features` of the site's layer, which its class then has to set."""
 
         def text() -> str:
-            self.printer.context.wanted.update(unit.scopes[0].node if unit.cls is None else unit.definition.node for unit in site.units)
+            self.printer.context.wanted.update(
+                unit.scopes[0].node if unit.cls is None else unit.definition.node
+                for unit in site.units
+            )
             return term.text()
 
         return Term(text, term.value)
@@ -227,7 +280,10 @@ class Widths:
         around = list(self.scope.ancestors(site.node))
         loops = [node for node in around if isinstance(node, ast.For | ast.While)]
         statement = self.scope.statement_of(site.node)
-        is_list = isinstance(getattr(statement, "value", None), ast.ListComp) and around[0] is vars(statement)["value"]
+        is_list = (
+            isinstance(getattr(statement, "value", None), ast.ListComp)
+            and around[0] is vars(statement)["value"]
+        )
         if not (loops or is_list):
             return None
         top = loops[-1] if loops else statement
@@ -239,21 +295,46 @@ class Widths:
         updates = [(a[0], b[1]) for run in runs for a, b in itertools.pairwise(run)]
         if not updates:
             return None
-        current = {step: value for step, value in samples}
+        current = dict(samples)
         own = Term(lambda: name, lambda step: current.get(step, MISSING))
-        words, outside = Vocabulary(self.scope, site.node, updates), Vocabulary(self.scope, top, starts)
-        siblings = [s for s in self.scope.sites.values() if top in self.scope.ancestors(s.node) and s.kind == "layer"]
+        words, outside = (
+            Vocabulary(self.scope, site.node, updates),
+            Vocabulary(self.scope, top, starts),
+        )
+        siblings = [
+            s
+            for s in self.scope.sites.values()
+            if top in self.scope.ancestors(s.node) and s.kind == "layer"
+        ]
         givers = [*self.outputs(site), *producers, *(t for s in siblings for t in self.outputs(s))]
         update = matching(updates, [*givers, *words.convincing(updates)])
         update = update or fitting.combined(updates, [own, *givers, *words.integers()])
         if update is None:
             return None
         inputs = self.inputs(starts[0][0])
-        candidates = [*producers, *self._running, *self._known(), *outside.convincing(starts), *inputs]
+        candidates = [
+            *producers,
+            *self._running,
+            *self._known(),
+            *outside.convincing(starts),
+            *inputs,
+        ]
         start = matching(starts, candidates) or matching(starts, self._told(site, starts))
-        start = start or (fitting.combined(starts, [*candidates, *outside.integers()]) if fitting.varies(starts) else fitting.constant(starts[0][1]))
-        taken = {*self.scope.locals, *(line.width or "" for lines in self.before.values() for line in lines)}
-        name = unused_name("features", taken | {arg.arg for arg in parameters(self.scope.node)} | set(getattr(self.unit.cls, "__dataclass_fields__", ())))
+        start = start or (
+            fitting.combined(starts, [*candidates, *outside.integers()])
+            if fitting.varies(starts)
+            else fitting.constant(starts[0][1])
+        )
+        taken = {
+            *self.scope.locals,
+            *(line.width or "" for lines in self.before.values() for line in lines),
+        }
+        name = unused_name(
+            "features",
+            taken
+            | {arg.arg for arg in parameters(self.scope.node)}
+            | set(getattr(self.unit.cls, "__dataclass_fields__", ())),
+        )
         first = start.text() if start else self.argument(site, "in_features", starts)
         self.before.setdefault(top, []).append(Line(f"{name} = {first}", width=name))
         self.after.setdefault(statement, []).append(Line(f"{name} = {update.text()}", width=name))
@@ -261,7 +342,11 @@ class Widths:
 
         def final(step: Step) -> Any:
             time, value = last.get(step.activation, (step.time, MISSING))
-            return value if time < step.time and top not in self.scope.ancestors(step.node) else MISSING
+            return (
+                value
+                if time < step.time and top not in self.scope.ancestors(step.node)
+                else MISSING
+            )
 
         self._running.insert(0, Term(lambda: name, final))
         return own
@@ -273,26 +358,40 @@ class Widths:
         for method in self.unit.scopes if name else ():
             calls = [n for n in method.nodes if isinstance(n, ast.Call) and own_attribute(n.func)]
             mine = next((c for c in calls if own_attribute(c.func) == name and c.args), None)
-            wanted = {n.id for n in ast.walk(mine.args[0]) if isinstance(n, ast.Name)} if mine else set()
+            wanted = (
+                {n.id for n in ast.walk(mine.args[0]) if isinstance(n, ast.Name)} if mine else set()
+            )
             for call in reversed(calls[: calls.index(mine)] if mine else []):
                 result = {ast.unparse(t) for t in targets_of(method.statement_of(call))}
                 if not result & wanted and call not in ast.walk(mine or call):
                     continue
                 for home, value in method.assignments(call.func):
                     other = home.sites.get(value)
-                    out = arguments(other).named.get(other.stock.out or "") if other and other.stock else None
+                    out = (
+                        arguments(other).named.get(other.stock.out or "")
+                        if other and other.stock
+                        else None
+                    )
                     if out is not None and out.lineno < site.node.lineno:
                         return self.printer(out)
-                    if out is not None and all(n.id == "self" for n in ast.walk(out) if isinstance(n, ast.Name)):
+                    if out is not None and all(
+                        n.id == "self" for n in ast.walk(out) if isinstance(n, ast.Name)
+                    ):
                         return self.printer(out)
         earlier = [s for s in self.scope.sites.values() if s.node.lineno < site.node.lineno]
         if name is None:  # Layers that are kept in a list tend to run in the order of their making.
-            for other in (s for s in reversed(earlier) if s.stock and s.stock.out in arguments(s).named):
+            for other in (
+                s for s in reversed(earlier) if s.stock and s.stock.out in arguments(s).named
+            ):
                 return self.outputs(other)[0].text()
         if self._chosen:
             return self._chosen[0]
         for other in reversed(earlier):
-            used = [(m.step, first_width(u.output)) for m in other.made if (u := self.facts.first_use(m))]
+            used = [
+                (m.step, first_width(u.output))
+                for m in other.made
+                if (u := self.facts.first_use(m))
+            ]
             used = [(step, width) for step, width in used if width is not None]
             words = Vocabulary(self.scope, other.node, used)
             if used and (term := matching(used, words.convincing(used))) is not None:
@@ -316,12 +415,18 @@ class Widths:
             return None
         sites = [s for s in reversed(self.scope.sites.values()) if s.kind == "layer"]
         words = Vocabulary(self.scope, self.scope.body[-1], samples)
-        terms = [*(t for s in sites for t in self.outputs(s)), *words.convincing(samples), *self._known()]
-        term = matching(samples, terms) or fitting.piecewise(samples, words.conditions(), lambda part: matching(part, terms))
+        terms = [
+            *(t for s in sites for t in self.outputs(s)),
+            *words.convincing(samples),
+            *self._known(),
+        ]
+        term = matching(samples, terms) or fitting.piecewise(
+            samples, words.conditions(), lambda part: matching(part, terms)
+        )
         term = term or fitting.combined(samples, terms)
         return term.text() if term else None
 
 
 def _first_use_under(widths: Widths, activation: Activation) -> Use | None:
-    uses = [use for made in activation.made if (use := widths._use(made)) is not None]
+    uses = [use for made in activation.made if (use := widths.use_of(made)) is not None]
     return min(uses, key=lambda use: use.time, default=None)

@@ -1,0 +1,274 @@
+"""`translate` on Linen and Haiku models: what is written, and that it computes what they do."""
+
+import ast
+import importlib
+import pathlib
+import subprocess
+import sys
+
+import flax.linen as nn
+import haiku as hk
+import haiku_sources
+import jax
+import jax.numpy as jnp
+import linen_sources
+import numpy as np
+import pytest
+from flax import nnx
+
+import bridge
+from bridge._core.progress import Progress
+from bridge._translate.draft import Example
+from bridge._translate.hoisting.front import draft
+
+rng = np.random.default_rng(0)
+KEY = jax.random.key(0)
+
+
+def floats(*shape):
+    return jnp.asarray(rng.standard_normal(shape), jnp.float32)
+
+
+def tokens(*shape):
+    return jnp.asarray(rng.integers(0, 13, shape), jnp.int32)
+
+
+def filled(shapes):
+    def draw(array):
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            return jnp.full(array.shape, 10**4, array.dtype)
+        if (fan_in := np.prod(array.shape[:-1])) > 1:
+            return floats(*array.shape) / fan_in**0.5
+        return jnp.asarray(rng.uniform(0.3, 0.7, array.shape), array.dtype)
+
+    return jax.tree.map(draw, shapes)
+
+
+def linen(module, *args):
+    return bridge.view(module, filled(jax.eval_shape(module.init, KEY, *args)))
+
+
+def haiku(function, *args):
+    net = hk.transform_with_state(function)
+    return bridge.view(net, *filled(jax.eval_shape(lambda: net.init(KEY, *args))))
+
+
+def drafted(model, *args):
+    """The code alone, which takes a fraction of the time that verifying it does."""
+    found = draft(model, [Example(args, {})], Progress(""))
+    assert not found.problems
+    return found
+
+
+def imported(translation, folder, monkeypatch):
+    translation.save(folder / folder.name)
+    monkeypatch.syspath_prepend(folder)
+    return importlib.import_module(folder.name)
+
+
+def assert_close(ours, theirs):
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_allclose(a, b, rtol=2e-4, atol=2e-5)
+
+
+@pytest.fixture(scope="module")
+def growing():
+    x = floats(2, 5)
+    old = linen(linen_sources.Growing(), x)
+    return old, bridge.translate(old, x)
+
+
+def test_the_code_is_the_authors_with_its_layers_hoisted(growing):
+    assert (
+        growing[1]
+        .files["linen_sources.py"]
+        .endswith(
+            """
+class Growing(nnx.Module):
+    def __init__(self, widths: tuple = (16, 32), *, in_features: int, rngs: nnx.Rngs):
+        self.linears = nnx.List()
+        for w in widths:
+            self.linears.append(nnx.Linear(in_features, w, rngs=rngs))
+            in_features += w
+        self.head = nnx.Linear(in_features, 10, rngs=rngs)
+
+    def __call__(self, x):
+        for linear in self.linears:
+            x = jnp.concatenate([x, nnx.relu(linear(x))], -1)  # grow
+        return self.head(x)
+"""
+        )
+    )
+
+
+def test_the_model_has_the_old_weights_and_the_same_cost(growing):
+    old, done = growing
+    (module, variables), x = old.unwrap(), floats(7, 5)
+    graph, state = nnx.split(done.model.unwrap())
+    ours = jax.jit(lambda state, x: nnx.merge(graph, state)(x)).lower(state, x).compile()
+    theirs = jax.jit(module.apply).lower(variables, x).compile()
+    assert_close(ours(state, x), theirs(variables, x))
+    assert ours.cost_analysis()["flops"] == theirs.cost_analysis()["flops"]
+    assert done.report.ok
+    assert done.report.scope.modes == ("eval", "train")
+
+
+def test_the_classes_take_a_configuration_that_no_trace_saw(growing, tmp_path, monkeypatch):
+    package, x = imported(growing[1], tmp_path, monkeypatch), floats(3, 9)
+    new = package.Growing((3, 11, 6), in_features=9, rngs=nnx.Rngs(0))
+    assert bridge.port(linen(linen_sources.Growing((3, 11, 6)), x), new, x).report.ok
+
+
+def test_the_code_passes_ruff_and_comes_out_the_same_again(growing, tmp_path):
+    old, done = growing
+    done.save(tmp_path)
+    subprocess.run([sys.executable, "-m", "ruff", "check", "--isolated", tmp_path], check=True)
+    assert dict(drafted(old, floats(2, 5)).files) == done.files
+
+
+def test_save_replaces_nothing_unless_forced(growing, tmp_path):
+    done, mine = growing[1], tmp_path / "linen_sources.py"
+    mine.write_text("mine")
+    with pytest.raises(ValueError, match="already has linen_sources.py.*force=True"):
+        done.save(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == [mine.name]
+    assert mine.read_text() == "mine"
+    done.save(tmp_path, force=True)
+    assert mine.read_text() == done.files[mine.name]
+
+
+def test_the_old_functions_are_left_as_they_were(growing):
+    code = linen_sources.Growing.__call__.__wrapped__.__code__
+    assert all(isinstance(c, int | str | tuple | None) for c in code.co_consts)
+
+
+def test_a_haiku_function_follows_train_and_eval():
+    x = floats(2, 6, 6, 3)
+    old = haiku(haiku_sources.digits, x, True)
+    new = bridge.translate(old, x, False).model.unwrap()
+    new.eval()
+    assert_close(new(x), old(x, False))
+    before = new.batch_norm.mean[...]
+    new.train()
+    assert not np.allclose(nnx.jit(lambda model: model(x))(new), old(x, False))
+    assert not np.allclose(new.batch_norm.mean[...], before)
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "construct"),
+    [
+        (lambda x: linen(linen_sources.Local(), x), "linen_sources.py", "nn.ConvLocal(3, (2,))"),
+        (lambda x: haiku(haiku_sources.channels_first, x), "haiku_sources.py", "hk.Conv1D(3, 2"),
+    ],
+)
+def test_what_has_no_translation_is_refused_at_its_line(model, name, construct):
+    x = floats(2, 3, 4)
+    with pytest.raises(bridge.TranslationError) as caught:
+        bridge.translate(model(x), x)
+    error = caught.value
+    assert f"{name}:{error.line}" in str(error)
+    assert construct in error.construct
+    assert construct in pathlib.Path(error.file).read_text().splitlines()[error.line - 1]
+    assert "nnx.Linear(in_features, 4" in error.files[name]
+
+
+def test_a_draft_that_computes_something_else_is_refused():
+    class Warm(nn.Module):
+        """Its weights depend on the first input, which no constructor sees."""
+
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Dense(4)(x)
+            return x * self.param("gain", lambda key: 1 / x.std(0))
+
+    x = floats(2, 4)
+    with pytest.raises(bridge.TranslationError, match="lambda key|gain|array") as caught:
+        bridge.translate(linen(Warm(), x), x)
+    assert "gain" in pathlib.Path(__file__).read_text().splitlines()[caught.value.line - 1]
+
+
+def test_a_branch_that_no_example_runs_is_listed():
+    class Optional(nn.Module):
+        @nn.compact
+        def __call__(self, x, shift=None):
+            if shift is not None:
+                x = x + shift
+            return nn.Dense(3)(x)
+
+    x = floats(2, 4)
+    assert [p.construct for p in drafted(linen(Optional(), x), x).unreached] == ["x = x + shift"]
+
+
+def test_bad_arguments_are_explained():
+    x = floats(2, 5)
+    old = linen(linen_sources.Growing(), x)
+    with pytest.raises(TypeError, match="backend is nnx"):
+        bridge.translate(nnx.Linear(5, 2, rngs=nnx.Rngs(0)), x)
+    with pytest.raises(TypeError, match="only its weights"):
+        bridge.translate(old.unwrap()[1], x)
+    with pytest.raises(TypeError, match="a pair of a tuple and a dict"):
+        bridge.translate(old, x, examples=[x])
+    with pytest.raises(ValueError, match="does not run on the example"):
+        bridge.translate(old, x, x)
+
+
+def test_a_unet_keeps_its_stack_of_skips_as_widths():
+    args = floats(2, 8, 8, 3), floats(2)
+    text = drafted(linen(linen_sources.UNet(), *args), *args).files["linen_sources.py"]
+    assert "class Residual(nnx.Module)" in text
+    assert "skips_features.pop()" in text
+    assert "# Down." in text
+
+
+def test_options_in_a_dict_stay_open():
+    x = floats(2, 8, 8, 3)
+    forward = haiku_sources.autoencoder((4, 6), hk.nets.VectorQuantizer)
+    files = drafted(haiku(forward, x, True), x).files
+    assert "**config" in files["haiku_sources.py"]
+    assert "axis_name=cross_replica_axis" in files["layers.py"]
+    for node in (n for text in files.values() for n in ast.walk(ast.parse(text))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert "haiku" not in ast.unparse(node).replace("haiku_sources", "")
+
+
+CASES = {
+    "flatten": lambda: (linen_sources.Digits(), floats(2, 6, 6, 3)),
+    "unet": lambda: (linen_sources.UNet(), floats(2, 8, 8, 3), floats(2)),
+    "scan and remat": lambda: (linen_sources.Scanned(linen_sources.Config()), tokens(2, 5)),
+    "factories": lambda: (linen_sources.Factories(), floats(2, 8, 8, 3)),
+    "state, vmap and a subclass": lambda: (linen_sources.Assorted(), floats(2, 3, 4)),
+    "cells": lambda: (linen_sources.Recurrent(), floats(2, 3, 4)),
+    "layer_stack": lambda: (haiku_sources.transformer, tokens(2, 5)),
+    "unroll": lambda: (haiku_sources.recurrent, floats(2, 3, 4)),
+    "moving averages": lambda: (
+        haiku_sources.autoencoder((4, 6), hk.nets.VectorQuantizerEMA, decay=0.9),
+        floats(2, 8, 8, 3),
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_a_translation_agrees_at_another_batch_size(case):
+    code, *args = CASES[case]()
+    old = linen(code, *args) if isinstance(code, nn.Module) else haiku(code, *args, True)
+    new = bridge.translate(old, *args).model.unwrap()
+    new.eval()
+    args = [jnp.concatenate([x, x[:1][::-1] // 2]) for x in args]
+    ours = nnx.jit(lambda model, *args: model(*args))(new, *args)
+    assert_close(ours, jax.jit(lambda *args: old.eval().apply(*args, key=KEY)[0])(*args))
+
+
+@pytest.mark.slow
+def test_transformers_gpt2_decodes_with_its_cache():
+    pytest.importorskip("transformers", "4.57")
+    code = pytest.importorskip("transformers.models.gpt2.modeling_flax_gpt2")
+    config = code.GPT2Config(vocab_size=13, n_embd=16, n_layer=2, n_head=2, n_positions=32)
+    ids, mask, places = tokens(2, 5), jnp.ones((2, 5), "int32"), jnp.tile(jnp.arange(5), (2, 1))
+    args = ids, mask, places
+    old = linen(code.FlaxGPT2LMHeadModule(config), *args)
+    new = bridge.translate(old, *args, examples=[(args, {"init_cache": True})]).model.unwrap()
+    new.init_cache(*args)
+    step = nnx.jit(lambda model, ids, places: model(ids, mask, places).logits)
+    steps = [step(new, ids[:, i : i + 1], places[:, i : i + 1]) for i in range(5)]
+    assert_close(jnp.concatenate(steps, 1), old.eval()(*args).logits)
