@@ -71,7 +71,7 @@ FILED_UNDER = {
 }
 BEYOND_THE_CORE = """
     all argsort baddbmm bucketize chunk cummax cumprod einsum eye index_add index_copy index_fill
-    kthvalue linalg.cholesky linalg.det linalg.inv linalg.slogdet linalg.solve
+    histc kthvalue linalg.cholesky linalg.det linalg.inv linalg.slogdet linalg.solve
     linalg.solve_triangular linalg.vector_norm linspace logsumexp masked_fill masked_select matmul
     median roll searchsorted stack std std_mean take tril triu unbind unfold var_mean
 """

@@ -175,6 +175,14 @@ def test_while_loop():
     agree(Lambda(function), X)
 
 
+def test_experts_in_groups():
+    def function(m, x):
+        ends = torch.tensor([1, 1, 4, 6], dtype=torch.int32)
+        return torch._grouped_mm(x, m.e.transpose(1, 2), ends)
+
+    gradients_agree(Lambda(function, e=floats(2, 4, 4, 4)), X)
+
+
 def test_vmap():
     def function(m, x):
         inner = torch.vmap(lambda row, column: (row * column).sum() + row[0], (None, 1))

@@ -18,6 +18,17 @@ _GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # t
 _LESS = torch.lt, torch.Tensor.lt, torch.Tensor.__lt__
 
 
+@torch.library.custom_op("jax_bridge::grouped_mm", mutates_args=())
+def _grouped_mm(rows: torch.Tensor, weights: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    """PyTorch's own runs in any type, but can be traced only in bfloat16."""
+    return torch._grouped_mm(rows, weights, offs)
+
+
+@_grouped_mm.register_fake
+def _(rows: torch.Tensor, weights: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    return rows.new_empty(rows.shape[0], weights.shape[-1])
+
+
 def line_of(node: torch.fx.Node) -> Line | None:
     return node.meta.get("custom", {}).get("line")
 
@@ -74,6 +85,9 @@ class Watcher(torch.overrides.TorchFunctionMode):
                 return self._set_data(*args)
             if func is torch.Tensor.register_hook:
                 self.hooks.append(f"a hook on a gradient{at(line)}")
+            given = [each for each in (*args, *(kwargs or {}).values()) if each is not None]
+            if func is torch._grouped_mm and [getattr(x, "ndim", None) for x in given] == [2, 3, 1]:
+                return _grouped_mm(*given)
             result = func(*args, **(kwargs or {}))
         if func is torch.rand and not result.ndim:
             self._uniform = result
@@ -97,8 +111,10 @@ def custom_gradients(outputs: Iterable[object]) -> list[str]:
         seen.add(step)
         pending += [earlier for earlier, _ in step.next_functions]
         kind = getattr(step, "_forward_cls", None)
-        # Those of `torch.cond` and its kin only run autograd on the graphs inside.
-        if kind is not None and not kind.__module__.startswith("torch._higher_order_ops"):
+        # `torch.cond` and its kin only run autograd inside, and custom operators stay in the graph.
+        if kind is not None and not kind.__module__.startswith(
+            ("torch._higher_order_ops", "torch._library")
+        ):
             code = kind.backward.__code__
             found.append(f"{kind.__name__}.backward at {code.co_filename}:{code.co_firstlineno}")
     return found

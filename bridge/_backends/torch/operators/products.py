@@ -55,13 +55,9 @@ def _bilinear(site: Site, a: Array, b: Array, weight: Array, bias: Array | None)
     return y if bias is None else y + bias
 
 
-@lowers("_grouped_mm")
-def _grouped(site: Site, x: Array, weights: Array, ends: Array | None, *rest: object) -> Array:
-    if ends is None:
-        return _matmul(site, x, weights)
-    if (x.ndim, weights.ndim) != (2, 3) or rest[0] is not None:
-        raise Unsupported("other than rows in groups, with a matrix for each")
-    return jax.lax.ragged_dot(x, weights, jnp.diff(ends, prepend=0))
+@lowers("jax_bridge.grouped_mm transformers.grouped_mm_fallback")
+def _grouped(site: Site, rows: Array, weights: Array, ends: Array) -> Array:
+    return jax.lax.ragged_dot(rows, weights, jnp.diff(ends, prepend=0))
 
 
 @lowers("scaled_dot_product_attention")

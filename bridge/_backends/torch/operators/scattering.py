@@ -153,3 +153,14 @@ def _masked_scatter(site: Site, x: Array, mask: Array, source: Array) -> Array:
         return x
     turns = jnp.cumsum(jnp.ravel(mask), dtype=np.int32).reshape(mask.shape) - 1
     return jnp.where(mask, jnp.take(jnp.ravel(source), jnp.maximum(turns, 0)), x)
+
+
+@lowers("histc")
+def _histogram(site: Site, x: Array, bins: int, low: Number, high: Number) -> Array:
+    x = jnp.ravel(cast(x, np.float32))
+    start, end = cast(low, np.float32), cast(high, np.float32)
+    if low == high and x.size:
+        start, end = jnp.min(x), jnp.max(x)
+    start, end = start - (start == end), end + (start == end)
+    places = jnp.minimum(cast((x - start) * bins / (end - start), np.int32), bins - 1)
+    return jnp.bincount(jnp.where((x >= start) & (x <= end), places, bins), length=bins)
