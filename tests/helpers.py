@@ -1,4 +1,5 @@
 import contextlib
+import pathlib
 
 import jax
 import pytest
@@ -8,8 +9,9 @@ from bridge.testing._assertions import assert_close as close
 from bridge.testing._specimen import normal, randomised
 
 KEY = jax.random.key(0)
+FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 
-__all__ = ["KEY", "close", "normal", "randomised", "refuses"]
+__all__ = ["FIXTURES", "KEY", "close", "normal", "randomised", "refuses"]
 
 
 @contextlib.contextmanager

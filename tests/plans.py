@@ -3,6 +3,7 @@
 import json
 import pathlib
 
+import numpy as np
 import pytest
 
 counts_reads = pytest.mark.skipif(
@@ -40,3 +41,23 @@ def write_plan(path, sources, targets, steps, requires=()):
     }
     pathlib.Path(path).write_text(json.dumps(plan))
     return path
+
+
+def rearranged(arrays, seed):
+    rng = np.random.default_rng(seed)
+    mixed = np.stack(arrays, 0)
+    for _ in range(rng.integers(1, 6)):
+        axis = int(rng.integers(mixed.ndim))
+        size, lead = mixed.shape[axis], (slice(None),) * axis
+        low, high = mixed[(*lead, slice(size // 2))], mixed[(*lead, slice(size // 2, None))]
+        mixed = [
+            mixed.transpose(rng.permutation(mixed.ndim)),
+            np.flip(mixed, [axis]),
+            mixed.reshape(rng.permutation(mixed.shape)),
+            np.concatenate([high, low], axis),
+            high,
+            mixed[(*lead, rng.permutation(size))],
+            np.stack([mixed, mixed], axis),
+            np.broadcast_to(mixed, (2, *mixed.shape)),
+        ][rng.integers(8)]
+    return mixed

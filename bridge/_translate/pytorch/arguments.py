@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
 import dataclasses
 import inspect
 import math
@@ -38,8 +37,14 @@ from bridge._translate.pytorch.guesses import (
     parameters_of,
     written_calls,
 )
-
-Arguments = dict[str, Any]
+from bridge._translate.pytorch.slots import (
+    Arguments,
+    for_trial,
+    make,
+    slots_of,
+    value_at,
+    with_value,
+)
 
 _MOST_LAYERS = 80_000  # In all the trials. A count, so that the result is repeatable.
 _LENGTHS = (2, 3, 4, 1, 5, 6)
@@ -60,88 +65,6 @@ class Found(NamedTuple):
     unexplained: list[tuple[Place, object, object]]
 
 
-def make(cls: type, arguments: Arguments) -> Any:
-    args, kwargs = as_call(cls, arguments)
-    return cls(*args, **kwargs)
-
-
-def as_call(cls: type, arguments: Arguments) -> tuple[list[Any], Arguments]:
-    """By keyword, unless the class takes `*args`."""
-    parameters, args, kwargs = list(parameters_of(cls).values()), [], dict(arguments)
-    for i, each in enumerate(parameters):
-        if each.kind is each.VAR_POSITIONAL:
-            args += kwargs.pop(each.name, ())
-        elif each.kind is each.POSITIONAL_ONLY or any(
-            later.kind is later.VAR_POSITIONAL and kwargs.get(later.name)
-            for later in parameters[i:]
-        ):
-            args.append(kwargs.pop(each.name, each.default))
-    return args, kwargs
-
-
-def _get(tree: Any, slot: Slot) -> Any:
-    return _get(tree[slot[0]], slot[1:]) if slot else tree
-
-
-def _with(tree: Any, slot: Slot, value: Any) -> Any:
-    if not slot:
-        return value
-    new = list(tree) if isinstance(tree, tuple) else copy.copy(tree)
-    new[slot[0]] = _with(tree[slot[0]] if slot[1:] else None, slot[1:], value)
-    return tuple(new) if isinstance(tree, tuple) else new
-
-
-def slots_of(tree: Any, slot: Slot = ()) -> Iterator[Slot]:
-    if slot:
-        yield slot
-    if type(tree) in (dict, Fields, list, tuple):
-        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from slots_of(value, (*slot, key))
-
-
-class _Namespace(types.SimpleNamespace):
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise Used(self._slot, "object", name)
-
-
-class _Mapping(dict[str, Any]):
-    slot: Slot
-
-    def __missing__(self, key: str) -> Any:
-        raise Used(self.slot, "mapping", key)
-
-
-class _Sequence(list[Any]):
-    slot: Slot
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, int) and not -len(self) <= index < len(self):
-            raise Used(self.slot, "longer")
-        return super().__getitem__(index)
-
-
-def _given(value: Any, slot: Slot) -> Any:
-    """A copy for the constructor, which may change it."""
-    if type(value) is list:
-        sequence = _Sequence(_given(each, (*slot, i)) for i, each in enumerate(value))
-        sequence.slot = slot
-        return sequence
-    if type(value) is tuple:
-        return tuple(_given(each, (*slot, i)) for i, each in enumerate(value))
-    if type(value) in (dict, Fields):
-        items = {key: _given(each, (*slot, key)) for key, each in value.items()}
-        if isinstance(value, Fields):
-            return _Namespace(_slot=slot, **items)
-        mapping = _Mapping(items)
-        mapping.slot = slot
-        return mapping
-    if isinstance(value, torch.nn.Module | torch.Tensor) or dataclasses.is_dataclass(value):
-        return copy.deepcopy(value)
-    return value
-
-
 class _Search:
     def __init__(self, model: torch.nn.Module, sizes: Sequence[int]) -> None:
         self.model, self.cls = model, type(model)
@@ -155,7 +78,7 @@ class _Search:
         self.left -= 1
         try:
             with cheaply(self.model):
-                made = make(self.cls, _given(arguments, ()))
+                made = make(self.cls, for_trial(arguments, ()))
             got = {p: v for p, v in fingerprint(made).items() if "_slot" not in p}
         except Exception:
             return None
@@ -170,10 +93,10 @@ class _Search:
         except Used as use:
             options = list(self._options(arguments, use, number))
         else:
-            slots = [s for s in slots_of(arguments) if isinstance(_get(arguments, s), Unknown)]
+            slots = [s for s in slots_of(arguments) if isinstance(value_at(arguments, s), Unknown)]
             if not slots:
                 return trial
-            options = [_with(arguments, slots[0], v) for v in self._numbers(slots[0], number)]
+            options = [with_value(arguments, slots[0], v) for v in self._numbers(slots[0], number)]
         return next(filter(None, (self.completed(o, number, depth + 1) for o in options)), None)
 
     def _numbers(self, slot: Slot, number: int) -> list[Any]:
@@ -188,7 +111,7 @@ class _Search:
 
     def _options(self, arguments: Arguments, use: Used, number: int) -> Iterator[Arguments]:
         slot, values = use.slot, list[Any]()
-        now = _get(arguments, slot)
+        now = value_at(arguments, slot)
         if use.kind in ("object", "mapping"):
             kind = Fields if use.kind == "object" else dict
             if isinstance(now, Unknown):
@@ -208,7 +131,7 @@ class _Search:
             values = [True, number]
         else:
             values = self._numbers(slot, number)
-        return (_with(arguments, slot, value) for value in values)
+        return (with_value(arguments, slot, value) for value in values)
 
     def starts(self) -> Iterator[Trial | None]:
         defaults = {
@@ -244,7 +167,7 @@ class _Search:
                     break
 
     def changed(self, best: Trial, slot: Slot, value: Any) -> Trial | None:
-        return self.completed(_with(best.arguments, slot, value), 8) if self.left > 0 else None
+        return self.completed(with_value(best.arguments, slot, value), 8) if self.left > 0 else None
 
     def solutions(
         self, best: Trial, slot: Slot, value: Any, is_down: bool = False
@@ -259,7 +182,7 @@ class _Search:
         if other is None:
             return [], True
         self.reach[slot] = {p for p, v in best.print.items() if other.print.get(p, v) != v}
-        step, votes = _get(other.arguments, slot), collections.Counter[Any]()
+        step, votes = value_at(other.arguments, slot), collections.Counter[Any]()
         moves = False
         for place in best.differences:
             seen: list[Any] = [p.get(place) for p in (best.print, other.print, self.wanted)]
@@ -283,7 +206,7 @@ class _Search:
         return list(dict.fromkeys(found)), moves
 
     def moves(self, best: Trial, slot: Slot, is_stuck: bool) -> list[Any]:
-        value, pool = _get(best.arguments, slot), self.pool
+        value, pool = value_at(best.arguments, slot), self.pool
         named = pool.named(str(slot[-1]))[:3]
         if isinstance(value, bool):
             return [not value]
@@ -326,7 +249,7 @@ class _Search:
     def kicked(self, best: Trial) -> Trial:
         """For numbers that must change together: one is forced, and the others then follow."""
         for slot in list(slots_of(best.arguments)):
-            value = _get(best.arguments, slot)
+            value = value_at(best.arguments, slot)
             forced = self.solutions(best, slot, value, True)[0][:3] if is_number(value) else []
             if type(value) in (list, tuple) and value:
                 forced = [value + value[-1:], value + value[-1:] * 2]

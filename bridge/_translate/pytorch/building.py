@@ -14,9 +14,10 @@ import torch
 from bridge._translate import records
 from bridge._translate.draft import Problem, Untranslatable
 from bridge._translate.pytorch import plumbing
-from bridge._translate.pytorch.arguments import arguments_of, as_call
+from bridge._translate.pytorch.arguments import arguments_of
 from bridge._translate.pytorch.fingerprint import attributes
 from bridge._translate.pytorch.guesses import is_own, parameters_of
+from bridge._translate.pytorch.slots import as_call
 from bridge._translate.source import definition_of
 
 

@@ -168,3 +168,22 @@ def computed(text: str) -> Code:
         return Code(text)
     value = eval(text, {"__builtins__": {}})
     return Code(repr(round(value, 12) if isinstance(value, float) else value))
+
+
+def with_arguments(text: str, *added: str) -> str:
+    """A call with more keywords. A last comma stays last, and so do the lines that it keeps."""
+    node = parsed(text)
+    assert isinstance(node, ast.Call)
+    parts: list[ast.expr | ast.keyword] = [*node.args, *node.keywords]
+    if not parts:
+        return f"{text[:-1]}{', '.join(added)})"
+    last = max(parts, key=lambda each: (each.end_lineno, each.end_col_offset))
+    is_bare = isinstance(last, ast.GeneratorExp) and last.end_col_offset == node.end_col_offset
+    if is_bare:
+        return call(ast.unparse(node.func), ast.unparse(last), *added)
+    lines = text.splitlines()
+    tail = lines[(last.end_lineno or 2) - 2].encode()[last.end_col_offset :].decode()
+    tail = "".join(line.partition("#")[0] for line in [tail, *lines[(last.end_lineno or 2) - 1 :]])
+    return (
+        f"{text[:-1]}{', '.join(added)},)" if "," in tail else f"{text[:-1]}, {', '.join(added)})"
+    )

@@ -40,6 +40,7 @@ def _inner(node: ast.AST) -> Iterator[ast.expr]:
 class Writer:
     """Attributes:
     before: Statements that must come before the one that is being written.
+    methods: Those that the class gains, by name.
     raw: Weights that are to be written as they are stored.
     given: Nodes whose text is already decided.
     """
@@ -49,6 +50,7 @@ class Writer:
         self.program, self.inference = context.program, context.inference
         self.layouts = context.layouts
         self.before: list[str] = []
+        self.methods: dict[str, str] = {}
         self.raw: set[ast.AST] = set()
         self.given: dict[ast.AST, str] = {}
 

@@ -32,7 +32,10 @@ from bridge._translate.pytorch.writing import Writing
 
 _MOST_FLAGS = 8
 _MOST_CHANGES = 6
-_LARGE = 50_000_000  # Parameters. A model with more is tried on `meta`.
+_INFERRED = (
+    "PyTorch does not keep a constructor's arguments, so those in build() are inferred. One that "
+    "only chooses initial weights may have been left at its default."
+)
 
 
 def _tensors(example: Example, device: torch.device) -> Example:
@@ -148,6 +151,32 @@ def _fresh(recipe: Recipe, seed: int) -> Model:
         return view(recipe.make())
 
 
+def _is_meta(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta
+
+
+def _with_constants(module: torch.nn.Module, recipe: Recipe) -> torch.nn.Module:
+    """A model on `meta`, with the values of the tensors that are outside its `state_dict`."""
+    saved = {id(each) for each in module.state_dict(keep_vars=True).values()}
+    lacking = [
+        (path, name)
+        for path, child in module.named_modules()
+        for name, value in (*vars(child).items(), *child.named_buffers(recurse=False))
+        if _is_meta(value) and id(value) not in saved
+    ]
+    if not lacking:
+        return module
+
+    def to_meta(owner: object, name: str, weight: torch.nn.Parameter) -> Any:
+        return None if weight.is_meta else torch.nn.Parameter(weight.to("meta"))
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta), quietly():
+        real = recipe.make()
+    for path, name in lacking:
+        setattr(module.get_submodule(path), name, getattr(real.get_submodule(path), name))
+    return module
+
+
 def _norms(module: torch.nn.Module) -> list[torch.nn.Module]:
     return [m for m in module.modules() if isinstance(m, BATCH_NORMS)]
 
@@ -194,7 +223,14 @@ def draft(old: Model, examples: Sequence[Example], progress: Progress) -> Draft:
         def new(_: types.ModuleType, rngs: Any) -> Any:
             return imported(text).build(rngs)
 
-        variants.append(Variant(", ".join(labels), view(_made(other, module)), new, examples[0]))
+        variants.append(
+            Variant(
+                ", ".join(labels),
+                view(_with_constants(_made(other, module), other)),
+                new,
+                examples[0],
+            )
+        )
     return Draft(
         files,
         tuple(package.problems),
@@ -202,6 +238,9 @@ def draft(old: Model, examples: Sequence[Example], progress: Progress) -> Draft:
         package.origins,
         tuple(variants),
         functools.partial(_fresh, recipe),
-        notes=(*notes, *package.notes),
+        notes=(*notes, *package.notes, _INFERRED),
+        old=view(_with_constants(module, recipe))
+        if any(map(_is_meta, module.parameters()))
+        else None,
         in_training=_with_biased_variance if _norms(module) else lambda old: old,
     )

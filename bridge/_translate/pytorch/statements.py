@@ -129,6 +129,12 @@ def _assignment(writer: Writer, target: ast.expr, value: ast.expr) -> list[str] 
     inference = writer.inference
     if (found := writes.assignment(writer, target, value)) is not None:
         return found
+    if (
+        isinstance(value, ast.Lambda)
+        and isinstance(target, ast.Attribute)
+        and _as_method(writer, target, value)
+    ):
+        return []
     names = getattr(target, "elts", [])
     if writer.layouts.shape_of(value) is not None and writer.layouts.is_last(value):
         tensor = writer.head(writer.layouts.shape_of(value))  # type: ignore[arg-type]
@@ -154,6 +160,32 @@ def _assignment(writer: Writer, target: ast.expr, value: ast.expr) -> list[str] 
     ):
         return [f"{target.id} = {writer.code(value)}"]
     return None
+
+
+def _as_method(writer: Writer, target: ast.Attribute, value: ast.Lambda) -> bool:
+    """A lambda that holds layers would go on using the old ones after NNX copies the module."""
+    inference, program = writer.inference, writer.program
+    names = [n for n in ast.walk(value.body) if isinstance(n, ast.Name)]
+    outer = {n.id: n for n in names if program.scope_of(n) not in (None, value)}
+    if not any(has(inference.values(each), Layer) for each in outer.values()):
+        return False
+    method = program.method(target)
+    body = method.body if method and inference.is_self(target.value) else []
+    aliases = {
+        ast.unparse(each.targets[0]): writer.original(each)
+        for each in body
+        if isinstance(each, ast.Assign) and isinstance(each.value, ast.Attribute)
+        if inference.is_self(each.value.value)
+    }
+    others = [name for name, node in outer.items() if not inference.is_self(node)]
+    if program.parent(target) not in body or not set(others) <= set(aliases):
+        raise Refused(
+            "this function holds layers, which NNX cannot see inside it. Make it a method"
+        )
+    head = ", ".join(filter(None, [ast.unparse(target.value), ast.unparse(value.args)]))
+    lines = [*(aliases[name] for name in others), f"return ({writer.text(value.body)})"]
+    writer.methods[target.attr] = "\n    ".join([f"def {target.attr}({head}):", *lines])
+    return True
 
 
 def _needs_marking(writer: Writer, target: ast.Attribute, value: ast.expr) -> bool:

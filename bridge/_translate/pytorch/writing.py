@@ -10,14 +10,14 @@ from bridge._translate.draft import Problem
 from bridge._translate.edits import global_names
 from bridge._translate.libraries import STANDARD_IMPORTS
 from bridge._translate.package import File, Package
-from bridge._translate.pytorch import calls, references
-from bridge._translate.pytorch.arguments import as_call
+from bridge._translate.pytorch import operators, references
 from bridge._translate.pytorch.building import Recipe
 from bridge._translate.pytorch.code import Code, Refused, as_tuple, call
 from bridge._translate.pytorch.context import Context
 from bridge._translate.pytorch.printing import Printer
 from bridge._translate.pytorch.rules import PLACEMENT, apply, rule_for
 from bridge._translate.pytorch.sites import CallSite, as_function
+from bridge._translate.pytorch.slots import as_call
 from bridge._translate.pytorch.stock import is_stock
 from bridge._translate.pytorch.tables.layers import CLASSES, KEPT
 from bridge._translate.source import Definition
@@ -95,7 +95,7 @@ class Writing:
             return call(self.context.helper(name[3:]), *args, **kwargs, rngs="rngs")
         module = self.context.facts.made[id(recipe)]
         if name in ("nn.Rearrange", "nn.Reduce"):
-            return calls.einops_layer(
+            return operators.einops_layer(
                 self.context.layouts, self.context.facts.sites[module], name[3:], kwargs
             )
         found = rule_for(name)
@@ -106,7 +106,7 @@ class Writing:
         site.results = [self.context.facts.layer(module)]
         given = {key: Code(text) for key, text in kwargs.items()}
         text = as_function(apply(found, site, given), set())
-        return calls.between_moves(self.context.layouts, self.context.facts.sites[module], text)
+        return operators.between_moves(self.context.layouts, self.context.facts.sites[module], text)
 
     def _spell(self, value: Any) -> str:
         if isinstance(value, Recipe):

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import pathlib
 import shutil
 import subprocess
 import sys
@@ -14,13 +13,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import tensorstore
-from helpers import close, normal, refuses
+from helpers import FIXTURES, close, normal, refuses
 from safetensors.numpy import save_file
 
 import bridge
 from bridge._checkpoints.orbax import publishing, staging
 
-OLD_RELEASES = pathlib.Path(__file__).parent / "fixtures" / "old_orbax"
+OLD_RELEASES = FIXTURES / "old_orbax"
 OLD = {"w": normal(0, 32, 32), "gone": normal(1, 3)}
 NEW = {"w": normal(2, 32, 32), "b": normal(3, 32)}
 

@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 from flax.training import checkpoints
-from helpers import close, normal, refuses
+from helpers import FIXTURES, close, normal, refuses
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from plans import bytes_read, counts_reads
@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 
 import bridge
 
-OLD_RELEASES = pathlib.Path(__file__).parent / "fixtures" / "old_orbax"
+OLD_RELEASES = FIXTURES / "old_orbax"
 OLD_FOLDERS = sorted(file.with_suffix("") for file in OLD_RELEASES.glob("*/*.npz"))
 
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import close, normal, refuses
 from hypothesis import given
 from hypothesis import strategies as st
-from test_plan import rearranged
+from plans import rearranged
 
 import bridge
 from bridge._graph.lowrank import LowRank

@@ -18,7 +18,7 @@ import pytest
 from flax import nnx, serialization
 from flax.core import FrozenDict
 from flax.training.train_state import TrainState
-from helpers import KEY, close, normal, randomised, refuses
+from helpers import FIXTURES, KEY, close, normal, randomised, refuses
 from safetensors.numpy import load_file, save_file
 
 import bridge
@@ -26,7 +26,6 @@ from bridge.testing._built_in import SPECIMENS
 
 FORMATS = ["safetensors", "orbax", "msgpack", "npz", "eqx"]
 X, W = normal(0, 8, 4), np.asarray(normal(1, 4, 4))
-FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 pytestmark = pytest.mark.filterwarnings("ignore:.*skipped what is not part")
 
 

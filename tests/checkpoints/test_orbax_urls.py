@@ -9,12 +9,12 @@ import tempfile
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from helpers import close, refuses
+from helpers import FIXTURES, close, refuses
 
 import bridge
 
 MIB = 2**20
-OLD_RELEASES = pathlib.Path(__file__).parent / "fixtures" / "old_orbax"
+OLD_RELEASES = FIXTURES / "old_orbax"
 
 
 def weights(seed, side=512):

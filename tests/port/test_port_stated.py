@@ -1,13 +1,12 @@
 """What the user states, in part with `hints` or in whole with `plan=`, and abstract sources."""
 
 import json
-import pathlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import close, normal, refuses
+from helpers import FIXTURES, close, normal, refuses
 
 import bridge
 
@@ -110,6 +109,6 @@ def test_an_abstract_source_gives_a_plan_and_an_abstract_model():
 
 
 def test_a_plan_of_version_2_still_opens():
-    plan = bridge.Plan.load(pathlib.Path(__file__).parent / "fixtures" / "plan_v2.json")
+    plan = bridge.Plan.load(FIXTURES / "plan_v2.json")
     made = plan.apply({"a": np.eye(2, k=1)})
     assert made["b"].tolist() == [[0.5, 0.5], [1, 0.5]] and made["rates"].tolist() == [1, 0.25]

@@ -1,14 +1,14 @@
 import json
-import pathlib
 
 import jax
 import numpy as np
 import optax
 import pytest
 from architectures import WIDTH, build
-from helpers import close, normal, refuses
+from helpers import FIXTURES, close, normal, refuses
 from hypothesis import given
 from hypothesis import strategies as st
+from plans import rearranged
 
 import bridge
 from bridge._plan import steps
@@ -16,7 +16,7 @@ from bridge._plan.addresses import Addresses
 from bridge._plan.infer import steps_for
 
 X = normal(0, 2, 4, WIDTH)
-FIXTURE = pathlib.Path(__file__).parent / "fixtures" / "plan_v1.json"
+FIXTURE = FIXTURES / "plan_v1.json"
 BLOCK = {"activation": "gelu", "epsilon": 1e-5, "heads": 2, "shared_keys": False, "rotary": False}
 
 
@@ -115,26 +115,6 @@ def test_a_wrong_plan_names_its_entry(old, new, message, tmp_path):
     (tmp_path / "plan.json").write_text(text.replace(old, new, 1))
     with refuses(f"plan.json.*{message}"):
         bridge.Plan.load(tmp_path / "plan.json")
-
-
-def rearranged(arrays, seed):
-    rng = np.random.default_rng(seed)
-    mixed = np.stack(arrays, 0)
-    for _ in range(rng.integers(1, 6)):
-        axis = int(rng.integers(mixed.ndim))
-        size, lead = mixed.shape[axis], (slice(None),) * axis
-        low, high = mixed[(*lead, slice(size // 2))], mixed[(*lead, slice(size // 2, None))]
-        mixed = [
-            mixed.transpose(rng.permutation(mixed.ndim)),
-            np.flip(mixed, [axis]),
-            mixed.reshape(rng.permutation(mixed.shape)),
-            np.concatenate([high, low], axis),
-            high,
-            mixed[(*lead, rng.permutation(size))],
-            np.stack([mixed, mixed], axis),
-            np.broadcast_to(mixed, (2, *mixed.shape)),
-        ][rng.integers(8)]
-    return mixed
 
 
 @given(st.integers(0, 2**30))

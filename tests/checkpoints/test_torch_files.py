@@ -22,7 +22,7 @@ from jax.sharding import PartitionSpec as P
 import bridge
 from bridge._cli.main import main
 
-FIXTURES = pathlib.Path(__file__).parent / "fixtures" / "pytorch"
+FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures" / "pytorch"
 MIB = 2**20
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|beta state|prototype|deprecated)")
 
