@@ -69,7 +69,8 @@ def test_every_public_name_has_an_example_that_runs(name, value, tmp_path, monke
     exec(REFERENCE.read_text().split("```")[1].removeprefix("python"), names)
     test = doctest.DocTestParser().get_doctest(value.__doc__, names, name, None, None)
     assert test.examples
-    assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, clear_globs=False).failed
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    assert not runner.run(test, clear_globs=False).failed  # A backend that it adds stays in use.
 
 
 if __name__ == "__main__":

@@ -181,7 +181,7 @@ def test_two_processes_train_save_and_survive_a_death(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    script = pathlib.Path(__file__).with_name("distributed_worker.py")
+    script = pathlib.Path(__file__).parents[1] / "distributed_worker.py"
     workers = [
         subprocess.Popen(
             [sys.executable, script, str(port), str(i), tmp_path], stderr=subprocess.PIPE, text=True
