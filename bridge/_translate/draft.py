@@ -79,6 +79,7 @@ class Draft:
         check_example: Verifies an example that decodes, given the old and the filled new model.
             If it returns `None` for a further example, `compare` verifies that.
         notes: For the report.
+        old: What to verify against, if the given model lacks the values of its constants.
         in_training: The old model as training is to be compared with it, where a stock NNX
             layer differs in a way that the report notes.
     """
@@ -91,4 +92,5 @@ class Draft:
     fresh: Callable[[int], Model] | None = None
     check_example: Callable[[Model, Model, Example], Check | None] | None = None
     notes: tuple[str, ...] = ()
+    old: Model | None = None
     in_training: Callable[[Model], Model] = lambda old: old

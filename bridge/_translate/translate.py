@@ -76,7 +76,7 @@ def translate(
             raise refusal([error.problem], {}) from None
         if draft.problems:
             raise refusal(list(dict.fromkeys(draft.problems)), draft.files)
-        ported = Verifier(draft, old, progress).run(calls)
+        ported = Verifier(draft, old if draft.old is None else draft.old, progress).run(calls)
     if strict and ported.report.warnings:
         reasons = (f"strict is set, and: {w.rstrip('.')}" for w in ported.report.warnings)
         raise refusal([whole_model(draft, r) for r in reasons], draft.files, ported.report)

@@ -88,6 +88,10 @@ class Blocks(abc.ABC):
             if not self._is_for_library(node)
             for text in statements.rewritten(self.writer, node)
         ]
+        if not texts and line.trailing_whitespace.comment and self.writer.methods:
+            name = getattr(getattr(nodes[0], "targets", nodes)[0], "attr", "")
+            if name in self.writer.methods:  # The comment goes where the lambda went.
+                self.writer.methods[name] += f"  {line.trailing_whitespace.comment.value}"
         if texts == old:
             return [
                 cst.SimpleStatementLine(line.body, trailing_whitespace=line.trailing_whitespace)

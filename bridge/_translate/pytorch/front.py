@@ -126,19 +126,35 @@ def _unreached(context: Context) -> Iterator[Problem]:
                     yield definition.source.problem(place, "no example reached it")
 
 
+def _single_axes(model: torch.nn.Module, example: Example) -> dict[str, int]:
+    """For each layer, how many axes of its output have one element."""
+    found: dict[str, int] = {}
+
+    def note(name: str, module: object, args: object, output: object) -> None:
+        found[name] = list(getattr(output, "shape", ())).count(1)
+
+    for name, module in model.named_modules():
+        module.register_forward_hook(functools.partial(note, name))
+    _run(model.eval(), example)
+    return found
+
+
 def _other(
     recipe: Recipe, old: torch.nn.Module, program: Program, example: Example
 ) -> tuple[Recipe, list[str]]:
     """A configuration with several sizes changed, in which the example still runs."""
     labels: list[str] = []
+    before = _single_axes(_made(recipe, old), example)
     for setting, value in itertools.islice(
         varying.resized(recipe, program.used), 3 * _MOST_CHANGES
     ):
         other = varying.changed(recipe, setting, value)
         try:
-            _run(_made(other, old).eval(), example)
+            after = _single_axes(_made(other, old), example)
         except Exception:  # The sizes do not fit together.
             continue
+        if any(count > before.get(name, count) for name, count in after.items()):
+            continue  # An axis of one element hides mistakes.
         recipe, labels = other, [*labels, f"{'.'.join(setting)}={value}"]
         if len(labels) == _MOST_CHANGES:
             break
