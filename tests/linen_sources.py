@@ -169,6 +169,12 @@ class Doubled(nn.Dense):
         return self.gain * super().__call__(x)
 
 
+class Centred(nn.Dense):
+    def param(self, name, *args, **kwargs):
+        value = super().param(name, *args, **kwargs)
+        return value - value.mean(0) if name == "kernel" else value
+
+
 class Stack(nn.Module):
     sizes: tuple
 
@@ -195,7 +201,7 @@ class Assorted(nn.Module):
         if train and not self.is_initializing():
             mean.value = 0.9 * mean.value + 0.1 * x.mean((0, 1))
             x = x + 0.1 * jax.random.normal(self.make_rng("noise"), x.shape)
-        x = nn.Sequential([Doubled(self.width), nn.relu, nn.Dense(5)])(x - mean.value)
+        x = nn.Sequential([Doubled(self.width), nn.relu, Centred(5)])(x - mean.value)
         self.sow("intermediates", "hidden", x)
         heads = nn.vmap(
             Stack, {"params": 0}, {"params": True}, in_axes=None, out_axes=0, axis_size=2

@@ -103,7 +103,7 @@ class Growing(nnx.Module):
 
 def test_the_model_has_the_old_weights_and_the_same_cost(growing):
     old, done = growing
-    (module, variables), x = old.unwrap(), floats(7, 5)
+    module, variables, x = linen_sources.Growing(), old.unwrap(), floats(7, 5)
     graph, state = nnx.split(done.model.unwrap())
     ours = jax.jit(lambda state, x: nnx.merge(graph, state)(x)).lower(state, x).compile()
     theirs = jax.jit(module.apply).lower(variables, x).compile()
@@ -205,7 +205,7 @@ def test_bad_arguments_are_explained():
     with pytest.raises(TypeError, match="backend is nnx"):
         bridge.translate(nnx.Linear(5, 2, rngs=nnx.Rngs(0)), x)
     with pytest.raises(TypeError, match="only its weights"):
-        bridge.translate(old.unwrap()[1], x)
+        bridge.translate(old.unwrap(), x)
     with pytest.raises(TypeError, match="a pair of a tuple and a dict"):
         bridge.translate(old, x, examples=[x])
     with pytest.raises(ValueError, match="does not run on the example"):

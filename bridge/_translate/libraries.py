@@ -82,3 +82,20 @@ def public_name(value: Any) -> str | None:
     if isinstance(value, types.ModuleType):
         return _PUBLIC.get(value.__name__)
     return _public_names().get(id(value))
+
+
+@functools.cache
+def is_imported(module: str | None) -> bool:
+    """Also an installed package that knows nothing of arrays' frameworks, such as a file reader."""
+    top = (module or "").partition(".")[0]
+    if is_library(module) or top in ("flax", "haiku", "torch"):
+        return is_library(module)
+    parts = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] == top]
+    if not parts or "-packages" not in (vars(parts[0]).get("__file__") or ""):
+        return False
+    used = (v for part in parts for v in list(vars(part).values()) if type(v) is types.ModuleType)
+    return not any(v.__name__.partition(".")[0] in ("jax", "flax", "haiku", "torch") for v in used)
+
+
+def comes_with_flax(module: str) -> bool:
+    return is_library(module) and module.partition(".")[0] not in OTHERS

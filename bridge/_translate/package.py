@@ -18,7 +18,13 @@ from typing import Any
 from bridge._translate import records
 from bridge._translate.draft import Origin, Problem, Untranslatable
 from bridge._translate.edits import bound_names, global_names, replaced
-from bridge._translate.libraries import OTHERS, STANDARD_IMPORTS, is_library, public_name
+from bridge._translate.libraries import (
+    STANDARD_IMPORTS,
+    comes_with_flax,
+    is_imported,
+    is_library,
+    public_name,
+)
 from bridge._translate.source import (
     MISSING,
     Definition,
@@ -184,15 +190,15 @@ class Package:
         for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 modules = [getattr(node, "module", None) or alias.name for alias in node.names]
-                if not all(map(is_library, modules)) or getattr(node, "level", 0):
+                if not all(map(is_imported, modules)) or getattr(node, "level", 0):
                     self._refuse(user, ast.unparse(node), "move this import to the top of its file")
             if not isinstance(node, ast.Attribute) or _root(node) not in names:
                 continue
             owner, value = user.resolve(node.value), user.resolve(node)
-            if not isinstance(owner, types.ModuleType) or is_library(owner.__name__):
+            if not isinstance(owner, types.ModuleType) or is_imported(owner.__name__):
                 continue
             is_module = isinstance(value, types.ModuleType)
-            is_kept = is_module and is_library(value.__name__)
+            is_kept = is_module and is_imported(value.__name__)
             if not is_kept and (file.has(_root(node)) or (is_module and node in inner)):
                 continue
             if (new := public_name(value)) is None:
@@ -238,7 +244,8 @@ class Package:
         found = _binding(name, value, source, namespace)
         if isinstance(found, tuple):
             module, member = found
-            if (top := module.partition(".")[0]) in OTHERS:
+            top = module.partition(".")[0]
+            if not comes_with_flax(module):
                 self.notes.append(f"The written code imports {top}, as the old code does.")
             line = f"from {module} import {member}" if member else f"import {module}"
             is_plain = alias == (member or top)
@@ -365,7 +372,7 @@ def _binding(
     if isinstance(value, logging.Logger):
         return None
     if isinstance(value, types.ModuleType):
-        if not is_library(value.__name__):
+        if not is_imported(value.__name__):
             return None
         parent, _, last = value.__name__.rpartition(".")
         return (parent, last) if parent and last == name else (value.__name__, None)
@@ -378,7 +385,7 @@ def _binding(
                 continue
             relative = "." * node.level + (node.module or "")
             module = importlib.util.resolve_name(relative, namespace.get("__package__"))
-            if is_library(module):
+            if is_imported(module) and not records.is_configuration(value):
                 return module, members[0]
             if (owner := sys.modules.get(module)) is not None and not public_name(value):
                 return _binding(members[0], value, source_of_module(owner), vars(owner))

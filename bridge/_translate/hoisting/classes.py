@@ -25,7 +25,14 @@ from bridge._translate.hoisting.lines import (
 from bridge._translate.hoisting.methods import Method
 from bridge._translate.hoisting.printer import Context, Printer
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Scope, Unit, calls_base, extends_stock, fields_of
+from bridge._translate.hoisting.program import (
+    Scope,
+    Unit,
+    adjusts_weights,
+    calls_base,
+    extends_stock,
+    fields_of,
+)
 from bridge._translate.hoisting.shadow import Shadow
 from bridge._translate.hoisting.signatures import Parameter, header, own_parameters
 from bridge._translate.hoisting.sites import survey_unit
@@ -47,11 +54,13 @@ class Parts:
 
     Attributes:
         methods: By the old node.
+        added: Methods that it gains.
         mode: What `self.deterministic` starts as, if the class follows `train()` and `eval()`.
         given: For a function, the parameters that go to the constructor.
     """
 
     methods: dict[ast.AST, Line] = dataclasses.field(default_factory=dict)
+    added: list[Line] = dataclasses.field(default_factory=list)
     mode: str | None = None
     given: list[Parameter] = dataclasses.field(default_factory=list)
 
@@ -166,8 +175,8 @@ class Classes:
         if unit.stock is None or unit.cls is None or not unit.stock.needs_width:
             return {}
         facts = self.context.program.facts
-        uses = [u[0] for key, u in facts.uses.items() if isinstance(facts.modules[key], unit.cls)]
-        uses = [use for use in uses if use.input is not None]
+        uses = [use for key, every in facts.uses.items() for use in every if key is not None]
+        uses = [u for u in uses if isinstance(u.module, unit.cls) and u.method == "__call__"]
         widths = {use.key: unit.stock.widths(use)["in_features"] for use in uses}
         first = next(iter(uses[0].arguments), "") if uses else ""
         need = needed(unit, ("__call__", first), "in_features", widths, is_input=True)
@@ -207,6 +216,9 @@ class Classes:
                 Line(f"if {name} is None", [Line(f"{name} = {_kept(unit, name)}")], keep=False)
                 for name in moving
             ]
+        elif adjusts_weights(scope):
+            given = [*given[:2], Parameter("weights")]
+            self.parts[unit].added.append(_call_with_adjusted_weights(unit))
         if scope in self.entries:
             start += self._default_mode(unit, given)
         if layout is not None:
@@ -278,6 +290,17 @@ class Classes:
                 if isinstance(node, ast.stmt) and node not in staying and node in scope.nodes:
                     scope.text.commented(node, [line])
                     staying.add(node)
+
+
+def _call_with_adjusted_weights(unit: Unit) -> Line:
+    assert unit.stock is not None
+    adjust = Line("variable.set_value(self.param(path[-1], variable[...]))")
+    body = [
+        Line("layer = nnx.clone(self)"),
+        Line("for path, variable in nnx.to_flat_state(nnx.state(layer, nnx.Param))", [adjust]),
+        Line(f"return {unit.stock.new}.__call__(layer, *args, **kwargs)"),
+    ]
+    return Line("def __call__(self, *args, **kwargs)", body)
 
 
 def _kept(unit: Unit, name: str) -> str:

@@ -285,6 +285,30 @@ class Vocabulary:
         return [expression(text) for text, value in self._names.items() if isinstance(value, bool)]
 
 
+def change_of_shape(samples: Samples, widths: list[Term], words: Vocabulary) -> Term | None:
+    """Two widths differ, or there is a stride."""
+
+    def test(a: Term, b: Term, stride: Term | None) -> Term:
+        def text() -> str:
+            either = f" or np.any(np.not_equal({stride.text()}, 1))" if stride else ""
+            return f"{a.text()} != {b.text()}{either}"
+
+        def value(step: Step) -> bool:
+            is_strided = stride is not None and stride.value(step) not in (
+                1,
+                (1,),
+                (1, 1),
+                (1, 1, 1),
+            )
+            return bool(a.value(step) != b.value(step) or is_strided)
+
+        return Term(text, value)
+
+    strides = [t for t in words.everything() if re.fullmatch(r"[\w.]*strides?", t.text())]
+    pairs = itertools.product(widths, [*widths, *words.integers()], [*strides[:1], None])
+    return matching(samples, itertools.starmap(test, pairs))
+
+
 def needed(
     unit: Unit, key: Hashable, name: str, values: Mapping[Hashable, Any], is_input: bool = False
 ) -> Need:
@@ -302,6 +326,8 @@ def needed(
     need.values.update({k: v for k, v in values.items() if need.values.get(k) is None})
     if any(isinstance(value, tuple) for value in need.values.values()):
         need.annotation = "tuple[int, ...]"
+    elif need.values and all(isinstance(value, bool) for value in need.values.values()):
+        need.annotation = "bool"
     elif not all(value is None or is_integer(value) for value in need.values.values()):
         need.annotation = "Any"
     return need

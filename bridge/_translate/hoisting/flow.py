@@ -73,26 +73,30 @@ def is_dynamic(scope: Scope, node: ast.AST, or_modal: bool = False) -> bool:
     return any(is_dynamic(scope, child, or_modal) for child in ast.iter_child_nodes(node))
 
 
-def is_sized(scope: Scope, node: ast.AST, depth: int = 0) -> bool:
+def is_sized(scope: Scope, node: ast.AST, seen: set[ast.AST] | None = None) -> bool:
     """Whether a value comes from an array's batch size or length, which a call may change."""
-    if depth > 4 or node in scope.sites:
+    seen = set() if seen is None else seen
+    if node in seen or node in scope.sites:
         return False
+    seen.add(node)
     if isinstance(node, ast.Subscript) and is_measure(node.value):
-        return ast.unparse(node.slice) != "-1" and is_sized(scope, node.value, depth)
+        return ast.unparse(node.slice) != "-1" and is_sized(scope, node.value, seen)
     if is_measure(node):
         return last_name(node) in ("shape", "size") and any(
             is_dynamic(scope, n) for n in ast.iter_child_nodes(node)
         )
     if isinstance(node, ast.Name) and (home := scope.home_of(node.id)) is not None:
+        if is_dynamic(scope, node):  # It goes with the call as it is.
+            return False
         for statement in (
             n for n in home.nodes if isinstance(n, ast.Assign) and node.id in stored(n)
         ):
             names = stored(statement.targets[0])
             is_width = len(names) > 1 and is_measure(statement.value) and names[-1] == node.id
-            if not is_width and is_sized(home, statement.value, depth + 1):
+            if not is_width and is_sized(home, statement.value, seen):
                 return True
         return False
-    return any(is_sized(scope, child, depth) for child in ast.iter_child_nodes(node))
+    return any(is_sized(scope, child, seen) for child in ast.iter_child_nodes(node))
 
 
 def is_factory_partial(scope: Scope, node: ast.AST) -> bool:

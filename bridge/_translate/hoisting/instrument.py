@@ -32,9 +32,14 @@ class _Instrumenter(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> ast.AST | list[ast.stmt]:
         if isinstance(node, ast.FunctionDef | ast.Lambda):
             return self.definition(node)
+        if isinstance(node, ast.ClassDef) and self.function is not None:
+            function, self.function = self.function, None
+            self.generic_visit(node)
+            self.function = function
+            return node
         if self.function is None:
             return self.generic_visit(node)
-        if isinstance(node, ast.JoinedStr | ast.pattern | ast.Global | ast.Nonlocal | ast.ClassDef):
+        if isinstance(node, ast.JoinedStr | ast.pattern | ast.Global | ast.Nonlocal):
             return node
         number = self.numbers.get(node)
         if isinstance(node, ast.stmt):

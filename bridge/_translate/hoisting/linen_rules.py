@@ -17,7 +17,7 @@ from bridge._translate.hoisting.layout import state_attribute
 from bridge._translate.hoisting.linen_layers import STOCKS
 from bridge._translate.hoisting.printer import Context, Printer
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Scope, Site, Unit, fields_of
+from bridge._translate.hoisting.program import Scope, Site, Unit, adjusts_weights, fields_of
 from bridge._translate.hoisting.sites import arguments, targets, used_sites
 from bridge._translate.hoisting.syntax import (
     atom,
@@ -177,12 +177,10 @@ class LinenRules:
     def _method(self, printer: Printer, call: ast.Call) -> str | None:
         scope, name = printer.scope, own_attribute(call.func)
         first = literal(call.args[0]) if call.args else ...
-        if is_super_call(call, "param") or (
-            scope.name == "param" and scope.is_method and scope.owner and scope.owner.stock
-        ):
-            raise Unsupported(
-                "NNX layers do not get their weights through a method. Override __call__"
-            )
+        if is_super_call(call, "param"):
+            if not adjusts_weights(scope):
+                raise Unsupported("NNX modules do not get their weights through a method")
+            return "weights"
         if name is not None and scope.owner is not None and scope.owner.method(name):
             return None
         if name == "make_rng":

@@ -506,7 +506,7 @@ class Measurer(Widths):
             if all(last_name(side) == "shape" and self._measures(side) for side in (left, right)):
                 return lambda: self._shapes_differ(node, _measured(left), _measured(right))
         if is_dynamic(self.scope, node, or_modal=True):
-            return None
+            return self._by_instance(node)
         sizes = [n for n in ast.walk(node) if isinstance(n, ast.expr) and self._measures(n)]
         if any(
             last_name(n) in ("ndim", "dtype")
@@ -515,6 +515,17 @@ class Measurer(Widths):
         ):
             return None
         return lambda: self.printer(node)
+
+    def _by_instance(self, node: ast.expr) -> Any:
+        """A test of shapes that always goes one way for each layer is for its maker to decide."""
+        samples = [(step, bool(v)) for step, v in self.scope.samples(node) if isinstance(v, bool)]
+        sides = {(step.activation.key, value) for step, value in samples}
+        is_steady = len(sides) == len({key for key, _ in sides})
+        is_of_shapes = isinstance(node, ast.Compare) and any(map(is_measure, ast.walk(node)))
+        if not (is_of_shapes and is_steady and fitting.varies(samples)):
+            return None
+        is_same = isinstance(vars(node)["ops"][0], ast.Eq)
+        return lambda: self.argument(node, "keeps_shape" if is_same else "changes_shape", samples)
 
     def _shapes_differ(self, node: ast.Compare, a: ast.expr, b: ast.expr) -> str:
         """Two arrays differ in shape if their widths do, or if a stride came between them."""

@@ -364,3 +364,10 @@ def extends_stock(unit: Unit) -> bool:
     return unit.stock is not None and (
         own is None or any(is_super_call(n, "__call__") for n in own.nodes)
     )
+
+
+def adjusts_weights(scope: Scope) -> bool:
+    """Whether it is a stock layer's `param`, overridden to change the weights in each call."""
+    owner = scope.owner
+    is_stock = owner is not None and owner.stock is not None and not owner.method("__call__")
+    return is_stock and scope.is_method and scope.name == "param"

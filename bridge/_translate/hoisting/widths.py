@@ -78,6 +78,13 @@ class Widths:
                 return (
                     f"({''.join(self.explained(site, node, 'features', p) + ', ' for p in parts)})"
                 )
+        if name in ("changes_shape", "keeps_shape"):
+            changes = [(step, value == (name == "changes_shape")) for step, value in samples]
+            term = fitting.change_of_shape(changes, self.inputs(samples[0][0]), words)
+            if term is not None:
+                return (term if name == "changes_shape" else fitting.opposite(term)).text()
+            if not fitting.varies(samples):
+                return repr(first)
         producers = list(self._producers(site))
         inputs = self.inputs(samples[0][0])
 

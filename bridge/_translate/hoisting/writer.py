@@ -167,7 +167,7 @@ class Writer:
                 and names[0] not in {*fields_of(unit), "name"}
             ):
                 before += Body(self._printer(unit.definition, member)).statement(member)
-        after += self.added.get(unit, ())
+        after += [*self.classes.parts[unit].added, *self.added.get(unit, ())]
         return Line(
             f"class {unit.name}({', '.join(self._bases(unit, printer))})",
             [*before, *self._constructor(unit, after), *after],
