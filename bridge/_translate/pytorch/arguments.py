@@ -160,7 +160,11 @@ class _Search:
                 for n, v in start.items()
                 if isinstance(v, Unknown)
             }
-            for guess in (start, *({**start, n: v} for n, v in sequences.items())):
+            # `isinstance(depths, tuple)` is a use that an `Unknown` cannot notice.
+            guesses = [
+                {**start, n: kind(v)} for kind in (list, tuple) for n, v in sequences.items()
+            ]
+            for guess in (start, *guesses):
                 trials = (self.completed(guess, number) for number in (8, 32, 1))
                 if trial := next(filter(None, trials), None):
                     yield trial
@@ -315,6 +319,11 @@ def arguments_of(model: torch.nn.Module, sizes: Sequence[int] = ()) -> Found | N
     best = search.run()
     if best is None:
         return None
+    for name, parameter in search.parameters.items():
+        # The constructor may put this value in place of None.
+        if parameter.default is None and best.arguments.get(name) is not None:
+            plain = search.completed({**best.arguments, name: None}, 8)
+            best = plain if plain and plain.distance == best.distance == 0 else best
     arguments = {
         name: search.as_object(name, value)
         for name, value in best.arguments.items()

@@ -17,7 +17,7 @@ from bridge._translate.pytorch.stock import stock_base, stock_name
 from bridge._translate.pytorch.tables.layers import CLASSES, KEPT
 
 if TYPE_CHECKING:
-    from bridge._translate.pytorch.expressions import Writer
+    from bridge._translate.pytorch.writer import Writer
 
 
 def super_init(writer: Writer, node: ast.Call) -> str:

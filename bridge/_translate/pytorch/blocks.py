@@ -16,7 +16,7 @@ import torch
 
 from bridge._translate.pytorch import plumbing, statements
 from bridge._translate.pytorch.context import Context
-from bridge._translate.pytorch.expressions import Writer
+from bridge._translate.pytorch.expressions import Expressions
 from bridge._translate.pytorch.stock import is_stock, stock_name
 from bridge._translate.source import Definition
 
@@ -60,7 +60,7 @@ def _with_leading(block: list[Statement], lines: Sequence[cst.EmptyLine]) -> lis
 class Blocks(abc.ABC):
     def __init__(self, context: Context, definition: Definition) -> None:
         self.context, self.program, self.definition = context, context.program, definition
-        self.writer = Writer(context, definition.source)
+        self.writer = Expressions(context, definition.source)
 
     @abc.abstractmethod
     def _definition(self, node: Any, old: Any) -> list[Statement]:

@@ -18,7 +18,7 @@ from bridge._translate.pytorch.stock import is_stock, stock_name
 from bridge._translate.pytorch.tables.layers import FUNCTIONS
 
 if TYPE_CHECKING:
-    from bridge._translate.pytorch.expressions import Writer
+    from bridge._translate.pytorch.writer import Writer
 
 _LOOPING = (len, list, tuple, enumerate, zip, reversed, iter)
 _WALKS = {

@@ -3,79 +3,25 @@
 from __future__ import annotations
 
 import ast
-import functools
 import re
 import types
-from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 
-from bridge._translate.edits import line_starts, span
 from bridge._translate.pytorch import axes, calls, helpers, plumbing, references, weights
-from bridge._translate.pytorch.code import ATOM, Code, Refused, grouped, needed
-from bridge._translate.pytorch.context import Context
+from bridge._translate.pytorch.code import Code, Refused, grouped
 from bridge._translate.pytorch.kinds import Array, Many, arrays_in, has, layers_in, rank_of
 from bridge._translate.pytorch.stock import is_stock
 from bridge._translate.pytorch.tables.initializers import Kernel
-from bridge._translate.source import MISSING, Source
+from bridge._translate.pytorch.writer import Writer
+from bridge._translate.source import MISSING
 
 _KEPT_ATTRIBUTES = {"shape", "dtype", "ndim", "T", "mT", "real", "imag"}
 _PAIRS = ("max", "min", "sort", "topk")
 
 
-@functools.lru_cache(maxsize=64)
-def _bytes(source: Source) -> tuple[bytes, list[int]]:
-    return (data := source.text.encode()), line_starts(data)
-
-
-def _inner(node: ast.AST) -> Iterator[ast.expr]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.expr):
-            yield child
-        else:
-            yield from _inner(child)
-
-
-class Writer:
-    """Attributes:
-    before: Statements that must come before the one that is being written.
-    methods: Those that the class gains, by name.
-    raw: Weights that are to be written as they are stored.
-    given: Nodes whose text is already decided.
-    """
-
-    def __init__(self, context: Context, source: Source) -> None:
-        self.context, self.source = context, source
-        self.program, self.inference = context.program, context.inference
-        self.layouts = context.layouts
-        self.before: list[str] = []
-        self.methods: dict[str, str] = {}
-        self.raw: set[ast.AST] = set()
-        self.given: dict[ast.AST, str] = {}
-
-    def original(self, node: ast.AST) -> str:
-        data, starts = _bytes(self.source)
-        return data[slice(*span(node, starts))].decode()
-
-    def spliced(self, node: ast.AST, given: Mapping[ast.AST, str] | None = None) -> str:
-        """The author's text, with the new text of each expression in it."""
-        data, starts = _bytes(self.source)
-        position, end = span(node, starts)
-        pieces = []
-        for child in sorted(_inner(node), key=lambda each: span(each, starts)):
-            start, stop = span(child, starts)
-            text = given[child] if given and child in given else self.text(child)
-            if text != data[start:stop].decode():
-                is_grouped = (
-                    data[:start].rstrip().endswith(b"(") and data[stop:].lstrip()[:1] == b")"
-                )
-                least = 0 if is_grouped else needed(self.program.parent(child), child)
-                text = grouped(text, least)
-            pieces += [data[position:start].decode(), text]
-            position = stop
-        return "".join(pieces) + data[position:end].decode()
-
+class Expressions(Writer):
     def text(self, node: ast.expr) -> str:
         """In the layout of what it flows into."""
         if node in self.given:
@@ -210,10 +156,6 @@ class Writer:
                 filter(None, [head, "rngs" if given.vararg or given.kwonlyargs else "*, rngs"])
             )
         return f"lambda {head}: {self.text(node.body)}"
-
-    def head(self, node: ast.expr) -> str:
-        """Text that `.name` or `[index]` can follow."""
-        return grouped(self.text(node), ATOM)
 
     def sequence(self, node: ast.expr) -> str:
         """Text that can be indexed, measured and looped over."""

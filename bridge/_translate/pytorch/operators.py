@@ -17,8 +17,8 @@ from bridge._translate.pytorch.sites import CallSite, as_function
 from bridge._translate.pytorch.tables.layers import FUNCTIONS, KEPT
 
 if TYPE_CHECKING:
-    from bridge._translate.pytorch.expressions import Writer
     from bridge._translate.pytorch.layout import Layouts
+    from bridge._translate.pytorch.writer import Writer
 
 _CONTAINERS = {"ModuleList": "List", "ParameterList": "List", "ModuleDict": "Dict"}
 _CONTAINERS |= {"ParameterDict": "Dict", "Sequential": "Sequential"}

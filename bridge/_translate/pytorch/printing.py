@@ -180,8 +180,9 @@ class Printer(Blocks):
         body, first = self._body(node.body, old.body), []
         if issubclass(cls, torch.nn.Module) and "__init__" not in vars(cls):
             first = self._constructor(cls)
+        old_items: Any = body.body
         items: list[Any] = [
-            each for each in body.body if cst.Module([each]).code.strip() != "pass" or not first
+            each for each in old_items if cst.Module([each]).code.strip() != "pass" or not first
         ]
         start = next(
             (i for i, each in enumerate(items) if isinstance(each, cst.FunctionDef)), len(items)

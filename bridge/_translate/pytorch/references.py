@@ -19,7 +19,7 @@ from bridge._translate.pytorch.tables.pointwise import DTYPES
 
 if TYPE_CHECKING:
     from bridge._translate.pytorch.context import Context
-    from bridge._translate.pytorch.expressions import Writer
+    from bridge._translate.pytorch.writer import Writer
 
 _TYPES = {torch.dtype: "jnp.dtype", torch.Size: "tuple", torch.device: "Any"}
 

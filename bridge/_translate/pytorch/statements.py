@@ -8,7 +8,7 @@ import torch
 
 from bridge._translate.pytorch import axes, plumbing, references, weights, writes
 from bridge._translate.pytorch.code import Refused, call
-from bridge._translate.pytorch.expressions import Writer
+from bridge._translate.pytorch.expressions import Expressions
 from bridge._translate.pytorch.kinds import Array, Layer, Many, arrays_in, has, layers_in
 from bridge._translate.pytorch.stock import is_stock
 from bridge._translate.source import MISSING
@@ -22,7 +22,7 @@ _NO_EFFECT = (
 )
 
 
-def rewritten(writer: Writer, node: ast.stmt) -> list[str]:
+def rewritten(writer: Expressions, node: ast.stmt) -> list[str]:
     writer.before = []
     if (read := writer.context.facts.aliased.get(node)) is not None:
         reason = (
@@ -39,7 +39,7 @@ def rewritten(writer: Writer, node: ast.stmt) -> list[str]:
     return [*writer.before, *texts]
 
 
-def _statement(writer: Writer, node: ast.stmt) -> list[str] | None:
+def _statement(writer: Expressions, node: ast.stmt) -> list[str] | None:
     match node:
         case ast.Expr(value=ast.Call() as value):
             found = writes.in_place(writer, value)
@@ -78,11 +78,11 @@ def _statement(writer: Writer, node: ast.stmt) -> list[str] | None:
     return None
 
 
-def _is_in_module(writer: Writer, node: ast.AST) -> bool:
+def _is_in_module(writer: Expressions, node: ast.AST) -> bool:
     return issubclass(writer.program.owner(node) or object, torch.nn.Module)
 
 
-def annotation(writer: Writer, node: ast.expr) -> str:
+def annotation(writer: Expressions, node: ast.expr) -> str:
     """What the new code does not have becomes `Any`."""
     value = writer.program.resolve(node)
     if isinstance(node, ast.Name | ast.Attribute):
@@ -105,13 +105,13 @@ def annotation(writer: Writer, node: ast.expr) -> str:
     return writer.spliced(node, {each: annotation(writer, each) for each in children})
 
 
-def switches_off(writer: Writer, node: ast.expr) -> bool:
+def switches_off(writer: Expressions, node: ast.expr) -> bool:
     """Whether this context or decorator turns gradients off."""
     value = writer.program.resolve(getattr(node, "func", node))
     return value is torch.no_grad or value is torch.inference_mode
 
 
-def is_without_gradients(writer: Writer, node: ast.stmt) -> bool:
+def is_without_gradients(writer: Expressions, node: ast.stmt) -> bool:
     """Whether this returns from, or is inside, `no_grad`, in a call of the model."""
     for each in writer.program.ancestors(node) if writer.context.is_running(node) else ():
         if isinstance(each, ast.With) and any(
@@ -125,7 +125,7 @@ def is_without_gradients(writer: Writer, node: ast.stmt) -> bool:
     return False
 
 
-def _assignment(writer: Writer, target: ast.expr, value: ast.expr) -> list[str] | None:
+def _assignment(writer: Expressions, target: ast.expr, value: ast.expr) -> list[str] | None:
     inference = writer.inference
     if (found := writes.assignment(writer, target, value)) is not None:
         return found
@@ -162,7 +162,7 @@ def _assignment(writer: Writer, target: ast.expr, value: ast.expr) -> list[str] 
     return None
 
 
-def _as_method(writer: Writer, target: ast.Attribute, value: ast.Lambda) -> bool:
+def _as_method(writer: Expressions, target: ast.Attribute, value: ast.Lambda) -> bool:
     """A lambda that holds layers would go on using the old ones after NNX copies the module."""
     inference, program = writer.inference, writer.program
     names = [n for n in ast.walk(value.body) if isinstance(n, ast.Name)]
@@ -188,7 +188,7 @@ def _as_method(writer: Writer, target: ast.Attribute, value: ast.Lambda) -> bool
     return True
 
 
-def _needs_marking(writer: Writer, target: ast.Attribute, value: ast.expr) -> bool:
+def _needs_marking(writer: Expressions, target: ast.Attribute, value: ast.expr) -> bool:
     """Whether NNX must be told that an attribute holds arrays, now or later."""
     inference, owner = writer.inference, writer.program.owner(target) or object
     values = inference.values(value)
@@ -207,7 +207,7 @@ def _needs_marking(writer: Writer, target: ast.Attribute, value: ast.expr) -> bo
     )
 
 
-def _effect(writer: Writer, node: ast.Call) -> list[str] | None:
+def _effect(writer: Expressions, node: ast.Call) -> list[str] | None:
     function, inference = node.func, writer.inference
     name = getattr(function, "attr", getattr(function, "id", ""))
     if name in _NO_EFFECT:
@@ -247,7 +247,7 @@ def _effect(writer: Writer, node: ast.Call) -> list[str] | None:
     return [call("setattr", owner, writer.text(given["name"]), text)]
 
 
-def _applied(writer: Writer, node: ast.Call, owner: str) -> str:
+def _applied(writer: Expressions, node: ast.Call, owner: str) -> str:
     function = node.args[0]
     name = next(
         n

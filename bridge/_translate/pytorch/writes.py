@@ -8,7 +8,7 @@ import torch
 
 from bridge._translate.pytorch import weights
 from bridge._translate.pytorch.code import Code, Refused, call, parsed
-from bridge._translate.pytorch.expressions import Writer
+from bridge._translate.pytorch.expressions import Expressions
 from bridge._translate.pytorch.instrument import is_in_place
 from bridge._translate.pytorch.kinds import Array, has, layers_in, rank_of
 
@@ -19,7 +19,7 @@ def symbol(operator: ast.operator) -> str:
     return ast.unparse(ast.BinOp(ast.Name("a"), operator, ast.Name("b"))).split()[1]
 
 
-def written_by(writer: Writer, node: ast.expr) -> tuple[ast.expr, bool] | None:
+def written_by(writer: Expressions, node: ast.expr) -> tuple[ast.expr, bool] | None:
     """What a chain such as `x.zero_().add_(1)` writes to, and whether it reads another tensor."""
     target, reads = node, False
     while (operator := writer.inference.operator(target)) is not None:
@@ -33,7 +33,7 @@ def written_by(writer: Writer, node: ast.expr) -> tuple[ast.expr, bool] | None:
     return None if target is node else (target, reads)
 
 
-def in_place(writer: Writer, node: ast.expr) -> list[str] | None:
+def in_place(writer: Expressions, node: ast.expr) -> list[str] | None:
     if (found := written_by(writer, node)) is None:
         return None
     target, reads = weights.bare(found[0]), found[1]
@@ -65,7 +65,7 @@ def in_place(writer: Writer, node: ast.expr) -> list[str] | None:
     return [store(writer, target, value, is_raw)]
 
 
-def frozen(writer: Writer, target: ast.expr, flag: ast.expr) -> list[str]:
+def frozen(writer: Expressions, target: ast.expr, flag: ast.expr) -> list[str]:
     if getattr(flag, "value", None) is True or not weights.is_variable(writer.inference, target):
         return []
     if not isinstance(target, ast.Attribute) or getattr(flag, "value", None) is not False:
@@ -76,7 +76,7 @@ def frozen(writer: Writer, target: ast.expr, flag: ast.expr) -> list[str]:
     return [f"{text} = nnx.Variable({text}[...])"]
 
 
-def store(writer: Writer, target: ast.expr, value: str, is_raw: bool = False) -> str:
+def store(writer: Expressions, target: ast.expr, value: str, is_raw: bool = False) -> str:
     """A statement after which `target` holds `value`."""
     inference, target = writer.inference, weights.bare(target)
     if isinstance(target, ast.Subscript) and inference.is_array(target.value):
@@ -93,7 +93,7 @@ def store(writer: Writer, target: ast.expr, value: str, is_raw: bool = False) ->
     return f"{weight.text}[...] = {value}"
 
 
-def update(writer: Writer, target: ast.Subscript, method: str, value: Code) -> str:
+def update(writer: Expressions, target: ast.Subscript, method: str, value: Code) -> str:
     base, mask = weights.bare(target.value), writer.mask_in(target.slice)
     if isinstance(base, ast.Subscript) and writer.inference.is_array(base.value):
         writer.given[base] = f"{writer.head(base.value)}[{writer.index(base.slice)}]"
@@ -113,7 +113,7 @@ def update(writer: Writer, target: ast.Subscript, method: str, value: Code) -> s
     return store(writer, base, f"{whole}.at[{index}].{method}({value})")
 
 
-def augmented(writer: Writer, node: ast.AugAssign) -> list[str] | None:
+def augmented(writer: Expressions, node: ast.AugAssign) -> list[str] | None:
     inference, target = writer.inference, weights.bare(node.target)
     if isinstance(target, ast.Subscript) and inference.is_array(target.value):
         value = writer.code(node.value)
@@ -143,7 +143,7 @@ def augmented(writer: Writer, node: ast.AugAssign) -> list[str] | None:
     return None
 
 
-def tie(writer: Writer, target: ast.Attribute, value: ast.Attribute) -> list[str]:
+def tie(writer: Expressions, target: ast.Attribute, value: ast.Attribute) -> list[str]:
     """`a.weight = b.weight`. A `Linear` that shares a table keeps it in the table's order."""
     new, old = writer.weight(target), writer.weight(value)
     if new.to_old == old.to_old:
@@ -156,7 +156,7 @@ def tie(writer: Writer, target: ast.Attribute, value: ast.Attribute) -> list[str
     return [*first, f"{linear.text} = {table.text}", f"{owner}.dot_general = {product}"]
 
 
-def assignment(writer: Writer, target: ast.expr, value: ast.expr) -> list[str] | None:
+def assignment(writer: Expressions, target: ast.expr, value: ast.expr) -> list[str] | None:
     inference, base = writer.inference, weights.bare(target)
     if isinstance(base, ast.Subscript) and inference.is_array(base.value):
         return [update(writer, base, "set", writer.code(value))]
