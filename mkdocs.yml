@@ -6,8 +6,10 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - concepts.md
   - migration.md
+  - translating.md
+  - translating-pytorch.md
+  - concepts.md
   - porting.md
   - verification.md
   - training.md

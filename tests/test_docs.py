@@ -17,10 +17,12 @@ PAGES = [
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
-    for block in BLOCK.findall(page.read_text()):
+    for number, block in enumerate(BLOCK.findall(page.read_text())):
         if re.search(r"\b(import|from) .*torch\b", block):  # A page has these after its others.
             pytest.importorskip("torch")
-        exec(compile(block, page.name, "exec", dont_inherit=True), names)
+        file = tmp_path / f"block_{number}.py"  # Since `translate` reads a model's source.
+        file.write_text(block)
+        exec(compile(block, file, "exec", dont_inherit=True), names)
 
 
 @pytest.mark.filterwarnings("ignore:.*came from beside it")
