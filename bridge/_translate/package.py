@@ -130,7 +130,7 @@ class Package:
         """Source for a value, in the file of `user`, or else in `build`. Raises `Unspellable`."""
         return self._spell(value, self._file(user.source) if user else self._top)
 
-    def finish(self, build: Callable[[], str]) -> dict[str, str]:
+    def finish(self, build: Callable[[], str], is_wide: bool = False) -> dict[str, str]:
         """All files. `build` returns the text of that function; it is asked more than once."""
         for _ in range(2):  # A configuration's fields are known once all code is written.
             self._drain()
@@ -146,7 +146,7 @@ class Package:
         top.statements["build"] = (_LAST, text)
         files = [top, *sorted(self._files.values(), key=lambda file: file.stem)]
         lines = [line for origin in self.origins.values() for line in origin.lines]
-        is_wide = (
+        is_wide |= (
             sum(len(line) > 101 for line in lines) > len(lines) // 100
         )  # As the author has it.
         return tidied(

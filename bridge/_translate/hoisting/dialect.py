@@ -91,7 +91,7 @@ class Dialect(abc.ABC):
     constructor: str
 
     def is_module(self, value: Any) -> bool:
-        return isinstance(value, self.base)
+        return issubclass(type(value), self.base)  # `isinstance` would run the value's own code.
 
     def is_module_class(self, value: Any) -> bool:
         return isinstance(value, type) and issubclass(value, self.base)

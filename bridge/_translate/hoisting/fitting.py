@@ -33,6 +33,7 @@ SOUNDS_LIKE_A_WIDTH = re.compile(r"feat|dim|chan|width|hidden|filter|embd|embed|
 _SOUNDS_LIKE_THE_INPUT = re.compile(r"(?:^|\.|_)(?:in|input)_|_in$")
 _OPERATORS = {"+": operator.add, "*": operator.mul, "//": operator.floordiv, "-": operator.sub}
 _MOST_TERMS = 40
+_UNSTRIDED = (1, (1,), (1, 1), (1, 1, 1))
 
 
 class Term(NamedTuple):
@@ -294,12 +295,7 @@ def change_of_shape(samples: Samples, widths: list[Term], words: Vocabulary) -> 
             return f"{a.text()} != {b.text()}{either}"
 
         def value(step: Step) -> bool:
-            is_strided = stride is not None and stride.value(step) not in (
-                1,
-                (1,),
-                (1, 1),
-                (1, 1, 1),
-            )
+            is_strided = stride is not None and stride.value(step) not in _UNSTRIDED
             return bool(a.value(step) != b.value(step) or is_strided)
 
         return Term(text, value)

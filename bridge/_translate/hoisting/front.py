@@ -57,7 +57,8 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
         decodes = [e for e, made in zip(examples, shapes, strict=True) if "cache" in made]
         if writer.context.has_cache and root is not None:
             writer.added[root] = [_init_cache(writer, root, examples[0], decodes)]
-        files = writer.package.finish(lambda: _build(subject, writer, first, facts, root))
+        # Each layer gains a width and rngs, and on short lines would take one for each argument.
+        files = writer.package.finish(lambda: _build(subject, writer, first, facts, root), True)
         problems = [p for scope in writer.written for p in writer.program.problems.get(scope, ())]
         problems += writer.package.problems
         # What a rule refused is also a name that cannot be gathered. One for each line will do.

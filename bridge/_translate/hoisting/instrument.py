@@ -15,6 +15,8 @@ from bridge._translate.hoisting.syntax import Function
 from bridge._translate.source import Source, node_of_code, source_at
 
 _OBSERVER = "<the observer>"
+# Other special methods would be run by the observer itself, as it looks at values.
+_WATCHED = ("__init__", "__post_init__", "__call__")
 _VALUES = (ast.BinOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.UnaryOp)
 
 
@@ -132,7 +134,8 @@ class Instruments:
 
     def _swap(self, function: types.FunctionType) -> None:
         code = function.__code__
-        if self._is_library(function.__globals__.get("__name__", "")):
+        is_hook = code.co_name.startswith("__") and code.co_name not in _WATCHED
+        if is_hook or self._is_library(function.__globals__.get("__name__", "")):
             return
         source = source_at(code.co_filename, function.__globals__)
         node = node_of_code(code, source) if source else None
