@@ -61,7 +61,7 @@ def quick_key(seed: int) -> Any:
 
 def built(build: Callable[[nnx.Rngs], Any], has_weights: bool) -> Any:
     """A new model. All that is not a parameter is real, and the parameters may be only shapes."""
-    seen = []
+    seen: list[tuple[Any, Any]] = []
 
     def others(key: Any) -> Any:
         module = build(nnx.Rngs(key))
@@ -69,7 +69,8 @@ def built(build: Callable[[nnx.Rngs], Any], has_weights: bool) -> Any:
             for name, value in list(vars(node).items()):
                 if is_traced(value):  # NNX does not take a traced array for data by itself.
                     setattr(node, name, nnx.data(value))
-        graph, params, rest = nnx.split(module, nnx.Param, ...)
+        parts: Any = nnx.split(module, nnx.Param, ...)
+        graph, params, rest = parts
         seen.append((graph, jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), params)))
         return rest
 

@@ -25,6 +25,8 @@ def without_mode(model: Model, example: Example) -> Example:
         return example
     native = structure.native(arrays_of(model))
     signature = structure.backend.signature(native, structure.options.method)
+    if signature is None:
+        return example
     args, names = list(example.args), positional_names(signature)
     kwargs = dict(example.kwargs)
     flags = [i for i, name in enumerate(names[: len(args)]) if name in MODE_FLAGS]

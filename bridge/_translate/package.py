@@ -190,7 +190,7 @@ class Package:
         for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 modules = [getattr(node, "module", None) or alias.name for alias in node.names]
-                if not all(map(is_imported, modules)) or getattr(node, "level", 0):
+                if not all(map(is_imported, modules)) or vars(node).get("level"):
                     self._refuse(user, ast.unparse(node), "move this import to the top of its file")
             if not isinstance(node, ast.Attribute) or _root(node) not in names:
                 continue

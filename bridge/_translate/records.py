@@ -126,5 +126,5 @@ def attributes_read(text: str) -> set[str]:
         if isinstance(node, ast.Attribute):
             found.add(node.attr)
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
-            found |= {a.value for a in node.args[1:2] if isinstance(a, ast.Constant)}
+            found |= {str(a.value) for a in node.args[1:2] if isinstance(a, ast.Constant)}
     return {name for name in found if isinstance(name, str)}

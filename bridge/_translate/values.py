@@ -53,7 +53,7 @@ def spell(value: Any, other: Callable[[Any], str | None]) -> str:
     if kind is not dict and (text := public_name(value) or other(value)) is not None:
         return text
     if getattr(builtins, getattr(value, "__name__", "?"), None) is value:
-        return value.__name__
+        return str(getattr(value, "__name__", value))
     if isinstance(value, enum.Enum):
         return f"{each(kind)}.{value.name}"
     if isinstance(value, np.generic):

@@ -133,7 +133,8 @@ def _own(printer: Printer, site: Site, width: Width) -> str:
         dropped = (dropped & site.passed.keys()) | (dropped & {"name"})
     if is_function and not _reads(unit.scopes[0], "name"):
         dropped.add("name")
-    positional, keywords = [], {}
+    positional: list[str] = []
+    keywords: dict[str, str] = {}
     for name, node in found.named.items():
         if name in dropped:
             if not is_function and name != "name" and _is_required(unit, name):
@@ -189,7 +190,7 @@ def keeps_name(unit: Unit) -> bool:
 
 def _reads(scope: Scope, name: str) -> bool:
     """Whether a function reads a name anywhere but in naming a layer or a parameter."""
-    naming = set()
+    naming: set[ast.AST] = set()
     for node in scope.nodes:
         if isinstance(node, ast.keyword) and node.arg == "name":
             naming.update(ast.walk(node))

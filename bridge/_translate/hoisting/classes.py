@@ -193,7 +193,8 @@ class Classes:
         printer = Printer(self.context, scope)
         if scope.role == "factory":
             return function(printer)
-        given, start = own_parameters(printer), []
+        given = own_parameters(printer)
+        start: list[Line] = []
         if unit.cls is None:
             given, start = self._split(unit, printer, given)
         elif scope.name == "__call__":

@@ -51,6 +51,7 @@ def check_decoding(old: Model, new: Model, example: Example) -> Check | None:
 
 
 def _run(function: Any, model: Any, example: Example, transform: Any) -> Any:
+    tree: Any
     leaves, tree = jax.tree.flatten((example.args, example.kwargs))
 
     def run(model: Any, arrays: dict[int, Any]) -> Any:
@@ -66,6 +67,7 @@ def _call(model: Model, example: Example) -> tuple[Any, Model]:
 
 
 def _apply(model: Model, example: Example) -> tuple[Any, Model]:
+    tree: Any
     leaves, tree = jax.tree.flatten((example.args, example.kwargs))
     static = tuple(None if is_array(leaf) else leaf for leaf in leaves)
     return _jitted()(tree, static, model, [leaf if is_array(leaf) else None for leaf in leaves])
@@ -89,6 +91,7 @@ def _shapes(model: Model, example: Example) -> tuple[Any, Model]:
 
 def _steps(old: Model, example: Example) -> Iterator[Example]:
     """One position at a time. A mask, or an encoder's output, may have to stay whole."""
+    tree: Any
     leaves, tree = jax.tree.flatten((example.args, example.kwargs))
     long = [i for i, leaf in enumerate(leaves) if is_array(leaf) and leaf.ndim > 1]
 

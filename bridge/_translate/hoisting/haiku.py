@@ -167,7 +167,8 @@ class HaikuSubject(Subject):
         return self.function
 
     def settings(self, facts: Facts) -> dict[Hashable, Any]:
-        found: dict[Hashable, Any] = dict(self.preset)  # type: ignore[arg-type]
+        found: dict[Hashable, Any] = {}
+        found.update(self.preset.items())
         if not hasattr(self.function, "__wrapped__"):
             found |= {
                 n: v
@@ -197,7 +198,7 @@ class HaikuSubject(Subject):
                 calls
                 and is_near
                 and (
-                    owner.node is top
+                    owner.node is top  # type: ignore[union-attr]
                     or any(
                         c.path == activation.module.module_name
                         for c in self._constructions.values()
@@ -329,7 +330,11 @@ class HaikuSubject(Subject):
     def construction(self, writer: Writer, setting: Setting, values: Needs, facts: Facts) -> str:
         unit = self.root(writer)[0]
         assert unit is not None
-        known = {**closure_of(inspect.unwrap(self.function)), **self.preset, **setting.values}
+        known: dict[Any, Any] = {
+            **closure_of(inspect.unwrap(self.function)),
+            **self.preset,
+            **setting.values,
+        }
         args = {
             p.name: writer.package.spell(known[p.name])
             for p in writer.classes.parts[unit].given

@@ -61,7 +61,7 @@ class _Reader:
                 *self.given.values("data_format"),
                 literal(self.args.pop("data_format"), None),
             ]
-            if any(v is not None and hk.get_channel_index(v) != -1 for v in values):
+            if any(v is not None and hk.get_channel_index(str(v)) != -1 for v in values):
                 raise Unsupported(
                     "NNX layers take channels last. Transpose the input, and use that format"
                 )

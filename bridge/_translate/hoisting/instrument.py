@@ -154,7 +154,7 @@ class Instruments:
             numbers[node] = len(self.nodes)
             self.nodes.append(original)
             self.sources[original] = source
-        tree = ast.fix_missing_locations(_Instrumenter(numbers).generic_visit(tree))
+        ast.fix_missing_locations(_Instrumenter(numbers).generic_visit(tree))
         copies = self._copies[source] = {}
 
         def linked(code: types.CodeType) -> types.CodeType:

@@ -97,11 +97,14 @@ class Layout:
         elif is_layer and call is None and not self._runs_on_arrays(statement):
             self.moved.add(statement)
             return
-        loops = [
+        loops: list[ast.AST] = [
             n for n in reversed(around) if isinstance(n, (ast.For, ast.While, *COMPREHENSIONS))
         ]
         self.places[site] = Place(
-            statement, variable, node if site.kind == "function" else call, loops
+            statement,
+            variable,
+            node if site.kind == "function" else call,
+            loops,  # type: ignore[arg-type]
         )  # type: ignore[arg-type]
 
     def _builds(self, node: ast.AST) -> bool:

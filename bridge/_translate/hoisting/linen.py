@@ -30,7 +30,7 @@ from bridge._translate.hoisting.writer import Writer
 from bridge._translate.libraries import is_library
 from bridge._translate.values import Unspellable, is_same
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[Any, str] = {
     nn.scan: "scan",
     nn.vmap: "vmap",
     nn.remat: "remat",
@@ -86,7 +86,7 @@ class Linen(Dialect):
             paths = (path_of(new) for new in clones.get(id(module), (None, ()))[1])
             return next((path for path in paths if path), None)
 
-        nn.Module.clone = recording  # type: ignore[method-assign]
+        nn.Module.clone = recording  # type: ignore[assignment]
         try:
             with nn.intercept_methods(interceptor):
                 yield path_of

@@ -94,7 +94,7 @@ def _attention(cls: type) -> Stock:
         return _make(chosen, given, **({} if is_set else {"decode": "False"}))
 
     def measure(use: Use) -> dict[str, Any]:
-        others = [use.arguments.get(name) for name in ("inputs_k", "inputs_kv")]
+        others: list[Any] = [use.arguments.get(name) for name in ("inputs_k", "inputs_kv")]
         keys = [x.shape[-1] for x in others if is_array(x) and x is not use.input]
         return {"in_features": use.input.shape[-1]} | ({"in_kv_features": keys[0]} if keys else {})
 

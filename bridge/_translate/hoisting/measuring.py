@@ -339,7 +339,7 @@ class Measurer(Widths):
             widths = dict(self.scope.samples(call))
             return [
                 Term(
-                    lambda: f"{self.holders[site]}.{site.stock.width_attribute}",
+                    lambda: f"{self.holders[site]}.{site.stock.width_attribute}",  # type: ignore[union-attr]
                     lambda step: width_of(widths.get(step)),
                 )
             ]  # type: ignore[union-attr]
@@ -419,7 +419,7 @@ class Measurer(Widths):
             array = _measured(node.value)
             ranks = {value.ndim for value in scope.values(array) if is_array(value)}
             index = {v for v in scope.values(node.slice) if isinstance(v, int)} or {
-                literal(node.slice)
+                literal(node.slice)  # type: ignore[arg-type]
             }
             if index == {-1} or (len(ranks) == 1 and index == {ranks.pop() - 1}):
                 return self.width(array)

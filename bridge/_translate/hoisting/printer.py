@@ -186,10 +186,8 @@ class Printer:
         value = self.scope.resolve(node)
         if value is MISSING:
             return None
-        if (
-            text := self.context.rules.value(self.context, value, self.scope.definition)
-        ) is not None:
-            return text
+        if new := self.context.rules.value(self.context, value, self.scope.definition) or "":
+            return new
         root = self.scope.resolve(ast.Name(root_of(node)))
         if isinstance(node, ast.Attribute) and self.dialect.is_foreign(root):
             return self.spell(value)

@@ -219,11 +219,12 @@ class Scope:
     def callees(self, call: ast.AST) -> list[Any]:
         """What a call called. Of the layers that one site made, the first stands for all."""
         if call not in self._callees:
-            facts, found = self.program.facts, {}
+            facts = self.program.facts
+            found: dict[Hashable, Any] = {}
             for callee in (step.callees[call] for step in self.steps(call) if call in step.callees):
                 is_method = inspect.ismethod(callee)
                 kind = (type(callee.__self__), callee.__func__) if is_method else id(callee)
-                found.setdefault(facts.origins.get(facts.keys.get(id(callee)), kind), callee)
+                found.setdefault(facts.origins.get(facts.keys.get(id(callee)), kind), callee)  # type: ignore[arg-type]
             self._callees[call] = list(found.values())
         return self._callees[call]
 

@@ -45,7 +45,7 @@ class Shadow:
     def lines(self) -> list[Line]:
         measurer, layout = self.measurer, self.layout
         start = [
-            self._width(name, self.scope.node, lambda n=name: measurer.at_entry(n))
+            self._width(name, self.scope.node, lambda n=name: measurer.at_entry(n))  # type: ignore[misc]
             for name in measurer.parameters
         ]  # type: ignore[misc]
         lines = [*start, *self.block(self.scope.body)]
@@ -93,9 +93,9 @@ class Shadow:
             for site, place in self.layout.places.items():
                 if place.variable == node.id and site.kind in ("layer", "reference"):
                     return self.measurer.holders[site]
-        site = self.scope.sites.get(node)
-        if site is not None and site not in self.layout.places:
-            return calls.construction(self.printer, site, self.measurer)
+        inner = self.scope.sites.get(node)
+        if inner is not None and inner not in self.layout.places:
+            return calls.construction(self.printer, inner, self.measurer)
         return None
 
     def _later(self, node: ast.AST, text: Callable[[], str], otherwise: str) -> Callable[[], str]:
@@ -264,7 +264,7 @@ class Shadow:
         ]
 
     def _pops(self, node: ast.stmt) -> list[Line]:
-        lines = []
+        lines: list[Line] = []
         for call in (
             n for n in ast.walk(node) if isinstance(n, ast.Call) and last_name(n) == "pop"
         ):
@@ -310,7 +310,7 @@ class Shadow:
                     Line(
                         "if ...",
                         lines,
-                        later=self._later(outer, lambda c=condition: f"if {c()}", "if ..."),
+                        later=self._later(outer, lambda c=condition: f"if {c()}", "if ..."),  # type: ignore[misc]
                     )
                 ]  # type: ignore[misc]
             elif isinstance(outer, COMPREHENSIONS) and place.loops:
@@ -320,7 +320,9 @@ class Shadow:
                     lines = [
                         Line(
                             self._later(
-                                outer, lambda g=generator: self.measurer.loop(g), "for _ in ()"
+                                outer,
+                                lambda g=generator: self.measurer.loop(g),
+                                "for _ in ()",  # type: ignore[misc]
                             )(),
                             lines,
                         )
@@ -342,7 +344,8 @@ class Shadow:
             ):
                 pairs = zip(targets[0].elts, value.elts, strict=False)
                 return [
-                    self._static(ast.unparse(t), v, lambda v=v: self.printer(v)) for t, v in pairs
+                    self._static(ast.unparse(t), v, lambda v=v: self.printer(v))
+                    for t, v in pairs  # type: ignore[misc]
                 ]  # type: ignore[misc]
         names = [*(n for t in targets for n in stored(t))]
         if not names and root_of(targets[0] if targets else value) == "self":
@@ -412,24 +415,24 @@ class Shadow:
                         self._width(
                             target.id,
                             node,
-                            lambda t=target: f"{measurer.variable(t.id)} + {measurer.width(value)}",
+                            lambda t=target: f"{measurer.variable(t.id)} + {measurer.width(value)}",  # type: ignore[misc]
                         )
                     )  # type: ignore[misc]
             elif isinstance(target, ast.Name):
                 lines.append(
-                    self._width(target.id, node, lambda t=target: measurer.width(value, t.id))
+                    self._width(target.id, node, lambda t=target: measurer.width(value, t.id))  # type: ignore[misc]
                 )  # type: ignore[misc]
             elif isinstance(target, ast.Tuple | ast.List):
                 items = [(i, t.id) for i, t in enumerate(target.elts) if isinstance(t, ast.Name)]
                 for i, name in sorted(items, key=lambda item: item[1] in reads(value)):
                     lines.append(
-                        self._width(name, node, lambda i=i, n=name: measurer.width(value, n, i))
+                        self._width(name, node, lambda i=i, n=name: measurer.width(value, n, i))  # type: ignore[misc]
                     )  # type: ignore[misc]
             elif isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
                 head = measurer.variable(target.value.id)
                 later = self._later(
                     node,
-                    lambda t=target, h=head: (
+                    lambda t=target, h=head: (  # type: ignore[misc]
                         f"{h}[{self.printer(t.slice)}] = {measurer.width(value)}"
                     ),
                     "pass",

@@ -107,8 +107,8 @@ def _site(scope: Scope, node: ast.AST) -> Site | None:
     if isinstance(node, ast.Call):
         kind = scope.kind_of(node)
         if kind in ("param", "state"):
-            is_cache = kind == "state" and own_attribute(node.func) and node.args
-            is_cache = is_cache and literal(node.args[0]) == "cache"
+            first = literal(node.args[0]) if node.args else None
+            is_cache = kind == "state" and own_attribute(node.func) and first == "cache"
             return Site(node, scope, "cache" if is_cache else kind)
         if kind == "dropout" and node.args and scope.kind_of(node.args[0]) == "key":
             return Site(node, scope, "dropout")
@@ -134,7 +134,8 @@ def _site(scope: Scope, node: ast.AST) -> Site | None:
 
 def _widen(site: Site) -> None:
     """A function in `layer_stack(n)(remat(function))` is one site with all of that."""
-    scope, node, around = site.scope, site.node, []
+    scope, node = site.scope, site.node
+    around: list[tuple[str, ast.expr]] = []
     while isinstance(call := scope.source.parents[node], ast.Call) and call.args[:1] == [node]:
         if scope.kind_of(call) == "remat":
             around.insert(0, ("remat", call))
@@ -253,7 +254,9 @@ def _transforms(scope: Scope, node: ast.AST, before: ast.AST) -> list[tuple[str,
         statement = scope.source.parents[value]
         block = scope.source.parents[statement]
         siblings = next(
-            b for b in (vars(block)["body"], vars(block).get("orelse")) if statement in b
+            b
+            for b in (vars(block)["body"], vars(block).get("orelse", [statement]))
+            if statement in b
         )
         if around.intersection(siblings):
             return found
@@ -277,8 +280,8 @@ def used_sites(scope: Scope, callee: ast.AST, call: ast.AST | None = None) -> li
     found = [site for site in found if site.kind in ("layer", "reference")]
     program = scope.program
     for value in scope.callees(call) if call else scope.values(callee):
-        if (site := program.makers.get(program.facts.keys.get(id(value)))) is not None:
-            found.append(site)
+        if (maker := program.makers.get(program.facts.keys.get(id(value)))) is not None:
+            found.append(maker)
     return list(dict.fromkeys(found))
 
 

@@ -103,6 +103,7 @@ class Subject(abc.ABC):
 
 def on_shapes(function: Callable[[Example, Any], Any], example: Example) -> Any:
     """Run a function of an example and a key, with only the shapes of the example's arrays."""
+    tree: Any
     leaves, tree = jax.tree.flatten((example.args, example.kwargs))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)}
 

@@ -245,7 +245,8 @@ class Tracer:
 
 
 def _named(module: Any, method: str, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    names = _parameter_names(type(module), method)
+    cls: Any = type(module)
+    names = _parameter_names(cls, method)
     extra = {f"*{i}": value for i, value in enumerate(args[len(names) :])}
     return {**dict(zip(names, args, strict=False)), **extra, **kwargs}
 

@@ -266,7 +266,7 @@ class Variations:
                 and "init" not in knob.name
                 else []
             )
-        compared = []
+        compared: list[Any] = []
         for node in (n for function in self.facts.activations for n in ast.walk(function)):
             if isinstance(node, ast.Compare) and last_name(node.left) == knob.name:
                 other = literal(node.comparators[0])

@@ -140,8 +140,8 @@ class Widths:
     def _known(self) -> list[Term]:
         return [
             Term(
-                lambda need=need: need.name,
-                lambda s, need=need: need.values.get(s.activation.key, MISSING),
+                lambda need=need: need.name,  # type: ignore[misc]
+                lambda s, need=need: need.values.get(s.activation.key, MISSING),  # type: ignore[misc]
             )  # type: ignore[misc]
             for need in self.unit.needs.values()
             if self.scope.role in ("constructor", "factory")
@@ -237,7 +237,9 @@ class Widths:
                 if isinstance(named[n], ast.Name | ast.Attribute)
             ]
             last = [
-                self.authors(named[n].elts[-1]) for n in ranked if getattr(named[n], "elts", None)
+                self.authors(named[n].elts[-1])
+                for n in ranked
+                if getattr(named[n], "elts", None)  # type: ignore[attr-defined]
             ]  # type: ignore[attr-defined]
             return [*terms, *last, *map(fitting.expression, lists)]
         if site.stock.out in named:

@@ -155,7 +155,8 @@ class Writer:
         }
         for member in node.body:
             names = [
-                ast.unparse(t) for t in targets_of(member) or [getattr(member, "target", member)]
+                ast.unparse(t)
+                for t in targets_of(member) or [getattr(member, "target", member)]  # type: ignore[arg-type]
             ]
             if member in methods:
                 after += printer.scope.text.commented(
@@ -374,7 +375,7 @@ class Writer:
         if node is not None and is_known and not re.search(r"\bfield\(", ast.unparse(node)):
             return Body(printer).printer(node)
         try:
-            return printer.spell(field.default_factory() if has_factory else field.default)  # type: ignore[misc]
+            return printer.spell(field.default_factory() if has_factory else field.default)  # type: ignore[operator]
         except Unspellable as error:
             printer.scope.refuse(node or unit.definition.node, str(error))
             return "..."
