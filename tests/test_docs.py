@@ -25,6 +25,7 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
         exec(compile(block, file, "exec", dont_inherit=True), names)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*came from beside it")
 @pytest.mark.filterwarnings("error::bridge.BridgeWarning")
 def test_the_example_resumes_a_linen_run_in_nnx(tmp_path, capsys):

@@ -128,6 +128,7 @@ def test_lengths_and_padding_tokens_are_masks_too():
     differ("mask", *attentions(by_token(True), by_token(False), table=(300, WIDTH)), TOKENS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask", [ONES, ONES.at[0, 2:].set(False)], ids=["ones", "padded"])
 def test_a_mask_on_queries_too(mask):
     def on_both(w, x, mask):
@@ -169,6 +170,7 @@ def rotating(base=100.0, stretch=1.0, xp=jnp):
     return lambda w, x: attend(w, x, jnp.tri(x.shape[1], dtype=bool), rotate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_rotary_positions(dtype):
     x = SEQUENCE.astype(dtype)

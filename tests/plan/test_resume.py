@@ -262,6 +262,7 @@ def test_a_script_s_arrays_load_back(tmp_path, suffix):
         close(bridge.load(path, into=target)(X), old(params, X))
 
 
+@pytest.mark.slow
 def test_the_state_is_found_under_any_root(tmp_path):
     run, path = Nnx(), tmp_path / "run.msgpack"
     run.train(range(3))

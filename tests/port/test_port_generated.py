@@ -9,6 +9,7 @@ import bridge
 X = normal(0, 2, 4, WIDTH)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("BRIDGE_ARCHITECTURES", "8"))))
 def test_a_twin_ports_and_a_faulty_twin_does_not(seed):
     blocks = draw(seed)

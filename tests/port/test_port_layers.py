@@ -18,6 +18,7 @@ CANNOT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "target"), RING)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_layer(layer, source, target):
