@@ -100,10 +100,12 @@ class Layout:
         loops: list[ast.AST] = [
             n for n in reversed(around) if isinstance(n, (ast.For, ast.While, *COMPREHENSIONS))
         ]
+        if site.kind == "function" and isinstance(node, ast.Call):
+            call = node
         self.places[site] = Place(
             statement,
             variable,
-            node if site.kind == "function" else call,
+            call,
             loops,  # type: ignore[arg-type]
         )  # type: ignore[arg-type]
 

@@ -6,6 +6,7 @@ Every statement gets a line, but a line's text is found only if a layer proves t
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Callable
 
 from bridge._translate.hoisting import calls
@@ -321,7 +322,7 @@ class Shadow:
                         Line(
                             self._later(
                                 outer,
-                                lambda g=generator: self.measurer.loop(g),
+                                functools.partial(self.measurer.loop, generator),
                                 "for _ in ()",  # type: ignore[misc]
                             )(),
                             lines,
@@ -344,7 +345,7 @@ class Shadow:
             ):
                 pairs = zip(targets[0].elts, value.elts, strict=False)
                 return [
-                    self._static(ast.unparse(t), v, lambda v=v: self.printer(v))
+                    self._static(ast.unparse(t), v, functools.partial(self.printer, v))
                     for t, v in pairs  # type: ignore[misc]
                 ]  # type: ignore[misc]
         names = [*(n for t in targets for n in stored(t))]

@@ -6,6 +6,8 @@ import ast
 from collections.abc import Mapping
 from typing import Any
 
+from flax import nnx
+
 from bridge._translate.hoisting.dialect import Unsupported
 from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.printer import Printer
@@ -97,7 +99,9 @@ def stacked(printer: Printer, site: Site, text: str) -> str:
     if "length" not in transform.args:
         raise Unsupported("NNX makes the layers before it sees an input. Give length or axis_size")
     mapped = call_text("nnx.vmap", [f"lambda rngs: {text}"], transform.metadata(printer))
-    return f"{mapped}(rngs.fork(split={printer(transform.args['length'])}))"
+    length = printer(transform.args["length"])
+    keys = f"rngs.split({length})" if hasattr(nnx.Rngs, "split") else f"rngs.fork(split={length})"
+    return f"{mapped}({keys})"
 
 
 def called(

@@ -237,7 +237,7 @@ class Widths:
                 if isinstance(named[n], ast.Name | ast.Attribute)
             ]
             last = [
-                self.authors(named[n].elts[-1])
+                self.authors(vars(named[n])["elts"][-1])
                 for n in ranked
                 if getattr(named[n], "elts", None)  # type: ignore[attr-defined]
             ]  # type: ignore[attr-defined]
