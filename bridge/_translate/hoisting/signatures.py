@@ -16,6 +16,8 @@ from bridge._translate.hoisting.syntax import defaults, last_name, parameters, r
 from bridge._translate.source import MISSING
 from bridge._translate.values import Unspellable
 
+# These make a Haiku function pure, which its NNX class has no need of.
+_TRANSFORMS = ("transform", "transform_with_state", "without_apply_rng")
 # They only told the old framework how to treat a method.
 _MARKS = ("compact", "nowrap", "transparent", "name_like", "compact_name_scope", "named_call")
 
@@ -141,7 +143,7 @@ def _decorator(printer: Printer, node: ast.expr) -> str:
     kind = scope.kind_of(node)
     value = scope.resolve(getattr(node, "func", node))
     is_own = value is MISSING or printer.dialect.is_foreign(value)
-    if kind in ("jit", "stack") or (last_name(node) in _MARKS and is_own):
+    if kind in ("jit", "stack") or (last_name(node) in (*_MARKS, *_TRANSFORMS) and is_own):
         return ""
     try:
         if kind == "remat" and (scope.is_method or scope.role == "layer"):
