@@ -146,7 +146,12 @@ class Factored:
         parts = []
         for tag, factors in self.parts:
             own, *rest = self.joined(factors, [axis])
-            wide = np.full((*own.shape[:axis], size, *own.shape[axis + 1 :]), self._ABSENT)
+            shape, absent = (
+                (*own.shape[:axis], size, *own.shape[axis + 1 :]),
+                np.array(self._ABSENT),
+            )
+            # Zeros cost nothing until they are written to.
+            wide = np.full(shape, absent) if absent else np.zeros(shape, absent.dtype)
             wide[(slice(None),) * axis + (line,)] = own
             parts.append(Part(tag, (wide, *rest)))
         return type(self)((*self.shape[:axis], size, *self.shape[axis + 1 :]), parts)
