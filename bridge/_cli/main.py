@@ -9,7 +9,7 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import bridge
@@ -52,6 +52,17 @@ def _add_loading(parser: argparse.ArgumentParser, command: str) -> None:
         help=f"ignore: skip arrays that {whole} has no place for",
     )
     add("--cast", action="store_true", help=f"convert arrays to the dtypes that {whole} has")
+
+
+def _add_source_options(add: Callable[..., object]) -> None:
+    add("--weights", help="a checkpoint to load into the source")
+    add(
+        "--input",
+        action="append",
+        required=True,
+        metavar="SHAPE[:DTYPE]|FILE",
+        help="an argument of the example: a shape, or an .npy or .npz file; may be repeated",
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -146,14 +157,7 @@ def _parser() -> argparse.ArgumentParser:
         help="FILE.py:FUNCTION or MODULE:FUNCTION; it returns a model, or view's arguments",
     )
     add("target", help="likewise")
-    add("--weights", help="a checkpoint to load into the source")
-    add(
-        "--input",
-        action="append",
-        required=True,
-        metavar="SHAPE[:DTYPE]|FILE",
-        help="an argument of the example: a shape, or an .npy or .npz file; may be repeated",
-    )
+    _add_source_options(add)
     add(
         "--target-input",
         action="append",
@@ -185,14 +189,7 @@ def _parser() -> argparse.ArgumentParser:
         "source",
         help="FILE.py:FUNCTION or MODULE:FUNCTION; it returns a model, or view's arguments",
     )
-    add("--weights", help="a checkpoint to load into the source")
-    add(
-        "--input",
-        action="append",
-        required=True,
-        metavar="SHAPE[:DTYPE]|FILE",
-        help="an argument of the example: a shape, or an .npy or .npz file; may be repeated",
-    )
+    _add_source_options(add)
     add(
         "--keyword",
         action="append",

@@ -22,7 +22,6 @@ from bridge._backends.torch.operators.table import Array, as_index
 from bridge._backends.torch.schemas import Operator, name_of
 
 _FINDING = {"nonzero", "nonzero_numpy", "where", "masked_select", "index"}
-_RESHAPING = {name.partition(".")[0] for name in RESHAPING.split()}
 _WRITING = {"index_add", "index_copy", "index_fill", "index_put", "index_reduce"}
 _SCATTERING = {"scatter", "scatter_add", "scatter_reduce"}
 # Beside pointwise operators, these never mix the rows of an axis that their result keeps.
@@ -139,7 +138,7 @@ def _keeps_rows(operator: Operator, likes: list[Any], dim: Any, result: Any) -> 
     given = {symbol for like in tensors for symbol in _variable(like).values()}
     if any(not given <= set(_variable(each).values()) for each in results):
         return False
-    if name in _RESHAPING:  # The axis stays whole if as many elements come before it.
+    if name in RESHAPING:  # The axis stays whole if as many elements come before it.
         return _elements_before(tensors[0]) == _elements_before(results[0])
     if name in _ALONG_A_DIM:
         dims = dim if isinstance(dim, list) else [dim]

@@ -15,8 +15,6 @@ from bridge._backends.torch.operators.moving import RESHAPING, with_slice
 from bridge._backends.torch.operators.table import Array
 from bridge._backends.torch.schemas import Operator, name_of
 
-_RESHAPING = {name.partition(".")[0] for name in RESHAPING.split()} | {"dropout"}
-
 
 def shares_memory(a: Any, b: Any) -> bool:
     are_tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
@@ -41,7 +39,7 @@ def update_for(
         return _refused
     if name == "detach":
         return _unseen
-    if name in _RESHAPING:
+    if name in RESHAPING or name == "dropout":
         return lambda old, new: new.reshape(old.shape)
     if name == "slice":
         return lambda old, new: with_slice(old, new, *args[1:])

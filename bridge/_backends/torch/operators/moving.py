@@ -21,15 +21,16 @@ from bridge._backends.torch.operators.table import (
 )
 
 # These keep the elements in their order, so the result's shape and type say all.
-RESHAPING = (
+_RESHAPES = (
     "view.default view_copy.default _unsafe_view reshape reshape_as view_as flatten unflatten "
     "ravel squeeze squeeze_copy unsqueeze unsqueeze_copy alias alias_copy clone contiguous to "
     "_to_copy type_as lift_fresh lift_fresh_copy resolve_conj resolve_neg "
     "prims.convert_element_type prims.view_of prims.collapse_view prims.split_dim prims.squeeze"
 )
+RESHAPING = frozenset(name.partition(".")[0] for name in _RESHAPES.split())  # Without overloads.
 
 
-@lowers(RESHAPING)
+@lowers(_RESHAPES)
 def _reshape(site: Site, x: Array, *args: Any, **kwargs: Any) -> Array:
     return jnp.reshape(x, site.shape)
 
