@@ -8,25 +8,28 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from bridge._core import param
 from bridge._core.errors import BridgeTypeError, BridgeValueError
 from bridge._core.foreign import as_array
 from bridge._core.leaves import NUMBERS, describe, dtype_of, is_array, place, placement_of, shape_of
 from bridge._core.model import Model
+from bridge._core.path import Keys
 from bridge._core.select import Collections, Selector, select
+from bridge._core.types import Leaf, NativeModel
 from bridge._core.view import as_model
 
 M = TypeVar("M")
 
 
 def get_arrays(
-    model: Any,
+    model: Model | NativeModel,
     collection: Collections = None,
     *,
     where: Selector | None = None,
     exclude: Selector | None = None,
-) -> dict[str, Any]:
+) -> dict[str, jax.Array | Any]:  # With `Any`, a NumPy or abstract array needs no cast.
     """The selected arrays by path.
 
     Args:
@@ -55,7 +58,7 @@ def get_arrays(
     return {names[i]: arrays[i] for i in chosen}
 
 
-def narrowed(name: str, value: np.ndarray, dtype: Any) -> np.ndarray:
+def narrowed(name: str, value: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """`value` in `dtype`; an error where that loses more than precision."""
     if value.dtype == dtype:
         return value
@@ -74,15 +77,14 @@ def narrowed(name: str, value: np.ndarray, dtype: Any) -> np.ndarray:
     return result
 
 
-def _checked(name: str, old: Any, new: Any, strict: bool) -> Any:
+def _checked(name: str, old: Leaf, new: object, strict: bool) -> Leaf:
     new = as_array(param.get(new))
     if not (is_array(new) or isinstance(new, NUMBERS)):
         raise BridgeTypeError(
             f"{name!r} takes an array, not {describe(new)}. Give each array by its own path; "
             "to put other values in a model's place, use map_arrays."
         )
-    fits = (shape_of(new), dtype_of(new)) == (shape_of(old), dtype_of(old)) if strict else True
-    if not fits:
+    if strict and (shape_of(new), dtype_of(new)) != (shape_of(old), dtype_of(old)):
         raise BridgeValueError(
             f"{name!r} is {describe(old)} in the model, but the new array is {describe(new)}. "
             "Reshape or cast it, or pass strict=False to change the model's array."
@@ -133,7 +135,7 @@ def set_arrays(model: M, arrays: Mapping[Any, Any], *, strict: bool = True) -> M
     viewed, restore = as_model(model)
     layout, old_arrays = viewed._layout, viewed._arrays
     index, result = layout.index, list(old_arrays)
-    respelt: dict[int, Any] = {}
+    respelt: dict[int, str | Keys] = {}  # The first other spelling given for each array.
     for path, new in arrays.items():
         i = index.get(path)
         if i is None:
@@ -159,7 +161,7 @@ def set_arrays(model: M, arrays: Mapping[Any, Any], *, strict: bool = True) -> M
     return restore(Model(viewed._structure, result))
 
 
-def _equal(a: Any, b: Any) -> bool:
+def _equal(a: object, b: object) -> bool:
     try:
         return shape_of(a) == shape_of(b) and bool(np.all(a == b))
     except TypeError:  # Traced values cannot be compared.
@@ -167,7 +169,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 def map_arrays(
-    fn: Callable[[str, Any], Any],
+    fn: Callable[[str, Any], object],
     model: M,
     collection: Collections = None,
     *,
@@ -190,7 +192,7 @@ def map_arrays(
         dtype(bfloat16)
     """
     viewed, restore = as_model(model)
-    arrays = list(viewed._arrays)
-    for i in select(viewed._layout, arrays, collection, where, exclude):
+    arrays: list[object] = list(viewed._arrays)
+    for i in select(viewed._layout, viewed._arrays, collection, where, exclude):
         arrays[i] = fn(viewed._layout.names[i], arrays[i])
     return restore(Model(viewed._structure, arrays))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from bridge._core.errors import BridgeAttributeError, BridgeTypeError, listing
 from bridge._core.model import Model
 from bridge._core.protocol import BaseBackend, Call, Native, Parts, RunningStatistic
 from bridge._core.tree import Walker
+from bridge._core.types import NativeModel, PyTree
 
 __all__ = [
     "Backend",
@@ -21,6 +22,8 @@ __all__ = [
     "signature_of",
     "with_key",
 ]
+
+T = TypeVar("T")
 
 
 class Backend(BaseBackend[Model]):
@@ -48,8 +51,12 @@ class Backend(BaseBackend[Model]):
         6.0
     """
 
-    def split(self, obj: Any, *held: Any) -> Parts:
-        """Take the model apart. By default the arrays are those of `held[0]`, else of `obj`."""
+    def split(self, obj: NativeModel, *held: PyTree) -> Parts:
+        """Take the model apart. By default the arrays are those of `held[0]`, else of `obj`.
+
+        Raises:
+            TypeError: More than one tree is held.
+        """
         if len(held) > 1:
             raise BridgeTypeError(
                 f"The {self.name} backend takes one tree of weights, not {len(held)}. If this is "
@@ -62,7 +69,7 @@ class Backend(BaseBackend[Model]):
         )
 
 
-def entry_point(obj: Any, method: str | None) -> Callable[..., Any]:
+def entry_point(obj: NativeModel, method: str | None) -> Callable[..., Any]:
     """The bound method `method` of `obj`; dots reach into its attributes."""
     function = obj
     for name in method.split(".") if method else ():
@@ -82,7 +89,7 @@ def entry_point(obj: Any, method: str | None) -> Callable[..., Any]:
 
 
 def signature_of(
-    function: Callable[..., Any], skip: int = 0, without: str = ""
+    function: Callable[..., object], skip: int = 0, without: str = ""
 ) -> inspect.Signature:
     """The signature without its first `skip` parameters and the one named `without`."""
     bound = getattr(function, "__func__", None), getattr(function, "__self__", None)
@@ -111,7 +118,7 @@ def with_key(signature: inspect.Signature, call: Call) -> dict[str, Any]:
     return {**call.kwargs, "key": call.single_key()} if takes_key else call.kwargs
 
 
-def call_with_key(function: Callable[..., Any], signature: inspect.Signature, call: Call) -> Any:
+def call_with_key(function: Callable[..., T], signature: inspect.Signature, call: Call) -> T:
     """Call a function that may take its randomness as `key`."""
     kwargs = with_key(signature, call)
     try:

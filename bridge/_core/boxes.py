@@ -8,7 +8,8 @@ from types import EllipsisType
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from bridge._core.types import Shape
+
 Box = tuple[range, ...]
 
 

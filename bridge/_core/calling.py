@@ -20,7 +20,7 @@ from bridge._core.errors import (
 )
 from bridge._core.foreign import with_arrays
 from bridge._core.invoking import Result, invoke, with_any_key
-from bridge._core.jaxprs import current_trace, forwarded_inputs
+from bridge._core.jaxprs import Trace, current_trace, forwarded_inputs
 from bridge._core.leaves import (
     describe,
     dtype_of,
@@ -33,14 +33,15 @@ from bridge._core.leaves import (
 from bridge._core.protocol import Call
 from bridge._core.rehearsing import holding, rehearsal, rehearsing
 from bridge._core.structure import Structure
+from bridge._core.types import Array, Leaf, PyTree, RandomKeys
 
 # The traces outside and inside the `vmap` of the batched view that is running.
-batch_traces: contextvars.ContextVar[tuple[Any, Any]] = contextvars.ContextVar(
+batch_traces: contextvars.ContextVar[tuple[Trace | None, Trace | None]] = contextvars.ContextVar(
     "batch_traces", default=(None, None)
 )
 
 
-def _run_batched(structure: Structure, arrays: Sequence[Any], call: Call) -> Result:
+def _run_batched(structure: Structure, arrays: Sequence[Leaf], call: Call) -> Result:
     in_axes = structure.options.in_axes.get()
     per_argument = in_axes if isinstance(in_axes, tuple | list) else [in_axes] * len(call.args)
     if len(per_argument) != len(call.args):
@@ -48,7 +49,6 @@ def _run_batched(structure: Structure, arrays: Sequence[Any], call: Call) -> Res
             f"in_axes has {len(per_argument)} entries, but the call has {len(call.args)} "
             "positional arguments. Give one entry for each, or a single axis."
         )
-    treedef: Any
     leaves, treedef = jax.tree.flatten(with_arrays(call.args))
     spread = jax.tree.broadcast(tuple(per_argument), call.args, is_leaf=lambda x: x is None)
     axes = treedef.flatten_up_to(spread)
@@ -66,7 +66,7 @@ def _run_batched(structure: Structure, arrays: Sequence[Any], call: Call) -> Res
     outside = current_trace()
     untouched = {id(array) for array in arrays}
 
-    def one_example(values: list[Any], key: Any) -> tuple[Any, dict[int, Any]]:
+    def one_example(values: list[Array], key: RandomKeys | None) -> tuple[PyTree, dict[int, Leaf]]:
         example = dict(enumerate(leaves)) | dict(zip(mapped, values, strict=True))
         args = treedef.unflatten(list(example.values()))
         with holding(batch_traces, (outside, current_trace())):
@@ -74,13 +74,14 @@ def _run_batched(structure: Structure, arrays: Sequence[Any], call: Call) -> Res
         inner.append(result)
         return result.output, {i: a for i, a in enumerate(result.arrays) if id(a) not in untouched}
 
-    def run(function: Callable[..., Any], out_axes: Any) -> Any:
+    def run(function: Callable[..., object], out_axes: PyTree) -> PyTree:
         batched = jax.vmap(
             function, ([axes[i] for i in mapped], 0), out_axes, structure.options.axis_name
         )
         return batched([leaves[i] for i in mapped], keys)
 
     try:
+        # The state comes out unbatched, which `vmap` refuses if it depends on the example.
         output, written = run(one_example, (0, None))
     except ValueError as error:
         if not inner:
@@ -107,11 +108,11 @@ def _run_batched(structure: Structure, arrays: Sequence[Any], call: Call) -> Res
     return Result(output, after, tuple(written.get(i, a) for i, a in enumerate(inner[0].arrays)))
 
 
-def _run(structure: Structure, arrays: Sequence[Any], call: Call) -> Result:
+def _run(structure: Structure, arrays: Sequence[Leaf], call: Call) -> Result:
     return (_run_batched if structure.options.batched else invoke)(structure, arrays, call)
 
 
-def _traces(function: Callable[..., Any]) -> bool:
+def _traces(function: Callable[..., object]) -> bool:
     def discard() -> None:
         function()
 
@@ -123,7 +124,7 @@ def _traces(function: Callable[..., Any]) -> bool:
     return True
 
 
-def _lacks_key(structure: Structure, arrays: Sequence[Any], call: Call) -> bool:
+def _lacks_key(structure: Structure, arrays: Sequence[Leaf], call: Call) -> bool:
     """Whether a failed call would have worked with a key. Frameworks fail in many ways here."""
     if rehearsing.get() or not (call.key is None or isinstance(call.key, Mapping)):
         return False
@@ -134,17 +135,22 @@ def _lacks_key(structure: Structure, arrays: Sequence[Any], call: Call) -> bool:
     return _traces(with_key) and not _traces(lambda: _run(structure, arrays, call))
 
 
-def _same_values(old: Any, new: Any) -> bool:
+def _same_values(old: Array, new: Array) -> bool:
     if (shape_of(old), dtype_of(old)) != (shape_of(new), dtype_of(new)):
         return False
     if is_key(old):
         old, new = jax.random.key_data(old), jax.random.key_data(new)
     with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
+        # NaN counts as equal to NaN.
         return bool(jnp.all((old == new) | ((old != old) & (new != new))))
 
 
 def _written(
-    structure: Structure, arrays: Sequence[Any], call: Call, after: Result, suspects: dict[int, int]
+    structure: Structure,
+    arrays: Sequence[Leaf],
+    call: Call,
+    after: Result,
+    suspects: dict[int, int],
 ) -> list[int]:
     """Which of `suspects`, new position to old, really changed.
 
@@ -155,7 +161,7 @@ def _written(
     ):
         return [n for n, old in suspects.items() if not _same_values(arrays[old], after.arrays[n])]
 
-    def again(values: Sequence[Any]) -> list[Any]:
+    def again(values: Sequence[Leaf]) -> list[Leaf]:
         result = _run(structure, values, call)
         return [result.arrays[new] for new in suspects]
 
@@ -166,10 +172,10 @@ def _written(
 
 def run(
     structure: Structure,
-    arrays: tuple[Any, ...],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    key: Any,
+    arrays: tuple[Leaf, ...],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    key: RandomKeys | None,
     *,
     keep: Callable[[str], bool] | None = None,
 ) -> tuple[Result, list[str]]:
@@ -201,7 +207,9 @@ def run(
             created.append(new)
         elif result.arrays[new] is not arrays[old]:
             suspects[new] = old
-    written = created + (_written(structure, arrays, call, result, suspects) if suspects else [])
+    written = created
+    if suspects:
+        written += _written(structure, arrays, call, result, suspects)
     refused = [layout.names[i] for i in written if not allowed(layout.entries[i].collection)]
     if refused:
         raise BridgeValueError(
@@ -217,7 +225,7 @@ def run(
 
 
 def _check_evaluated(
-    structure: Structure, arrays: Sequence[Any], call: Call, after: Result
+    structure: Structure, arrays: Sequence[Leaf], call: Call, after: Result
 ) -> None:
     """Warn if statistics were updated in eval mode, when the caller did not ask for that."""
     stated = structure.options.modes
@@ -232,8 +240,9 @@ def _check_evaluated(
         modes.warn_of_no_flag("eval", f"the call still updates {names}", stacklevel=4)
 
 
-def _check_callable(structure: Structure, arrays: Sequence[Any], key: Any) -> None:
-    for each in key.values() if isinstance(key, Mapping) else () if key is None else (key,):
+def _check_callable(structure: Structure, arrays: Sequence[Leaf], key: RandomKeys | None) -> None:
+    keys = [] if key is None else [key]
+    for each in key.values() if isinstance(key, Mapping) else keys:
         if not (is_key(each) or (is_array(each) and each.dtype == jnp.uint32 and each.ndim)):
             raise BridgeTypeError(
                 f"key= takes a JAX random key or a dict of them, not {describe(each)}. Use "

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -18,12 +17,13 @@ from bridge._core.leaves import (
 from bridge._core.path import write
 from bridge._core.structure import Structure
 from bridge._core.table import escape, format_bytes, html_table, text_table
+from bridge._core.types import Leaf
 
 _HEADER = ("path", "collection", "shape", "dtype", "size", "placement")
 _MAX_ROWS = 400
 
 
-def _placement(value: Any) -> str:
+def _placement(value: object) -> str:
     if is_traced(value):
         return "traced"
     sharding = getattr(value, "sharding", None)
@@ -36,7 +36,7 @@ def _placement(value: Any) -> str:
     return text if sharding.memory_kind in (None, "device") else f"{text} ({sharding.memory_kind})"
 
 
-def _contents(structure: Structure, arrays: Sequence[Any]) -> tuple[str, list[Sequence[object]]]:
+def _contents(structure: Structure, arrays: Sequence[Leaf]) -> tuple[str, list[Sequence[object]]]:
     rows: list[Sequence[object]] = []
     values = total = 0
     for name, entry, value in zip(
@@ -58,11 +58,11 @@ def _contents(structure: Structure, arrays: Sequence[Any]) -> tuple[str, list[Se
     return f"Model ({structure.backend.name}{mode}): {counts}", rows
 
 
-def as_text(structure: Structure, arrays: Sequence[Any]) -> str:
+def as_text(structure: Structure, arrays: Sequence[Leaf]) -> str:
     title, rows = _contents(structure, arrays)
     return f"{title}\n{text_table(_HEADER, rows)}"
 
 
-def as_html(structure: Structure, arrays: Sequence[Any]) -> str:
+def as_html(structure: Structure, arrays: Sequence[Leaf]) -> str:
     title, rows = _contents(structure, arrays)
     return f"<div><p><b>{escape(title)}</b></p>{html_table(_HEADER, rows)}</div>"

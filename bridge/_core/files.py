@@ -11,7 +11,6 @@ import pathlib
 import shutil
 import tempfile
 from collections.abc import Iterator
-from typing import Any
 
 from bridge._core.errors import (
     BridgeError,
@@ -22,6 +21,7 @@ from bridge._core.errors import (
 )
 from bridge._core.places import FilePath, Place, name_of, place_of
 from bridge._core.reader import Reader
+from bridge._core.types import Json
 from bridge._core.urls import Url, hidden_name
 
 # How a system says that it cannot force this kind of file to disk, rather than that it failed to.
@@ -144,8 +144,8 @@ def write_text(path: FilePath | Url, text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    found: dict[str, object] = {}
     for name, value in pairs:
         if name in found:
             raise ValueError(f"the key {name!r} is there twice")
@@ -153,7 +153,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def parse_json(data: bytes, what: str) -> Any:
+def parse_json(data: bytes, what: str) -> Json:
     """JSON in any Unicode encoding, with or without a byte-order mark."""
     try:
         return json.loads(data.removeprefix(codecs.BOM_UTF8), object_pairs_hook=_unique)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
 from bridge._core.leaves import is_array
 from bridge._core.registry import active_backends
+from bridge._core.types import Array
 
 T = TypeVar("T")
 
 
-_borrowed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_borrowed: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
 def borrowed(array: T) -> T:
@@ -23,7 +24,7 @@ def borrowed(array: T) -> T:
     return array
 
 
-def any_borrowed(arrays: Iterable[Any]) -> bool:
+def any_borrowed(arrays: Iterable[object]) -> bool:
     return any(id(array) in _borrowed for array in arrays)
 
 
@@ -31,7 +32,7 @@ class ForeignObject:
     """Stands for another framework's object that holds arrays, such as a cache."""
 
 
-def as_array(value: Any) -> Any:
+def as_array(value: T) -> T | Array:
     """`value` itself, or a copy if it is a tensor that some backend knows."""
     if is_array(value) or not hasattr(type(value), "__dlpack__"):
         return value

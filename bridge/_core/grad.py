@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 
@@ -15,10 +15,16 @@ from bridge._core.model import Model
 from bridge._core.protocol import BaseBackend
 from bridge._core.select import Collections, Selector, select
 from bridge._core.tree import Walker
+from bridge._core.types import Leaf, NativeModel, PyTree
 from bridge._core.view import as_model
 
+M = TypeVar("M")
+P = ParamSpec("P")
 
-def _mutable_models(obj: Any, backend: BaseBackend) -> list[tuple[BaseBackend, Any]]:
+
+def _mutable_models(
+    obj: NativeModel, backend: BaseBackend
+) -> list[tuple[BaseBackend, NativeModel]]:
     """The models in `obj` that keep their state in place, each with its backend."""
     if isinstance(obj, Model):
         return []
@@ -29,7 +35,7 @@ def _mutable_models(obj: Any, backend: BaseBackend) -> list[tuple[BaseBackend, A
     return walker.embedded
 
 
-def _sharded_like(gradient: Any, weight: Any) -> Any:
+def _sharded_like(gradient: jax.Array, weight: Leaf) -> jax.Array:
     """On automatic mesh axes, the compiler would otherwise choose the gradient's sharding."""
     if not isinstance(weight, jax.Array):
         return gradient
@@ -48,14 +54,21 @@ def _sharded_like(gradient: Any, weight: Any) -> Any:
 
 
 def value_and_grad(
-    func: Callable[..., Any],
+    func: Callable[Concatenate[M, P], Any],
     *,
     collection: Collections = "params",
     where: Selector | None = None,
     exclude: Selector | None = None,
     has_aux: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[Concatenate[M, P], Any]:
     """Like `grad`, but gives `(value, grads)`, or `((value, aux), grads)` with `has_aux`.
+
+    Returns:
+        A function with the arguments of `func`.
+
+    Raises:
+        ValueError: When that is called: a selector matches nothing.
+        TypeError: When that is called: with `has_aux`, `func` returns no pair.
 
     Examples:
         >>> value, grads = bridge.value_and_grad(lambda w: w["a"] ** 2)({"a": jnp.array(3.0)})
@@ -64,7 +77,7 @@ def value_and_grad(
     """
 
     @functools.wraps(func)
-    def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def differentiated(model: M, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         viewed, restore = as_model(model)
         layout, arrays = viewed._layout, viewed._arrays
         chosen = [
@@ -79,7 +92,7 @@ def value_and_grad(
         outer = viewed._structure.backend
         mutable = _mutable_models(model, outer)
 
-        def objective(values: list[Any]) -> tuple[Any, Any]:
+        def objective(values: list[Leaf]) -> tuple[jax.Array, tuple[PyTree, list[Model]]]:
             merged = list(arrays)
             for i, value in zip(chosen, values, strict=True):
                 merged[i] = value
@@ -111,13 +124,13 @@ def value_and_grad(
 
 
 def grad(
-    func: Callable[..., Any],
+    func: Callable[Concatenate[M, P], Any],
     *,
     collection: Collections = "params",
     where: Selector | None = None,
     exclude: Selector | None = None,
     has_aux: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[Concatenate[M, P], Any]:
     """Differentiate `func(model, *args, **kwargs)` with respect to the selected inexact arrays.
 
     The result is keyed as `get_arrays` keys it; with `has_aux` it is `(grads, aux)`. Return the
@@ -129,6 +142,7 @@ def grad(
 
     Raises:
         ValueError: When that is called: a selector matches nothing.
+        TypeError: When that is called: with `has_aux`, `func` returns no pair.
 
     Examples:
         >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
@@ -140,7 +154,7 @@ def grad(
     )
 
     @functools.wraps(func)
-    def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def differentiated(model: M, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         value, gradients = both(model, *args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
 

@@ -5,15 +5,17 @@ These are functions, since any member of `Model` without an underscore is public
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from bridge._core.layout import Layout
 from bridge._core.model import Model
 from bridge._core.registry import active_backends
 from bridge._core.structure import Structure
+from bridge._core.types import Leaf
 
 
-def arrays_of(model: Model) -> tuple[Any, ...]:
+def arrays_of(model: Model) -> tuple[Leaf, ...]:
     """In the order of its paths. JAX may have put other leaves in their place."""
     return model._arrays
 
@@ -40,7 +42,7 @@ def has_unbiased_variance(model: Model) -> bool:
     return any(backend._unbiased_variances(model) for backend in active_backends())
 
 
-def optimizer_state(optimizer: object, module: object) -> Any:
+def optimizer_state(optimizer: object, module: object) -> Mapping[str, Any] | None:
     """The state of another framework's own optimizer, or `None` if `optimizer` is none."""
     states = (backend._optimizer_state(optimizer, module) for backend in active_backends())
     return next((state for state in states if state is not None), None)

@@ -7,7 +7,7 @@ import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from inspect import Parameter, Signature
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -20,15 +20,16 @@ from bridge._core.lending import Loan
 from bridge._core.protocol import Call
 from bridge._core.rehearsing import rehearsal
 from bridge._core.structure import Structure, make_structure
+from bridge._core.types import Leaf, PyTree
 
 
 class Result(NamedTuple):
-    output: Any
+    output: PyTree
     structure: Structure
-    arrays: tuple[Any, ...]
+    arrays: tuple[Leaf, ...]
 
 
-def invoke(structure: Structure, arrays: Sequence[Any], call: Call) -> Result:
+def invoke(structure: Structure, arrays: Sequence[Leaf], call: Call) -> Result:
     spellings, problem = _in_mode(structure, arrays, call)
     failures = []
     for spelling in spellings:
@@ -57,7 +58,7 @@ def with_any_key(call: Call) -> Call:
     return dataclasses.replace(call, key={"default": jax.random.key(0), **(call.key or {})})
 
 
-def _invoke(structure: Structure, arrays: Sequence[Any], call: Call) -> Result:
+def _invoke(structure: Structure, arrays: Sequence[Leaf], call: Call) -> Result:
     loan = Loan(structure.layout, arrays)
     try:
         return _invoke_on(structure, loan, call)
@@ -85,7 +86,7 @@ def _invoke_on(structure: Structure, loan: Loan, call: Call) -> Result:
 
 
 def _in_mode(
-    structure: Structure, arrays: Sequence[Any], call: Call
+    structure: Structure, arrays: Sequence[Leaf], call: Call
 ) -> tuple[list[Call], str | None]:
     """`call` with the mode's flags, in each way to pass them; and why they may have no effect."""
     mode, stated = structure.options.mode, structure.options.modes
@@ -99,7 +100,7 @@ def _in_mode(
         structure.derived["frozen flags"] = structure.backend._frozen_flags(native, mode)
         structure.derived["signature"] = Signature() if found is None else found
     signature = structure.derived["signature"]
-    flags: dict[str, Any] = modes.declared_flags(mode, signature, call)
+    flags = modes.declared_flags(mode, signature, call)
     for name in structure.derived["frozen flags"]:
         if name in flags and signature.parameters[name].default is None:
             del flags[name]
@@ -112,7 +113,7 @@ def _in_mode(
 
 
 def _hidden_flags(
-    structure: Structure, arrays: Sequence[Any], call: Call, signature: Signature, mode: str
+    structure: Structure, arrays: Sequence[Leaf], call: Call, signature: Signature, mode: str
 ) -> Found:
     kinds = {parameter.kind for parameter in signature.parameters.values()}
     given = modes.MODE_FLAGS.keys() & call.kwargs.keys()
@@ -126,7 +127,7 @@ def _hidden_flags(
             return Found({})
 
     def trace_of(offer: Call) -> list[Step]:
-        def outputs() -> list[Any]:
+        def outputs() -> list[Leaf]:
             # Copies, since a call uses up arguments such as `nnx.Rngs` and `eqx.nn.State`.
             args, kwargs = jax.tree.map(lambda leaf: leaf, (offer.args, offer.kwargs))
             result = _invoke(

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sysconfig
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import jax.experimental
 from jax.extend import core
+
+from bridge._core.types import Array
+
+Atom: TypeAlias = core.Var | core.Literal
+# The transformation that JAX is running. Its class has moved between releases.
+Trace: TypeAlias = Any
 
 _CALLS = {
     "jit": "jaxpr",
@@ -32,11 +39,11 @@ IDENTITIES = frozenset(
 
 
 class Body(NamedTuple):
-    constvars: Sequence[Any]
-    consts: Sequence[Any]
-    invars: Sequence[Any]
-    eqns: Sequence[Any]
-    outvars: Sequence[Any]
+    constvars: Sequence[core.Var]
+    consts: Sequence[Array]
+    invars: Sequence[core.Var]
+    eqns: Sequence[core.JaxprEqn]
+    outvars: Sequence[Atom]
 
 
 class Scan(NamedTuple):
@@ -58,27 +65,27 @@ _tracing: Any = core if hasattr(core, "set_current_trace") else jax.core
 at_trace = _tracing.set_current_trace
 
 
-def current_trace() -> Any:
+def current_trace() -> Trace:
     with _tracing.take_current_trace() as trace:
         return trace
 
 
-def is_batched(value: Any) -> bool:
+def is_batched(value: object) -> bool:
     return isinstance(value, jax.core.Tracer) and getattr(value, "batch_dim", None) is not None
 
 
-def is_literal(atom: Any) -> bool:
+def is_literal(atom: Atom) -> TypeGuard[core.Literal]:
     return isinstance(atom, core.Literal)
 
 
-def body_of(jaxpr: Any) -> Body:
+def body_of(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> Body:
     inner = getattr(jaxpr, "jaxpr", jaxpr)
     return Body(
         inner.constvars, getattr(jaxpr, "consts", ()), inner.invars, inner.eqns, inner.outvars
     )
 
 
-def called_body(eqn: Any) -> Body | None:
+def called_body(eqn: core.JaxprEqn) -> Body | None:
     """The code of an equation that only calls other code: `jit`, `remat`, custom derivatives."""
     if eqn.primitive.name not in _CALLS:
         return None
@@ -86,11 +93,11 @@ def called_body(eqn: Any) -> Body | None:
     return body_of(next(eqn.params[name] for name in names if name in eqn.params))
 
 
-def branches(eqn: Any) -> list[Body]:
+def branches(eqn: core.JaxprEqn) -> list[Body]:
     return [body_of(branch) for branch in eqn.params["branches"]]
 
 
-def scan_of(eqn: Any) -> Scan:
+def scan_of(eqn: core.JaxprEqn) -> Scan:
     params = eqn.params
     if "num_consts" in params:
         consts, carries = params["num_consts"], params["num_carry"]
@@ -100,13 +107,15 @@ def scan_of(eqn: Any) -> Scan:
     return Scan(body_of(params["jaxpr"]), consts, carries, params["length"], params["reverse"])
 
 
-def while_of(eqn: Any) -> While:
+def while_of(eqn: core.JaxprEqn) -> While:
     params = eqn.params
     test, body = body_of(params["cond_jaxpr"]), body_of(params["body_jaxpr"])
     return While(test, body, params["cond_nconsts"], params["body_nconsts"])
 
 
-def bind(primitive: Any, params: dict[str, Any], args: Sequence[Any]) -> list[Any]:
+def bind(
+    primitive: core.Primitive, params: Mapping[str, object], args: Sequence[object]
+) -> list[jax.Array]:
     """Run one equation on values."""
     prepared = primitive.get_bind_params(params)
     functions, keywords = prepared if isinstance(prepared, tuple) else ((), prepared)
@@ -119,7 +128,7 @@ _FRAMEWORKS = ("jax", "jaxlib", "flax", "haiku", "equinox", "jaxtyping")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
-def _own_frames(eqn: Any) -> Iterator[Any]:
+def _own_frames(eqn: core.JaxprEqn) -> Iterator[Any]:
     """Frames outside the traced function may be stale, since JAX reuses traces."""
     traceback = eqn.source_info.traceback
     for frame in traceback.frames if traceback is not None else ():
@@ -128,7 +137,13 @@ def _own_frames(eqn: Any) -> Iterator[Any]:
         yield frame
 
 
-def source_line(eqns: Sequence[Any]) -> str | None:
+def is_plumbing(file: str) -> bool:
+    """Whether the file is bridge's or Python's own, and so no place to show the user."""
+    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    return is_standard or file.startswith((os.path.join(_PACKAGE, "_"), "<frozen"))
+
+
+def source_line(eqns: Sequence[core.JaxprEqn]) -> str | None:
     """`file:line` of the user's code behind an equation, else of the framework's layer.
 
     `eqns` is the equation, then each one that calls it.
@@ -140,9 +155,7 @@ def source_line(eqns: Sequence[Any]) -> str | None:
         if package in _FRAMEWORKS:
             if package not in ("jax", "jaxlib"):
                 layer = layer or f"{file}:{frame.line_num}"
-        elif file.startswith(os.path.join(_PACKAGE, "_")) or file.startswith("<frozen"):
-            continue
-        elif "-packages" in file or not file.startswith(_STANDARD_LIBRARY):
+        elif not is_plumbing(file):
             return f"{file}:{frame.line_num}"
     return layer
 
@@ -151,21 +164,21 @@ def source_line(eqns: Sequence[Any]) -> str | None:
 _Origin = tuple[int, tuple[int, ...]] | None
 
 
-def forwarded_inputs(jaxpr: Any) -> list[int | None]:
+def forwarded_inputs(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> list[int | None]:
     """For each output, the position of the input that it provably equals."""
     body = body_of(jaxpr)
     origins = _forward(body, [_unchanged(i, var) for i, var in enumerate(body.invars)])
     return [o[0] if o and o[1] == tuple(sorted(o[1])) else None for o in origins]
 
 
-def _unchanged(position: int, var: Any) -> _Origin:
+def _unchanged(position: int, var: core.Var) -> _Origin:
     return position, tuple(range(len(getattr(var.aval, "shape", ()))))
 
 
 def _forward(body: Body, inputs: Sequence[_Origin]) -> list[_Origin]:
-    origins = dict(zip(body.invars, inputs, strict=True))
+    origins: dict[Atom, _Origin] = dict(zip(body.invars, inputs, strict=True))
 
-    def read(atom: Any) -> _Origin:
+    def read(atom: Atom) -> _Origin:
         return None if is_literal(atom) else origins.get(atom)
 
     for eqn in body.eqns:
@@ -175,7 +188,7 @@ def _forward(body: Body, inputs: Sequence[_Origin]) -> list[_Origin]:
     return [read(atom) for atom in body.outvars]
 
 
-def _forward_equation(eqn: Any, given: list[_Origin]) -> list[_Origin]:
+def _forward_equation(eqn: core.JaxprEqn, given: list[_Origin]) -> list[_Origin]:
     name = eqn.primitive.name
     if name in IDENTITIES:
         return given
@@ -206,13 +219,13 @@ def _forward_equation(eqn: Any, given: list[_Origin]) -> list[_Origin]:
     return []
 
 
-def code_in(eqn: Any) -> list[Body]:
+def code_in(eqn: core.JaxprEqn) -> list[Body]:
     """The jaxprs among an equation's parameters."""
     values = (each for v in eqn.params.values() for each in (v if isinstance(v, tuple) else (v,)))
     return [body_of(value) for value in values if hasattr(value, "eqns")]
 
 
-def runs(eqn: Any, primitive: str) -> bool:
+def runs(eqn: core.JaxprEqn, primitive: str) -> bool:
     """Whether the equation is that primitive, or holds code that uses it."""
     inner = (each for body in code_in(eqn) for each in body.eqns)
     return eqn.primitive.name == primitive or any(runs(each, primitive) for each in inner)
@@ -225,14 +238,14 @@ class Step(NamedTuple):
     inputs: tuple[int | str, ...]  # The number of each value, or a literal.
 
 
-def steps_of(jaxpr: Any) -> list[Step]:
+def steps_of(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> list[Step]:
     return list(_steps(body_of(jaxpr)))
 
 
 def _steps(body: Body) -> Iterator[Step]:
-    numbers: dict[Any, int] = {}
+    numbers: dict[Atom, int] = {}
 
-    def inputs(atoms: Sequence[Any]) -> tuple[int | str, ...]:
+    def inputs(atoms: Sequence[Atom]) -> tuple[int | str, ...]:
         return tuple(
             str(atom.val) if is_literal(atom) else numbers.setdefault(atom, len(numbers))
             for atom in atoms
@@ -251,6 +264,6 @@ def draws_a_mask(steps: Sequence[Step]) -> bool:
     return any(step.name == "_bernoulli" for step in steps)
 
 
-def with_64_bits() -> Any:
+def with_64_bits() -> contextlib.AbstractContextManager[object]:
     """A context in which JAX keeps float64."""
     return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)  # type: ignore[attr-defined,unused-ignore]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bridge._core.errors import PathError, listing, nearest, printable
 from bridge._core.path import Keys, as_path, write
@@ -83,7 +83,7 @@ class Layout:
             yield [i for found, i in alike if found == attempt]
             yield [i for _, i in alike]  # Files turn the index 0 into "0", and back.
 
-    def find(self, path: Any) -> int | None:
+    def find(self, path: object) -> int | None:
         """The position of the array at `path`, in any of its spellings."""
         if type(path) is str and path in self.index:
             return self.index[path]
@@ -97,7 +97,7 @@ class Layout:
                 return chosen[0]
         return None
 
-    def position(self, path: Any) -> int:
+    def position(self, path: object) -> int:
         try:
             found = self.find(path)
         except PathError:

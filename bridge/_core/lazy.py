@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge._core import boxes
-from bridge._core.boxes import Box, Shape
+from bridge._core.boxes import Box
 from bridge._core.buffers import contiguous, copy_into
+from bridge._core.types import Shape
 
 # Scattered pieces with fewer values than this are fetched as one box, with what lies between.
 MIN_PIECE = 2**14

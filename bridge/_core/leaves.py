@@ -1,11 +1,14 @@
 """What counts as an array, and facts about one that hold for real, traced and abstract ones."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+
+from bridge._core.types import Array, Leaf, Number, Shape, Shaped
 
 NUMBERS = (bool, int, float, complex)
 
@@ -13,7 +16,7 @@ NUMBERS = (bool, int, float, complex)
 _ARRAY_TYPES: set[type] = set()  # Asking jax.Array about an instance is slow.
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> TypeGuard[Leaf]:
     if type(value) in _ARRAY_TYPES:
         return True
     if isinstance(value, np.ndarray | np.generic):
@@ -24,50 +27,50 @@ def is_array(value: Any) -> bool:
     return found
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def is_abstract(value: Any) -> bool:
+def is_abstract(value: object) -> bool:
     return isinstance(value, jax.ShapeDtypeStruct)
 
 
-def shape_of(value: Any) -> tuple[int, ...]:
+def shape_of(value: object) -> Shape:
     return tuple(getattr(value, "shape", ()))
 
 
-def dtype_of(value: Any) -> Any:
-    """The dtype that JAX gives `value`."""
+def dtype_of(value: Shaped | Number) -> np.dtype:
+    """The dtype that JAX gives `value`. That of random keys only acts as a NumPy dtype."""
     dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
     return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
     return hasattr(value, "dtype") and bool(jnp.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
-def is_inexact(value: Any) -> bool:
+def is_inexact(value: Shaped | Number) -> bool:
     return bool(jnp.issubdtype(dtype_of(value), jnp.inexact))
 
 
-def spec_of(value: Any) -> jax.ShapeDtypeStruct:
+def spec_of(value: Shaped | Number) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape_of(value), dtype_of(value))
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """Such as `float32[2,3]`."""
     if not (is_array(value) or isinstance(value, NUMBERS)):
         return f"a {type(value).__name__}"
     return f"{dtype_of(value)}[{','.join(map(str, shape_of(value)))}]"
 
 
-def byte_size(value: Any) -> int:
+def byte_size(value: Shaped | Number) -> int:
     return int(math.prod(shape_of(value)) * getattr(value, "dtype", dtype_of(value)).itemsize)
 
 
-def placement_of(value: Any) -> jax.sharding.Sharding | None:
+def placement_of(value: object) -> jax.sharding.Sharding | None:
     """Where `value` is pinned, or `None` if JAX is free to put it anywhere."""
-    if is_abstract(value):
+    if isinstance(value, jax.ShapeDtypeStruct):
         sharding = value.sharding
         mesh = getattr(sharding, "mesh", None)
         if isinstance(mesh, jax.sharding.AbstractMesh):
@@ -80,14 +83,14 @@ def placement_of(value: Any) -> jax.sharding.Sharding | None:
     return None
 
 
-def place(value: Any, sharding: jax.sharding.Sharding | None) -> Any:
+def place(value: Array, sharding: jax.sharding.Sharding | None) -> jax.Array:
     """`value` as a JAX array with `sharding`. Of a host array, each device gets only its slice."""
     if sharding is None or isinstance(value, jax.Array):
         return jax.device_put(value, sharding)
     return jax.make_array_from_callback(value.shape, sharding, value.__getitem__, value.dtype)
 
 
-def to_host(value: Any) -> np.ndarray:
+def to_host(value: Leaf | ArrayLike) -> np.ndarray:
     """The whole array in this process's memory; of typed keys, their data."""
     if is_key(value):
         value = jax.random.key_data(value)
@@ -98,7 +101,7 @@ def to_host(value: Any) -> np.ndarray:
     return np.asarray(value, dtype_of(value) if type(value) in NUMBERS else None)
 
 
-def default_collection(value: Any) -> str:
+def default_collection(value: Shaped | Number) -> str:
     """The collection of an array whose framework does not give it one."""
     if is_key(value):
         return "rngs"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from bridge._core.layout import Layout
+from bridge._core.types import Leaf
 
 # Set while a native object is built for the user to keep, rather than for one call.
 unwrapping: contextvars.ContextVar[bool] = contextvars.ContextVar("unwrapping", default=False)
@@ -18,7 +18,7 @@ unwrapping: contextvars.ContextVar[bool] = contextvars.ContextVar("unwrapping", 
 class Loan:
     """Arrays for one call: of those in NumPy, parameters are read-only and state is a copy."""
 
-    def __init__(self, layout: Layout, arrays: Sequence[Any]) -> None:
+    def __init__(self, layout: Layout, arrays: Sequence[Leaf]) -> None:
         self.arrays = list(arrays)
         self.originals: dict[int, np.ndarray] = {}
         self._copies: list[int] = []
@@ -40,13 +40,14 @@ class Loan:
             self.originals[id(self.arrays[i])] = original
         return bool(self._copies)
 
-    def settle(self, after: Sequence[Any]) -> tuple[Any, ...]:
+    def settle(self, after: Sequence[Leaf]) -> tuple[Leaf, ...]:
         """The arrays after the call, with the original for each one that it did not change."""
         return tuple(map(self._settle, after) if self.originals else after)
 
-    def _settle(self, array: Any) -> Any:
+    def _settle(self, array: Leaf) -> Leaf:
         original = self.originals.get(id(array))
         if original is None:
             return array
-        is_copy = isinstance(array, np.ndarray) and array.flags.writeable
-        return array if is_copy and array.tobytes() != original.tobytes() else original
+        if isinstance(array, np.ndarray) and array.flags.writeable:  # A copy, perhaps written to.
+            return array if array.tobytes() != original.tobytes() else original
+        return original

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import jax
@@ -16,10 +16,13 @@ from bridge._core.garbage import uncollected
 from bridge._core.layout import Layout
 from bridge._core.lending import Loan, unwrapping
 from bridge._core.param import Param, ReadOnlyParam
+from bridge._core.path import Keys
+from bridge._core.protocol import Native
 from bridge._core.registry import backend_named
 from bridge._core.rehearsing import holding
 from bridge._core.static import Static
 from bridge._core.structure import Options, Structure, make_structure
+from bridge._core.types import Leaf, NativeModel, RandomKeys
 
 # A real array, since NNX takes anything else in a plain container for a static value.
 _PLACEHOLDER = np.zeros((), np.float32)
@@ -37,14 +40,15 @@ class Model:
     """
 
     __slots__ = ("__weakref__", "_arrays", "_structure")
-    _arrays: tuple[Any, ...]
+    _arrays: tuple[Leaf, ...]
     _structure: Structure
 
-    def __init__(self, structure: Structure, arrays: Any) -> None:
+    def __init__(self, structure: Structure, arrays: Iterable[object]) -> None:
+        # Unchecked: JAX unflattens with `None`, axes or shardings where the arrays were.
         _set_structure(self, structure)
         _set_arrays(self, tuple(arrays))
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
+    def __setattr__(self, name: str, value: object) -> NoReturn:
         raise BridgeAttributeError("A Model is immutable. Use bridge.set_arrays for a new one.")
 
     @property
@@ -70,21 +74,37 @@ class Model:
         """The written path of every array. A tie is listed once."""
         return list(self._layout.names)
 
-    def unwrap(self) -> Any:
+    def unwrap(self) -> NativeModel:
         """The native object again, with this model's arrays."""
         with holding(unwrapping, True), uncollected():
             return self._structure.backend.unwrap(self._structure.native(self._arrays))
 
-    def apply(self, /, *args: Any, key: Any = None, **kwargs: Any) -> tuple[Any, Model]:
-        """Run the model. Returns its output, and a model that carries the new state."""
+    def apply(
+        self, /, *args: object, key: RandomKeys | None = None, **kwargs: object
+    ) -> tuple[Any, Model]:
+        """Run the model, and keep what it writes.
+
+        Returns:
+            Its output, and a model that carries the new state.
+
+        Raises:
+            ValueError: The call needs a key and has none, or writes what it may not, or the model
+                is abstract.
+            TypeError: `key` is no random key, or the view has only weights.
+        """
         result, _ = calling.run(self._structure, self._arrays, args, kwargs, key)
         after = Model(result.structure, result.arrays)
         if self._structure.options.listener is not None:
             self._structure.options.listener(self, after)
         return result.output, after
 
-    def __call__(self, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
-        """Run the model and return its output. An error if that would drop state."""
+    def __call__(self, /, *args: object, key: RandomKeys | None = None, **kwargs: object) -> Any:
+        """Run the model and return its output.
+
+        Raises:
+            ValueError: The call wrote state, which would be dropped; or as for `apply`.
+            TypeError: As for `apply`.
+        """
         result, dropped = calling.run(
             self._structure, self._arrays, args, kwargs, key, keep=lambda collection: False
         )
@@ -124,16 +144,21 @@ class Model:
         method = None if name == "__call__" else str(name)
         return Model(self._structure.replace(method=method), self._arrays)
 
-    def partial(self, /, **kwargs: Any) -> Model:
+    def partial(self, /, **kwargs: object) -> Model:
         """The same weights, with keywords bound. They are static; a call's own keywords win."""
         bound = {**dict(self._structure.options.bound.get()), **kwargs}
         return Model(self._structure.replace(bound=Static(sorted(bound.items()))), self._arrays)
 
-    def __getitem__(self, path: Any) -> Param:
+    def __getitem__(self, path: str | Keys) -> Param:
+        """The array at `path`, as a read-only `Param`.
+
+        Raises:
+            KeyError: The path is unknown or ambiguous. It is a `ValueError` too.
+        """
         position = self._layout.position(path)
         return ReadOnlyParam.of(self._layout.entries[position], self._arrays[position])
 
-    def __contains__(self, path: Any) -> bool:
+    def __contains__(self, path: object) -> bool:
         try:
             return self._layout.find(path) is not None
         except BridgeError:
@@ -151,10 +176,10 @@ class Model:
     def __copy__(self) -> Model:
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+    def __deepcopy__(self, memo: dict[int, object]) -> Model:
         return Model(self._structure, copy.deepcopy(self._arrays, memo))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         native = self._structure.native(self._arrays)
         return _unpickle, (self.backend, tuple(native), self._structure.options)
 
@@ -164,13 +189,16 @@ class Model:
     def _repr_html_(self) -> str:
         return display.as_html(self._structure, self._arrays)
 
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+    def __treescope_repr__(
+        self, path: str | None, subtree_renderer: Callable[..., object]
+    ) -> object:
         from treescope import repr_lib
 
         arrays = dict(zip(self._layout.names, self._arrays, strict=True))
         return repr_lib.render_dictionary_wrapper(Model, arrays, path, subtree_renderer)
 
 
+# The slots' own setters, which get past `__setattr__`.
 _set_structure = Model._structure.__set__  # type: ignore[misc,attr-defined]
 _set_arrays = Model._arrays.__set__  # type: ignore[misc,attr-defined]
 
@@ -188,13 +216,13 @@ def _switched(structure: Structure, mode: str) -> Structure | None:
     return structure.replace(static=static, mode=mode)
 
 
-def _unpickle(name: str, native: tuple[Any, ...], options: Options) -> Model:
+def _unpickle(name: str, native: Native, options: Options) -> Model:
     backend = backend_named(name)
     entries, arrays, static = backend.split(*native)
     return Model(make_structure(backend, static, entries, options), arrays)
 
 
-def _flatten_with_keys(model: Model) -> tuple[list[tuple[Any, Any]], Structure]:
+def _flatten_with_keys(model: Model) -> tuple[list[tuple[jax.tree_util.DictKey, Leaf]], Structure]:
     keys = map(jax.tree_util.DictKey, model._layout.names)
     return list(zip(keys, model._arrays, strict=True)), model._structure
 

@@ -7,7 +7,6 @@ import dataclasses
 import warnings
 from collections.abc import Container, Mapping
 from inspect import Parameter, Signature
-from typing import Any
 
 import numpy as np
 
@@ -45,13 +44,13 @@ def positional_names(signature: Signature) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def given_flags(signature: Signature, call: Call) -> dict[str, Any]:
+def given_flags(signature: Signature, call: Call) -> dict[str, object]:
     """The mode flags that `call` sets. `None` sets nothing: it defers to the model."""
     given = dict(zip(positional_names(signature), call.args, strict=False)) | call.kwargs
     return {name: given[name] for name in MODE_FLAGS if given.get(name) is not None}
 
 
-def is_flag(value: Any, expected: bool) -> bool:
+def is_flag(value: object, expected: bool) -> bool:
     """Whether `value` is known to be `expected`, which a traced one never is."""
     return isinstance(value, int | np.bool_) and bool(value) == expected
 
@@ -74,7 +73,7 @@ def warn_of_no_flag(mode: str, problem: str, stacklevel: int) -> None:
         )
 
 
-def overrules(given: Mapping[str, Any], mode: str) -> bool:
+def overrules(given: Mapping[str, object], mode: str) -> bool:
     """Whether the flags ask for another mode than `mode`, or may do so."""
     expected = flags_for(mode, WHOLE_MODE.intersection(given))
     return not all(is_flag(given[name], value) for name, value in expected.items())
@@ -91,7 +90,7 @@ def declared_flags(mode: str, signature: Signature, call: Call) -> dict[str, boo
     return flags
 
 
-def spellings(call: Call, signature: Signature, flags: Mapping[str, Any]) -> list[Call]:
+def spellings(call: Call, signature: Signature, flags: Mapping[str, object]) -> list[Call]:
     """The ways to add `flags` to `call`, the likeliest first.
 
     A transformed function shows the signature of the function inside. But `static_argnums` and

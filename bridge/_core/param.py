@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
+from jax.typing import DTypeLike
 
 from bridge._core.errors import (
     BridgeAttributeError,
@@ -22,6 +24,7 @@ from bridge._core.layout import Entry
 from bridge._core.leaves import describe, dtype_of, is_array, shape_of
 from bridge._core.path import collection_name
 from bridge._core.static import Metadata
+from bridge._core.types import Array, Shape
 
 _VALUE_KEY = jax.tree_util.GetAttrKey("value")
 
@@ -31,7 +34,7 @@ def attributes_of(param: BaseParam) -> Metadata:
     return Metadata({name: item for name, item in vars(param).items() if name != "_value"})
 
 
-def rebuild(cls: type[BaseParam], attributes: Mapping[str, Any], value: Any) -> BaseParam:
+def rebuild(cls: type[BaseParam], attributes: Mapping[str, object], value: object) -> BaseParam:
     param = object.__new__(cls)
     vars(param).update(attributes, _value=value)
     return param
@@ -56,10 +59,10 @@ class BaseParam:
 
     _value: Any = None
 
-    def __init__(self, value: Any = None) -> None:
+    def __init__(self, value: object = None) -> None:
         self._value = value
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         _register(cls)
 
@@ -69,14 +72,14 @@ class BaseParam:
         return self._value
 
     @value.setter
-    def value(self, value: Any) -> None:
+    def value(self, value: object) -> None:
         self.set(value)
 
     def get(self) -> Any:
         """Return the value."""
         return self._value
 
-    def set(self, value: Any) -> Self:
+    def set(self, value: object) -> Self:
         """Replace the value in place, and return this parameter."""
         self._value = get(value)
         return self
@@ -130,15 +133,16 @@ class Param(BaseParam):
         [3.0, 3.0]
     """
 
+    # Above an array's own, so that `array * param` is left to `__rmul__`.
     __array_priority__ = 1000
     collection: str = "params"
 
     def __init__(
         self,
-        value: Any = None,
+        value: object = None,
         *,
         init: Callable[..., Any] | None = None,
-        rngs: Any = None,
+        rngs: int | Array | Callable[[], Array] | None = None,
         collection: str = "params",
     ) -> None:
         super().__init__(get(value))
@@ -150,7 +154,7 @@ class Param(BaseParam):
             self._lazy = (init, rngs)
 
     @classmethod
-    def from_value(cls, value: Any, *, collection: str = "params") -> Self:
+    def from_value(cls, value: object, *, collection: str = "params") -> Self:
         """A parameter that holds `value`."""
         return cls(value, collection=collection)
 
@@ -164,8 +168,12 @@ class Param(BaseParam):
         """Its static attributes."""
         return Metadata({k: v for k, v in vars(self).items() if not k.startswith("_")})
 
-    def __call__(self, shape: Any, dtype: Any = jnp.float32) -> Any:
-        """The value, created on first use and checked against `shape` and `dtype`."""
+    def __call__(self, shape: int | Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """The value, created on first use and checked against `shape` and `dtype`.
+
+        Raises:
+            ValueError: It has another shape or dtype, or no value and no way to make one.
+        """
         wanted = jax.ShapeDtypeStruct((shape,) if isinstance(shape, int) else shape, dtype)
         value = self._value if self.initialized else self._create(wanted.shape, dtype)
         if (shape_of(value), dtype_of(value)) != (wanted.shape, dtype_of(wanted)):
@@ -178,11 +186,14 @@ class Param(BaseParam):
             del self._lazy
         return value
 
-    def _create(self, shape: tuple[int, ...], dtype: Any) -> Any:
+    def _create(self, shape: Shape, dtype: DTypeLike) -> jax.Array:
         if "_lazy" not in vars(self):
             raise BridgeValueError("This Param is empty. Give it a value, or `init=`.")
         init, rngs = self._lazy
-        key = jax.random.key(rngs) if isinstance(rngs, int) else rngs() if callable(rngs) else rngs
+        if isinstance(rngs, int):
+            key: Array | None = jax.random.key(rngs)
+        else:
+            key = rngs() if callable(rngs) else rngs
         try:
             return init(key, shape, dtype)
         except TypeError as error:
@@ -200,13 +211,13 @@ class Param(BaseParam):
     def __jax_array__(self) -> jax.Array:
         return jnp.asarray(self._value)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self._value, dtype) if copy else np.asarray(self._value, dtype)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         return self._value[get(index)]
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         self.set(jnp.asarray(self._value).at[get(index)].set(get(value)))
 
     def __len__(self) -> int:
@@ -217,13 +228,13 @@ class Param(BaseParam):
 
 
 def _add_operators() -> None:
-    def unary(function: Callable[..., Any]) -> Callable[..., Any]:
+    def unary(function: Callable[..., object]) -> Callable[..., object]:
         return lambda self, *args: function(self._value, *map(get, args))
 
-    def reflected(function: Callable[..., Any]) -> Callable[..., Any]:
+    def reflected(function: Callable[..., object]) -> Callable[..., object]:
         return lambda self, other: function(get(other), self._value)
 
-    def in_place(function: Callable[..., Any]) -> Callable[..., Any]:
+    def in_place(function: Callable[..., object]) -> Callable[..., object]:
         return lambda self, other: self.set(function(self._value, get(other)))
 
     arithmetic = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
@@ -234,7 +245,7 @@ def _add_operators() -> None:
         setattr(Param, f"__i{name}__", in_place(function))
     for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "index"):
         setattr(Param, f"__{name}__", unary(getattr(operator, name)))
-    builtins: tuple[Any, ...] = (divmod, round, float, int, complex)
+    builtins: tuple[Callable[..., object], ...] = (divmod, round, float, int, complex)
     for function in builtins:
         setattr(Param, f"__{function.__name__}__", unary(function))
     Param.__rdivmod__ = reflected(divmod)  # type: ignore[attr-defined]
@@ -254,15 +265,15 @@ class ParamDict(BaseParam):
     def __init__(self, value: Mapping[Any, Any] | None = None) -> None:
         super().__init__(None if value is None else dict(value))
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Hashable) -> Any:
         if key not in self:
             raise PathError(f"This ParamDict has no key {key!r}. It has: {listing(self)}.")
         return self._value[key]
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Hashable, value: object) -> None:
         self._value = {**(self._value or {}), key: get(value)}
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: Hashable) -> bool:
         return key in (self._value or {})
 
     def __iter__(self) -> Iterator[Any]:
@@ -271,7 +282,7 @@ class ParamDict(BaseParam):
     def __len__(self) -> int:
         return len(self._value or {})
 
-    def get(self, key: Any = None, default: Any = None) -> Any:
+    def get(self, key: Hashable = None, default: object = None) -> Any:
         """The value at `key`, or `default`; with no key, the whole dict."""
         values = self._value or {}
         return values if key is None else values.get(key, default)
@@ -281,7 +292,7 @@ class ReadOnlyParam(Param):
     """What `model[path]` and a predicate see."""
 
     @classmethod
-    def of(cls, entry: Entry, value: Any) -> Param:
+    def of(cls, entry: Entry, value: object) -> Param:
         param = object.__new__(cls)
         vars(param).update(_value=value, _metadata=entry.metadata, collection=entry.collection)
         return param
@@ -294,7 +305,7 @@ class ReadOnlyParam(Param):
         metadata = vars(self).get("_metadata", {})
         return metadata[name] if name in metadata else super().__getattr__(name)
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
+    def __setattr__(self, name: str, value: object) -> NoReturn:
         raise _ReadOnlyError("A model's Param is read-only. Use bridge.set_arrays for a new model.")
 
     def __copy__(self) -> Param:
@@ -308,7 +319,7 @@ class _ReadOnlyError(BridgeAttributeError, TypeError):
     pass
 
 
-def get(x: Any) -> Any:
+def get(x: object) -> Any:
     """The value of a parameter; anything else as it is.
 
     Examples:
@@ -318,7 +329,7 @@ def get(x: Any) -> Any:
     return x.get() if isinstance(x, BaseParam) else x
 
 
-def set(obj: Any, x: Any) -> Any:
+def set(obj: object, x: object) -> Any:
     """Update `obj` and return it if it is a parameter; otherwise return `get(x)`.
 
     Examples:

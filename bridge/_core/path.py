@@ -7,7 +7,6 @@ import json
 import numbers
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from bridge._core.errors import BridgeTypeError, BridgeValueError
 
@@ -29,7 +28,7 @@ class Wildcard(str):
     """A key of a glob that holds an unquoted `*`."""
 
 
-def as_key(key: Any) -> Key:
+def as_key(key: object) -> Key:
     """The path key for a container's key: integers stay, all else is text."""
     if type(key) is str:
         return key
@@ -126,7 +125,11 @@ class Path(tuple[Key, ...]):
 
     @classmethod
     def from_str(cls, text: str) -> Path:
-        """Read `layers.0.w`, `.layers[0]['w']` or `layers/0/w`, with an optional `@collection`."""
+        """Read `layers.0.w`, `.layers[0]['w']` or `layers/0/w`, with an optional `@collection`.
+
+        Raises:
+            ValueError: The text is no path.
+        """
         return cls(*parse(text))
 
     def __str__(self) -> str:
@@ -145,7 +148,7 @@ class Path(tuple[Key, ...]):
     __hash__ = tuple.__hash__
 
 
-def as_path(path: Any) -> Path:
+def as_path(path: object) -> Path:
     if not isinstance(path, str | tuple):
         raise BridgeTypeError(f"A path is a string or a tuple of keys, not {path!r}.")
     return Path(path)

@@ -14,24 +14,30 @@ from bridge._core.errors import BridgeTypeError, BridgeValueError, listing
 from bridge._core.layout import Entry
 from bridge._core.leaves import dtype_of, is_abstract, is_traced, place, shape_of
 from bridge._core.model import Model
+from bridge._core.protocol import MeshAxes
 from bridge._core.registry import active_backends
-from bridge._core.select import matching
+from bridge._core.select import Selector, matching
+from bridge._core.types import Leaf, Shape
 from bridge._core.view import as_model
 
 M = TypeVar("M")
-Rules = Mapping[Any, Any] | Sequence[tuple[Any, Any]] | None
+Spec = PartitionSpec | Sequence[MeshAxes] | None
+# The keys are selectors. `Mapping[Selector, ...]` would turn down a `dict[str, ...]`.
+Rules = Mapping[Any, Spec] | Sequence[tuple[Selector, Spec]] | None
 
 
-def _axes(part: Any) -> tuple[Any, ...]:
-    return () if part is None else tuple(part) if isinstance(part, tuple | list) else (part,)
+def _axes(part: MeshAxes) -> tuple[object, ...]:
+    if part is None:
+        return ()
+    return tuple(part) if isinstance(part, tuple | list) else (part,)
 
 
-def _own_spec(entry: Entry, active_rules: Sequence[tuple[str, Any]]) -> PartitionSpec:
+def _own_spec(entry: Entry, active_rules: Sequence[tuple[str, MeshAxes]]) -> PartitionSpec:
     """The spec in an array's metadata, with logical names mapped as Flax maps them."""
     stored = entry.metadata.get("sharding_names")
     names = list(getattr(stored, "spec", stored) or ())
     rules = [*(entry.metadata.get("sharding_rules") or ()), *active_rules]
-    mapped: dict[int, Any] = {}
+    mapped: dict[int, MeshAxes] = {}
     for logical, on_mesh in rules:  # Earlier rules have priority, and a mesh axis serves once.
         used = {axis for part in mapped.values() for axis in _axes(part)}
         if (
@@ -47,7 +53,9 @@ def _own_spec(entry: Entry, active_rules: Sequence[tuple[str, Any]]) -> Partitio
     )
 
 
-def _checked(name: str, shape: tuple[int, ...], spec: PartitionSpec, mesh: Any) -> NamedSharding:
+def _checked(
+    name: str, shape: Shape, spec: PartitionSpec, mesh: Mesh | jax.sharding.AbstractMesh
+) -> NamedSharding:
     if len(spec) > len(shape):
         raise BridgeValueError(
             f"{name!r} has shape {shape}, but its spec {spec} has {len(spec)} axes. Give it a "
@@ -90,7 +98,7 @@ def _plan(model: Model, mesh: Mesh, rules: Rules) -> list[NamedSharding]:
     ]
 
 
-def moved(value: Any, sharding: Any) -> Any:
+def moved(value: Leaf, sharding: jax.sharding.Sharding | None) -> Leaf:
     if is_abstract(value):
         return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding)
     if is_traced(value) and isinstance(sharding, NamedSharding):
@@ -148,11 +156,15 @@ def shard(model: M, mesh: Mesh, rules: Rules = None) -> M:
     return restore(Model(viewed._structure, arrays))
 
 
-def device_put(model: M, device: Any) -> M:
+def device_put(model: M, device: jax.Device | str | jax.sharding.Sharding) -> M:
     """A copy of `model` with every array on `device`: a device, a platform name or a sharding.
 
     Returns:
         An object of the same kind as `model`.
+
+    Raises:
+        ValueError: There is no such platform, or an array does not fit the sharding.
+        TypeError: `device` is none of the three.
 
     Examples:
         >>> bridge.device_put({"w": jnp.ones(2)}, "cpu")["w"].device.platform

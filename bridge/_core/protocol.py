@@ -6,17 +6,19 @@ import dataclasses
 import inspect
 import itertools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from bridge._core.errors import BridgeTypeError, MissingKeyError, listing
 from bridge._core.layout import Entry
 from bridge._core.path import Keys
+from bridge._core.types import Array, Leaf, NativeModel, PyTree, RandomKeys
 
 PROTOCOL_VERSION = 1
 
 M = TypeVar("M")
-Native = tuple[Any, ...]
+Native: TypeAlias = tuple[NativeModel | PyTree, ...]  # What `view` was given: `(obj, *held)`.
 Place = tuple[Keys, str]  # A path and its collection.
+MeshAxes = str | Sequence[str] | None  # Those that one dimension of an array is split over.
 _BASES = ("Module", "Pytree", "PyTreeNode", "Stateful", "dict", "list", "tuple", "object")
 
 
@@ -35,7 +37,7 @@ class Parts(NamedTuple):
     """
 
     entries: Sequence[Entry]
-    arrays: Sequence[Any]
+    arrays: Sequence[Leaf]
     static: Hashable
 
 
@@ -59,19 +61,25 @@ class Call:
     method: str | None
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    key: Any = None
+    key: RandomKeys | None = None
     mutable: frozenset[str] | None = None
 
-    def stream(self, name: str = "dropout") -> Any:
+    def stream(self, name: str = "dropout") -> Array | None:
         """The key that serves the stream `name`, or `None`."""
         if isinstance(self.key, Mapping):
             return self.key.get(name, self.key.get("default"))
         return self.key
 
-    def single_key(self) -> Any:
-        """The key for a framework that has only one stream, or `None`."""
-        if not isinstance(self.key, Mapping) or not self.key:
-            return None if isinstance(self.key, Mapping) else self.key
+    def single_key(self) -> Array | None:
+        """The key for a framework that has only one stream, or `None`.
+
+        Raises:
+            ValueError: There are keys for several streams, and none is `"default"`.
+        """
+        if not isinstance(self.key, Mapping):
+            return self.key
+        if not self.key:
+            return None
         if "default" in self.key or len(self.key) == 1:
             return self.key.get("default", next(iter(self.key.values())))
         raise MissingKeyError(
@@ -120,18 +128,19 @@ class BaseBackend(Generic[M]):
     name: str
     version: int = PROTOCOL_VERSION
 
-    def accepts(self, obj: Any, *held: Any) -> bool:
+    def accepts(self, obj: object, *held: PyTree) -> bool:
         """Whether `bridge.view(obj, *held)` is for this backend."""
         raise NotImplementedError
 
-    def split(self, obj: Any, *held: Any) -> Parts:
+    def split(self, obj: NativeModel, *held: PyTree) -> Parts:
+        """Return the model's arrays, an entry for each, and all the rest."""
         raise NotImplementedError
 
-    def merge(self, static: Any, arrays: Sequence[Any]) -> Native:
+    def merge(self, static: Any, arrays: Sequence[Leaf]) -> Native:
         """Rebuild `native` from `Parts.static` and arrays, as fresh objects."""
         return tuple(static.build(arrays))
 
-    def unwrap(self, native: Native) -> Any:
+    def unwrap(self, native: Native) -> NativeModel:
         """What `model.unwrap()` returns: by default what was held, else the object."""
         return native[-1] if len(native) <= 2 else native[1:]
 
@@ -161,8 +170,8 @@ class BaseBackend(Generic[M]):
         return ()
 
     def _predicate(
-        self, selector: Any, entries: Sequence[Entry]
-    ) -> Callable[[Entry, Any], Any] | None:
+        self, selector: object, entries: Sequence[Entry]
+    ) -> Callable[[Entry, Leaf], object] | None:
         """If `selector` is one of this framework's filters: its test of an entry and an array."""
         return None
 
@@ -178,26 +187,26 @@ class BaseBackend(Generic[M]):
         """The paths of running variances that training updates with the unbiased estimate."""
         return ()
 
-    def _as_array(self, value: Any) -> Any:
+    def _as_array(self, value: object) -> Array | None:
         """`value` as an array, if it is this framework's own kind of tensor; else `None`."""
         return None
 
-    def _optimizer_state(self, optimizer: Any, module: Any) -> Mapping[str, Any] | None:
+    def _optimizer_state(self, optimizer: object, module: object) -> Mapping[str, Any] | None:
         """If `optimizer` is this framework's own: its state, with the names that `module` gives."""
         return None
 
-    def _arrays_if_unchanged(self, native: Native) -> Sequence[Any] | None:
+    def _arrays_if_unchanged(self, native: Native) -> Sequence[Leaf] | None:
         """After a call: the arrays, if it is quick to see that nothing else has changed."""
         return None
 
-    def _with_state(self, native: Native, added: Mapping[Place, Any]) -> Native:
+    def _with_state(self, native: Native, added: Mapping[Place, Leaf]) -> Native:
         """`native` with more arrays, if it needs only their places to hold them; else as it is."""
         return native
 
-    def _write_back(self, old: Any, new: Any) -> None:
+    def _write_back(self, old: NativeModel, new: NativeModel) -> None:
         """Copy the state of `new` into the mutable model `old`."""
 
-    def _host(self, model: M, name: str | None, rngs: Any) -> Any:
+    def _host(self, model: M, name: str | None, rngs: object) -> NativeModel:
         raise BridgeTypeError(
             f"The {self.name} backend cannot host a model. Use nnx, linen, haiku, equinox or torch."
         )
@@ -208,10 +217,10 @@ class BaseBackend(Generic[M]):
         members = {name: member for cls in own for name, member in vars(cls).items()}
         return sorted(n for n, m in members.items() if callable(m) and n[0] != "_" and n != "setup")
 
-    def _axis_rules(self) -> Sequence[tuple[str, Any]]:
+    def _axis_rules(self) -> Sequence[tuple[str, MeshAxes]]:
         """The framework's active mapping from logical axis names to mesh axes."""
         return ()
 
-    def _guest(self, obj: Any, *held: Any) -> M | None:
+    def _guest(self, obj: NativeModel, *held: PyTree) -> M | None:
         """The model inside `obj`, if `obj` is a wrapper."""
         return None

@@ -8,7 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 
 from bridge._core.errors import BridgeImportError, BridgeTypeError, BridgeValueError, listing
 from bridge._core.protocol import PROTOCOL_VERSION, BaseBackend
@@ -32,7 +32,7 @@ _plugins_lock = threading.RLock()
 _plugins_read = False
 
 
-def require(module: str, extra: str | None) -> Any:
+def require(module: str, extra: str | None) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # Set meanwhile, since such a call must leave no mark.
 rehearsing: contextvars.ContextVar[bool] = contextvars.ContextVar("rehearsing", default=False)
@@ -16,7 +18,7 @@ natively: contextvars.ContextVar[bool] = contextvars.ContextVar("natively", defa
 
 
 @contextlib.contextmanager
-def holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+def holding(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield

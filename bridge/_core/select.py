@@ -11,12 +11,20 @@ from typing import Any
 
 from bridge._core.errors import BridgeTypeError, BridgeValueError, BridgeWarning, listing, nearest
 from bridge._core.layout import Entry, Layout
-from bridge._core.param import ReadOnlyParam
-from bridge._core.path import Keys, Path, Wildcard, collection_name, parse, write
+from bridge._core.param import Param, ReadOnlyParam
+from bridge._core.path import Key, Keys, Path, Wildcard, collection_name, parse, write
 from bridge._core.registry import active_backends
+from bridge._core.types import Leaf
 
+# A list holds selectors. A predicate's `Any` is a `Param` that passes for its holder's class.
 Selector = (
-    str | re.Pattern[str] | type | Callable[[str, Any], Any] | Sequence[Any] | EllipsisType | bool
+    str
+    | re.Pattern[str]
+    | type
+    | Callable[[str, Any], object]
+    | Sequence[object]
+    | EllipsisType
+    | bool
 )
 Collections = str | Iterable[str] | None
 
@@ -24,11 +32,12 @@ _STANDARD = ("params", "batch_stats", "rngs", "state", "cache")
 
 
 def _joined(keys: Keys) -> str:
+    """Each key ends in NUL, since a dot may be part of one."""
     return "".join(str(key).replace("\0", "\1") + "\0" for key in keys)
 
 
 def _glob_pattern(keys: Keys) -> re.Pattern[str]:
-    def piece(key: Any) -> str:
+    def piece(key: Key) -> str:
         if not isinstance(key, Wildcard):
             return re.escape(_joined((key,)))
         if key == "**":
@@ -65,17 +74,17 @@ class _Seen(ReadOnlyParam):
         return vars(self).get("_kind") or ReadOnlyParam
 
 
-def _seen(entry: Entry, array: Any) -> ReadOnlyParam:
-    param: Any = _Seen.of(entry, array)
+def _seen(entry: Entry, array: Leaf) -> Param:
+    param = _Seen.of(entry, array)
     vars(param)["_kind"] = entry.kind
     return param
 
 
-def _is_of_class(entry: Entry, array: Any, cls: type) -> bool:
+def _is_of_class(entry: Entry, array: Leaf, cls: type) -> bool:
     return isinstance(array, cls) if entry.kind is None else issubclass(entry.kind, cls)
 
 
-def _is_predicate(selector: Any) -> bool:
+def _is_predicate(selector: Callable[..., object]) -> bool:
     try:
         inspect.signature(selector).bind("path", "param")
     except TypeError:
@@ -85,7 +94,7 @@ def _is_predicate(selector: Any) -> bool:
     return True
 
 
-def _framework_filter(selector: Any, layout: Layout) -> Callable[[Entry, Any], Any] | None:
+def _framework_filter(selector: object, layout: Layout) -> Callable[[Entry, Leaf], object] | None:
     for backend in active_backends():
         if (test := backend._predicate(selector, layout.entries)) is not None:
             return test
@@ -93,14 +102,14 @@ def _framework_filter(selector: Any, layout: Layout) -> Callable[[Entry, Any], A
 
 
 def matching(
-    selector: Selector,
+    selector: object,
     layout: Layout,
-    arrays: Sequence[Any],
+    arrays: Sequence[Leaf],
     among: Sequence[int],
     *,
     required: bool = True,
 ) -> set[int]:
-    """The positions of `among` that `selector` picks."""
+    """The positions of `among` that `selector` picks. An error if it is no `Selector`."""
 
     def names(i: int) -> list[str]:
         return [layout.names[i], *map(write, layout.entries[i].aliases)]
@@ -160,7 +169,7 @@ def collection_names(collection: str | Iterable[str]) -> list[str]:
 
 def select(
     layout: Layout,
-    arrays: Sequence[Any],
+    arrays: Sequence[Leaf],
     collection: Collections = None,
     where: Selector | None = None,
     exclude: Selector | None = None,

@@ -33,7 +33,7 @@ class _Opaque:
 
     __slots__ = ("by_equality", "value")
 
-    def __init__(self, value: Any, by_equality: bool) -> None:
+    def __init__(self, value: object, by_equality: bool) -> None:
         self.value = value
         self.by_equality = by_equality and not isinstance(value, jax.Array)
 
@@ -51,7 +51,7 @@ class _Opaque:
             return False
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: Any) -> dict[str, object]:
     found = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
     if type(value).__hash__ in (None, object.__hash__):
         # Without a hash of its own, the class has not said that its fields are all that matters.
@@ -59,7 +59,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     return found
 
 
-def _fingerprint(value: Any, by_equality: bool) -> Any:
+def _fingerprint(value: Any, by_equality: bool) -> Hashable:
     kind = type(value)
     if kind in _OWN_KEY:
         return value
@@ -79,7 +79,7 @@ def _fingerprint(value: Any, by_equality: bool) -> Any:
         return kind, value.dtype, value.shape, value.tobytes()
     if isinstance(value, set | frozenset):
         return kind, frozenset(_fingerprint(item, by_equality) for item in value)
-    parts: Any
+    parts: object
     if isinstance(value, dict) or (isinstance(value, Mapping) and kind.__hash__ is not None):
         parts = list(value.items())
     elif isinstance(value, functools.partial):
@@ -97,7 +97,7 @@ def _fingerprint(value: Any, by_equality: bool) -> Any:
     return kind, _fingerprint(parts, by_equality)
 
 
-def fingerprint(value: Any, *, by_equality: bool = False) -> Hashable:
+def fingerprint(value: object, *, by_equality: bool = False) -> Hashable:
     """A hashable key, equal only for values that no computation could tell apart.
 
     `by_equality` trusts the `==` of unknown objects, as JAX does for a pytree's own static data.
@@ -182,7 +182,7 @@ class Static(Keyed):
 
     __slots__ = ("_mutable", "_value")
 
-    def __init__(self, value: Any, by_equality: bool = False) -> None:
+    def __init__(self, value: object, by_equality: bool = False) -> None:
         super().__init__(fingerprint(value, by_equality=by_equality))
         self._value = snapshot(value)
         self._mutable = self._value is not value
@@ -191,7 +191,7 @@ class Static(Keyed):
         """The value, copied again if the caller could change it."""
         return snapshot(self._value) if self._mutable else self._value
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Static, (self._value,)
 
     def __repr__(self) -> str:
@@ -203,7 +203,7 @@ class Metadata(Keyed, Mapping[str, Any]):
 
     __slots__ = ("_items",)
 
-    def __init__(self, items: Mapping[str, Any]) -> None:
+    def __init__(self, items: Mapping[str, object]) -> None:
         super().__init__(fingerprint(sorted(items.items())))
         self._items = snapshot(dict(items))
 
@@ -221,7 +221,7 @@ class Metadata(Keyed, Mapping[str, Any]):
 
     __hash__ = Keyed.__hash__
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Metadata, (self._items,)
 
     def __repr__(self) -> str:

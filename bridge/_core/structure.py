@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from bridge._core.layout import Entry, Layout
 from bridge._core.path import Keys
 from bridge._core.protocol import BaseBackend, Native
 from bridge._core.static import Static
+from bridge._core.types import Leaf
 
 _NOTHING = Static(())
 
@@ -27,7 +28,8 @@ class Options(NamedTuple):
     modes: Static | None = None
     mutable: frozenset[str] | None = None
     moved: frozenset[tuple[tuple[Keys, str], str]] = frozenset()  # ((path, collection), new one)
-    listener: Any = None  # Called with the models before and after each `apply`.
+    # Called with the models before and after each `apply`.
+    listener: Callable[..., None] | None = None
 
 
 class Structure:
@@ -40,16 +42,17 @@ class Structure:
         self.static = static
         self.layout = layout
         self.options = options
+        # A cache, of whatever other modules work out from the structure alone.
         self.derived: dict[Hashable, Any] = {}
 
     def replace(self, *, static: Hashable = None, **options: Any) -> Structure:
         static = self.static if static is None else static
         return _intern(self.backend, static, self.layout, self.options._replace(**options))
 
-    def native(self, arrays: Sequence[Any]) -> Native:
+    def native(self, arrays: Sequence[Leaf]) -> Native:
         return self.backend.merge(self.static, arrays)
 
-    def __deepcopy__(self, memo: Any) -> Structure:
+    def __deepcopy__(self, memo: object) -> Structure:
         return self
 
     def __repr__(self) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from bridge._core import param as params
 from bridge._core.errors import BridgeValueError
@@ -16,9 +17,14 @@ from bridge._core.path import Key, Keys, as_key, write
 from bridge._core.protocol import BaseBackend, Parts
 from bridge._core.registry import active_backends
 from bridge._core.static import ATOMS, NO_METADATA, Keyed, Metadata, Static, snapshot
+from bridge._core.types import Leaf, NativeModel, PyTree
 
+K = TypeVar("K", bound=Any)  # A dict's keys, which may or may not have an order.
+
+# What a tree may hold twice and is built once, such as a tied `Param`, by its number.
+Holders = dict[int, Any]
 # Takes the arrays still to be used, and the holders built so far.
-Builder = Callable[[Iterator[Any], dict[int, Any]], Any]
+Builder = Callable[[Iterator[Leaf], Holders], PyTree]
 
 
 class Scope(NamedTuple):
@@ -30,7 +36,7 @@ class Scope(NamedTuple):
     numbers: bool = False  # Whether a Python number here is a value rather than a setting.
 
 
-Rule = Callable[["Walker", Any, Keys, Scope], Builder]
+Rule = Callable[["Walker", PyTree, Keys, Scope], Builder]
 _PLAIN = Scope()
 _rules: weakref.WeakKeyDictionary[type, Rule | None] = weakref.WeakKeyDictionary()
 
@@ -44,17 +50,17 @@ class Skeleton(Keyed):
         super().__init__(key)
         self._builders = builders
 
-    def build(self, arrays: Sequence[Any] | Iterator[Any]) -> list[Any]:
+    def build(self, arrays: Iterable[Leaf]) -> list[PyTree]:
         remaining = iter(arrays)
-        holders: dict[int, Any] = {}
+        holders: Holders = {}
         return [builder(remaining, holders) for builder in self._builders]
 
 
-def _next_array(arrays: Iterator[Any], holders: dict[int, Any]) -> Any:
+def _next_array(arrays: Iterator[Leaf], holders: Holders) -> Leaf:
     return next(arrays)
 
 
-def path_key(key: Any) -> Key:
+def path_key(key: object) -> Key:
     """The path key for one step of a JAX key path."""
     for attribute in ("name", "key", "idx"):
         if hasattr(key, attribute):
@@ -62,15 +68,16 @@ def path_key(key: Any) -> Key:
     return as_key(key)
 
 
-def sorted_keys(mapping: Mapping[Any, Any]) -> list[Any]:
+def sorted_keys(mapping: Mapping[K, object]) -> list[K]:
     try:
         return sorted(mapping)
     except TypeError:
         return sorted(mapping, key=lambda key: (type(key).__name__, repr(key)))
 
 
-def one_level(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+def one_level(node: PyTree) -> tuple[list[tuple[Hashable, PyTree]], PyTreeDef]:
     """The children of a pytree node with their keys, and the treedef that holds only them."""
+    # JAX asks about the root first. All that it asks about afterwards is a child.
     below_root = iter([False])
     children, treedef = jax.tree_util.tree_flatten_with_path(
         node, is_leaf=lambda _: next(below_root, True)
@@ -90,17 +97,18 @@ class Walker:
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
-        self.arrays: list[Any] = []
-        self.key: list[Any] = []
-        self.embedded: list[tuple[BaseBackend, Any]] = []
+        self.arrays: list[Leaf] = []
+        self.key: list[Hashable] = []
+        self.embedded: list[tuple[BaseBackend, NativeModel]] = []
         self.notes: dict[str, Any] = {}  # For one backend's rules to share what they find.
         self._open: dict[int, Keys] = {}
-        self._holders: dict[int, tuple[int, Keys, range, Any]] = {}
+        # By `id`: its number, first path and arrays, and itself, so that the `id` stays taken.
+        self._holders: dict[int, tuple[int, Keys, range, params.BaseParam]] = {}
 
     def parts(self, builders: Sequence[Builder]) -> Parts:
         return Parts(self.entries, self.arrays, Skeleton(tuple(self.key), builders))
 
-    def walk(self, node: Any, path: Keys = (), scope: Scope = _PLAIN) -> Builder:
+    def walk(self, node: PyTree, path: Keys = (), scope: Scope = _PLAIN) -> Builder:
         kind = type(node)
         if kind in ATOMS and not (scope.numbers and kind in NUMBERS):
             return self.constant(node)
@@ -121,18 +129,18 @@ class Walker:
         del self._open[id(node)]
         return builder
 
-    def array(self, value: Any, entry: Entry) -> Builder:
+    def array(self, value: Leaf, entry: Entry) -> Builder:
         self.entries.append(entry)
         self.arrays.append(value)
         self.key.append(_next_array)
         return _next_array
 
-    def constant(self, value: Any) -> Builder:
+    def constant(self, value: object) -> Builder:
         static = Static(value)
         self.key.append(static)
         return lambda arrays, holders: static.get()
 
-    def node(self, node: Any, visit: Callable[[Key, Any], Builder]) -> Builder:
+    def node(self, node: PyTree, visit: Callable[[Key, PyTree], Builder]) -> Builder:
         """Walk one container, leaving each child to `visit(key, child)`."""
         kind = type(node)
         if kind is dict:
@@ -153,13 +161,13 @@ class Walker:
         builders = [visit(path_key(key), child) for key, child in children]
         mutable = snapshot(data) is not data
 
-        def build(arrays: Iterator[Any], holders: dict[int, Any]) -> Any:
+        def build(arrays: Iterator[Leaf], holders: Holders) -> PyTree:
             fresh = _with_data(treedef, static.get()) if mutable else treedef
             return fresh.unflatten([builder(arrays, holders) for builder in builders])
 
         return build
 
-    def embed(self, parts: Parts, path: Keys, rebuild: Callable[[list[Any]], Any]) -> Builder:
+    def embed(self, parts: Parts, path: Keys, rebuild: Callable[[list[Leaf]], PyTree]) -> Builder:
         """Take in a model that was taken apart by other means."""
         for entry in parts.entries:
             aliases = tuple((*path, *alias) for alias in entry.aliases)
@@ -188,21 +196,21 @@ class Walker:
         number = len(self._holders)
         self._holders[id(node)] = number, path, range(start, len(self.arrays)), node
 
-        def build(arrays: Iterator[Any], holders: dict[int, Any]) -> Any:
+        def build(arrays: Iterator[Leaf], holders: Holders) -> PyTree:
             holders[number] = params.rebuild(kind, attributes, value(arrays, holders))
             return holders[number]
 
         return build
 
 
-def _with_data(treedef: Any, data: Any) -> Any:
+def _with_data(treedef: PyTreeDef, data: object) -> PyTreeDef:
     make = getattr(jax.tree_util.PyTreeDef, "from_node_data_and_children", None)
     if make is None:  # Older JAX cannot swap a node's static data, so it stays shared there.
         return treedef
     return make(jax.tree_util.default_registry, data, treedef.children())
 
 
-def in_mode(tree: Any, mode: str) -> Any:
+def in_mode(tree: PyTree, mode: str) -> PyTree:
     """A copy of `tree` with the models that are embedded in it switched to `mode`."""
     walker = Walker()
     walker.notes["mode"] = mode

@@ -1,6 +1,7 @@
 """Names for the kinds of values that every package passes around."""
 
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -13,8 +14,24 @@ Array: TypeAlias = jax.Array | np.ndarray
 # What a model holds at a path. An abstract model has only shapes and dtypes.
 Leaf: TypeAlias = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
-# Python's types cannot describe these two, so their names are for the reader alone.
+# What `key=` takes: one random key, or one for each stream.
+RandomKeys: TypeAlias = Array | Mapping[str, Array]
+
+
+class Shaped(Protocol):
+    """An array, or anything that describes one, such as an array still in its file."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+# Python's types cannot describe these three, so their names are for the reader alone.
 # Containers that JAX can flatten, nested to any depth, with anything in them.
 PyTree: TypeAlias = Any
 # A model as its own framework has it, such as an `nnx.Module`. Only its backend looks inside.
 NativeModel: TypeAlias = Any
+# What `json.loads` made of a file. It is unchecked, so its reader reports any error in using it.
+Json: TypeAlias = Any

@@ -14,15 +14,16 @@ from bridge._core.registry import active_backends, backend_named
 from bridge._core.select import Collections, collection_names, matching
 from bridge._core.static import Static
 from bridge._core.structure import Options, make_structure
+from bridge._core.types import NativeModel, PyTree
 
 
-def _is_linen_variables(mapping: Mapping[Any, Any]) -> bool:
+def _is_linen_variables(mapping: Mapping[object, object]) -> bool:
     return ("params" in mapping or "batch_stats" in mapping) and all(
         isinstance(key, str) and isinstance(value, Mapping) for key, value in mapping.items()
     )
 
 
-def _is_haiku_params(mapping: Mapping[Any, Any]) -> bool:
+def _is_haiku_params(mapping: Mapping[object, object]) -> bool:
     return any(isinstance(key, str) and "/" in key for key in mapping) and all(
         isinstance(key, str)
         and isinstance(module, Mapping)
@@ -31,7 +32,7 @@ def _is_haiku_params(mapping: Mapping[Any, Any]) -> bool:
     )
 
 
-def _backend_for(obj: Any, held: tuple[Any, ...]) -> BaseBackend:
+def _backend_for(obj: NativeModel, held: tuple[PyTree, ...]) -> BaseBackend:
     found = next((b for b in active_backends() if b.accepts(obj, *held)), None)
     if found is None:
         raise BridgeTypeError(
@@ -48,7 +49,7 @@ def _backend_for(obj: Any, held: tuple[Any, ...]) -> BaseBackend:
 
 
 @uncollected()
-def _split(backend: BaseBackend, obj: Any, held: tuple[Any, ...]) -> Model:
+def _split(backend: BaseBackend, obj: NativeModel, held: tuple[PyTree, ...]) -> Model:
     entries, arrays, static = backend.split(obj, *held)
     if len(entries) != len(arrays):
         raise BridgeValueError(
@@ -74,12 +75,12 @@ def _move(model: Model, collections: Mapping[Any, str]) -> Model:
 
 
 def view(
-    obj: Any,
-    *held: Any,
+    obj: NativeModel,
+    *held: PyTree,
     batched: bool = False,
-    in_axes: Any = 0,
+    in_axes: PyTree = 0,
     axis_name: Hashable = "batch",
-    modes: Mapping[str, Mapping[str, Any]] | None = None,
+    modes: Mapping[str, Mapping[str, object]] | None = None,
     mutable: Collections = None,
     collections: Mapping[Any, str] | None = None,
     backend: str | None = None,
@@ -143,7 +144,7 @@ def view(
     return _move(model, collections) if collections else model
 
 
-def as_model(obj: Any) -> tuple[Model, Callable[[Model], Any]]:
+def as_model(obj: NativeModel) -> tuple[Model, Callable[[Model], NativeModel]]:
     """`obj` as a model, and the way back to the kind of object that it is."""
     if isinstance(obj, Model):
         return obj, lambda model: model

@@ -19,10 +19,13 @@ from bridge._core.protocol import Place
 from bridge._core.registry import host_named
 from bridge._core.static import Keyed
 from bridge._core.structure import make_structure
+from bridge._core.types import Array, Leaf, NativeModel, PyTree, RandomKeys
 from bridge._core.view import view
 
 
-def wrap(model: Any, framework: str, *, name: str | None = None, rngs: Any = None) -> Any:
+def wrap(
+    model: Model | NativeModel, framework: str, *, name: str | None = None, rngs: object = None
+) -> NativeModel:
     """A native module of `framework` that runs `model`'s own code on the host's weights.
 
     Args:
@@ -38,6 +41,7 @@ def wrap(model: Any, framework: str, *, name: str | None = None, rngs: Any = Non
     Raises:
         ValueError: There is no such framework.
         ImportError: It is not installed.
+        TypeError: `model` cannot be viewed, or `rngs` is given for another framework than NNX.
 
     Examples:
         >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
@@ -60,8 +64,8 @@ class Written(NamedTuple):
         added: Those that this call or an earlier one made.
     """
 
-    own: dict[int, Any]
-    added: dict[Place, Any]
+    own: dict[int, Leaf]
+    added: dict[Place, Leaf]
 
 
 class Guest(Keyed):
@@ -82,7 +86,7 @@ class Guest(Keyed):
         self.stored = [i for i in range(len(self.entries)) if i not in self._streams]
         super().__init__((self.structure, self._shapes, store_streams))
 
-    def __deepcopy__(self, memo: Any) -> Guest:
+    def __deepcopy__(self, memo: object) -> Guest:
         return self
 
     def __repr__(self) -> str:
@@ -103,11 +107,12 @@ class Guest(Keyed):
     ) -> dict[int, Keys]:
         """Where each stored array goes in the host's tree: its own keys, unless those clash."""
 
-        def text(entry: Entry, keys: Keys) -> tuple[Any, ...]:
+        def text(entry: Entry, keys: Keys) -> tuple[str | None, ...]:
             return (entry.collection if by_collection else None, *map(str, keys))
 
         wanted = {i: self.entries[i].path or ("value",) for i in self.stored}
         wanted = {i: (f"{k[0]}_", *k[1:]) if k[0] in reserved else k for i, k in wanted.items()}
+        # No array may lie at a place that is on the way to another. Parameters choose first.
         taken = {text(self.entries[i], k[:n]) for i, k in wanted.items() for n in range(len(k))}
         for i in sorted(wanted, key=lambda i: self.entries[i].collection != "params"):
             while text(self.entries[i], wanted[i]) in taken:
@@ -115,7 +120,7 @@ class Guest(Keyed):
             taken.add(text(self.entries[i], wanted[i]))
         return wanted
 
-    def model(self, arrays: Mapping[int, Any], mode: str | None) -> Model:
+    def model(self, arrays: Mapping[int, Leaf], mode: str | None) -> Model:
         """The original kind of model, with the host's arrays."""
         if missing := [self.names[i] for i in self.stored if arrays.get(i) is None]:
             raise BridgeValueError(
@@ -134,9 +139,9 @@ class Guest(Keyed):
         self,
         model: Model,
         method: str | None,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        key: Any,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        key: RandomKeys | None,
         key_remedy: str,
         writable: Callable[[str], bool] = lambda collection: True,
     ) -> tuple[Any, Model]:
@@ -179,7 +184,7 @@ class Guest(Keyed):
         after = result.structure.replace(method=model._structure.options.method)
         return result.output, Model(after, result.arrays)
 
-    def extended(self, model: Model, added: Mapping[Place, Any]) -> Model:
+    def extended(self, model: Model, added: Mapping[Place, Leaf]) -> Model:
         """`model` with state that a call has made, where its keys are enough to put it back."""
         if not added:
             return model
@@ -194,7 +199,7 @@ class Guest(Keyed):
             changed = (i for i in self.stored if after._arrays[i] is not before._arrays[i])
             return Written({i: after._arrays[i] for i in changed}, {})
         old, new = _by_place(before), _by_place(after)
-        made: dict[Place, Any] = {
+        made: dict[Place, Leaf] = {
             (tuple(map(str, p[0])), p[1]): new[p] for p in new.keys() - old.keys()
         }
         if self.extended(before, made if can_add else {})._structure is not after._structure:
@@ -212,12 +217,12 @@ class Guest(Keyed):
         )
 
 
-def _by_place(model: Model) -> dict[Place, Any]:
+def _by_place(model: Model) -> dict[Place, Leaf]:
     pairs = zip(model._layout.entries, model._arrays, strict=True)
     return {(entry.path, entry.collection): array for entry, array in pairs}
 
 
-def _placeholder(array: Any) -> Any:
+def _placeholder(array: Leaf) -> Array:
     if is_array(array) and not isinstance(array, jax.ShapeDtypeStruct):
         return array
     if is_key(array):
@@ -226,10 +231,10 @@ def _placeholder(array: Any) -> Any:
 
 
 def nest(
-    items: Sequence[tuple[Keys, Any]], build: Callable[[dict[Key, Any]], Any]
-) -> dict[Key, Any]:
+    items: Sequence[tuple[Keys, object]], build: Callable[[dict[Key, PyTree]], PyTree]
+) -> dict[Key, PyTree]:
     """Pairs of keys and value as a tree, each level below the top made by `build`."""
-    groups: dict[Key, list[tuple[Keys, Any]]] = {}
+    groups: dict[Key, list[tuple[Keys, object]]] = {}
     for keys, value in items:
         groups.setdefault(keys[0], []).append((keys[1:], value))
     return {
@@ -238,7 +243,7 @@ def nest(
     }
 
 
-def find(tree: Any, keys: Keys) -> Any:
+def find(tree: PyTree, keys: Keys) -> PyTree:
     """The value at `keys`, or `None`."""
     try:
         for key in keys:
