@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from bridge._authoring.frame import (
     Frame,
@@ -18,13 +18,14 @@ from bridge._authoring.frame import (
 from bridge._core.inside import arrays_of, layout_of, structure_of
 from bridge._core.leaves import shape_of
 from bridge._core.model import Model
+from bridge._core.types import Leaf, NativeModel
 from bridge._core.view import as_model, view
 
 T = TypeVar("T")
 
 
-def _as_model(external: Any) -> tuple[Model, Callable[[Model], Any]]:
-    def is_two_levels(tree: Any) -> bool:
+def _as_model(external: NativeModel) -> tuple[Model, Callable[[Model], NativeModel]]:
+    def is_two_levels(tree: object) -> bool:
         return isinstance(tree, Mapping) and all(isinstance(m, Mapping) for m in tree.values())
 
     is_pair = type(external) is tuple and len(external) == 2 and all(map(is_two_levels, external))
@@ -34,7 +35,7 @@ def _as_model(external: Any) -> tuple[Model, Callable[[Model], Any]]:
     return as_model(external)
 
 
-def _store_changes(frame: Frame, stem: str, model: Model, known: dict[str, Any]) -> None:
+def _store_changes(frame: Frame, stem: str, model: Model, known: dict[str, Leaf]) -> None:
     for name, entry, value in zip(
         model.paths(), layout_of(model).entries, arrays_of(model), strict=True
     ):
@@ -50,6 +51,9 @@ def convert_external_params(external_params: T, prefix: str) -> T:
     by itself from an NNX module, and from `apply` of a `Model`. Where a framework returns new
     state instead, pass that to `set_external_state`.
 
+    Raises:
+        BridgeError: It is called outside `init` and `apply`, or `apply` lacks one of the weights.
+
     Examples:
         >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
         >>> net = context.transform(lambda x: context.convert_external_params(layer, "dense")(x))
@@ -60,6 +64,7 @@ def convert_external_params(external_params: T, prefix: str) -> T:
     model, restore = _as_model(external_params)
     with scope(prefix):
         stem = key_for("")
+    # If the prefix was adopted before, what that copy has written comes first.
     frame.adopted.pop(stem, lambda: None)()
     arrays = []
     for name, entry, value in zip(
@@ -78,7 +83,7 @@ def convert_external_params(external_params: T, prefix: str) -> T:
     return adopted
 
 
-def set_external_state(external: Any, prefix: str) -> None:
+def set_external_state(external: NativeModel, prefix: str) -> None:
     """Store the state of a model that was adopted under `prefix`. Its parameters are ignored.
 
     `external` is of the kind that was adopted; of Linen variables, the updated collections do.

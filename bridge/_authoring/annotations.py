@@ -8,7 +8,6 @@ import dataclasses
 import sys
 import typing
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 
@@ -20,7 +19,7 @@ LOCAL_NAMES = "_struct_local_names"
 _NOT_CONTAINERS = (collections.abc.Callable, type, typing.Literal, typing.ClassVar)
 
 
-def _evaluate(text: str, owner: type) -> Any:
+def _evaluate(text: str, owner: type) -> object:
     module = sys.modules.get(owner.__module__)
     names = {
         **{"jax": jax, "Array": jax.Array},  # Often imported for type checkers only.
@@ -32,7 +31,7 @@ def _evaluate(text: str, owner: type) -> Any:
     return eval(text, names)  # As typing.get_type_hints does, but one field at a time.
 
 
-def holds_arrays(hint: Any, owner: type, seen: frozenset[Any] = frozenset()) -> bool:
+def holds_arrays(hint: object, owner: type, seen: frozenset[int | str] = frozenset()) -> bool:
     """Raises `NameError` for a string annotation whose names cannot be found."""
     if isinstance(hint, typing.ForwardRef):
         hint = hint.__forward_arg__
@@ -59,11 +58,13 @@ def holds_arrays(hint: Any, owner: type, seen: frozenset[Any] = frozenset()) -> 
     if dataclasses.is_dataclass(hint):
         return any(is_data(field, hint, seen) for field in dataclasses.fields(hint))
     is_record = issubclass(hint, tuple) or typing.is_typeddict(hint)
-    members: Mapping[str, Any] = getattr(hint, "__annotations__", {}) if is_record else {}
+    members: Mapping[str, object] = getattr(hint, "__annotations__", {}) if is_record else {}
     return any(holds_arrays(member, hint, seen) for member in members.values())
 
 
-def is_data(field: dataclasses.Field[Any], cls: type, seen: frozenset[Any] = frozenset()) -> bool:
+def is_data(
+    field: dataclasses.Field[object], cls: type, seen: frozenset[int | str] = frozenset()
+) -> bool:
     if field.metadata.get("static") is not None:
         return not field.metadata["static"]
     if field.metadata.get("stack"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar, dataclass_transform, overload
 
 import jax
@@ -16,6 +16,7 @@ from bridge._authoring.setter import set_at, with_fields
 from bridge._core.errors import BridgeTypeError, BridgeValueError
 from bridge._core.path import as_path
 from bridge._core.static import ATOMS, Static
+from bridge._core.types import PyTree
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ def field(
     return dataclasses.field(metadata={**marks, **(kwargs.pop("metadata", None) or {})}, **kwargs)
 
 
-def is_struct(obj: Any) -> bool:
+def is_struct(obj: object) -> bool:
     return LOCAL_NAMES in vars(type(obj))
 
 
@@ -67,7 +68,7 @@ def partition(cls: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(data), tuple(static)
 
 
-def _check_comparable(obj: Any, name: str, value: Any) -> None:
+def _check_comparable(obj: object, name: str, value: object) -> None:
     if type(value) in ATOMS or isinstance(value, np.ndarray | set):
         return
     for leaf in jax.tree.leaves(value):
@@ -84,8 +85,8 @@ def _check_comparable(obj: Any, name: str, value: Any) -> None:
             )
 
 
-def _static_part(obj: Any) -> Static:
-    cls: Any = type(obj)
+def _static_part(obj: object) -> Static:
+    cls: type = type(obj)
     values = {name: getattr(obj, name) for name in partition(cls)[1]}
     for name, value in values.items():
         _check_comparable(obj, name, value)
@@ -94,16 +95,18 @@ def _static_part(obj: Any) -> Static:
 
 
 def _register(cls: type) -> None:
-    def flatten(obj: Any) -> tuple[list[Any], Static]:
+    def flatten(obj: object) -> tuple[list[PyTree], Static]:
         return [getattr(obj, name) for name in partition(cls)[0]], _static_part(obj)
 
-    def flatten_with_keys(obj: Any) -> tuple[list[tuple[Any, Any]], Static]:
+    def flatten_with_keys(
+        obj: object,
+    ) -> tuple[list[tuple[jax.tree_util.GetAttrKey, PyTree]], Static]:
         children, static = flatten(obj)
         keys = map(jax.tree_util.GetAttrKey, partition(cls)[0])
         return list(zip(keys, children, strict=True)), static
 
-    def unflatten(static: Static, children: Any) -> Any:
-        obj: Any = object.__new__(cls)
+    def unflatten(static: Static, children: Iterable[PyTree]) -> object:
+        obj: object = object.__new__(cls)
         for name, value in (*zip(partition(cls)[0], children, strict=True), *static.get()):
             object.__setattr__(obj, name, value)
         return obj
@@ -111,7 +114,7 @@ def _register(cls: type) -> None:
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
 
-def _enclosing_names() -> dict[str, Any]:
+def _enclosing_names() -> dict[str, object]:
     frame = inspect.currentframe()
     while frame and (
         frame.f_globals.get("__name__") in (__name__, "abc")
@@ -130,21 +133,28 @@ def _enclosing_names() -> dict[str, Any]:
     }
 
 
-def _replace(self: T, **updates: Any) -> T:
+def _replace(self: T, **updates: object) -> T:
     """A copy with the given fields replaced."""
     return with_fields(self, updates)
 
 
 @overload
-def dataclass(cls: type[T], /) -> type[T]: ...
+def dataclass(cls: type[T], /, **kwargs: bool) -> type[T]: ...
 @overload
-def dataclass(**kwargs: Any) -> Callable[[type[T]], type[T]]: ...
+def dataclass(**kwargs: bool) -> Callable[[type[T]], type[T]]: ...
 @dataclass_transform(frozen_default=True, field_specifiers=(field, dataclasses.field))
 def dataclass(cls: Any = None, /, **kwargs: Any) -> Any:
     """Make a class a frozen pytree dataclass with `replace(**updates)`.
 
     A field is data if `jax.Array` or a `Param` occurs in its annotation, and static otherwise.
     Keywords are those of `dataclasses.dataclass`.
+
+    Returns:
+        The class, or without one a decorator.
+
+    Raises:
+        TypeError: When an instance is flattened: an annotation cannot be read, or a static field
+            cannot be compared.
 
     Examples:
         >>> @struct.dataclass
@@ -177,12 +187,16 @@ class PyTreeNode:
         1
     """
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: bool) -> None:
         super().__init_subclass__()
         dataclass(cls, **kwargs)
 
-    def replace(self, **updates: Any) -> Self:
-        """A copy with the given fields replaced."""
+    def replace(self, **updates: object) -> Self:
+        """A copy with the given fields replaced.
+
+        Raises:
+            TypeError: There is no such field.
+        """
         return _replace(self, **updates)
 
     @classmethod
@@ -190,11 +204,14 @@ class PyTreeNode:
         """The dataclass's fields."""
         return dataclasses.fields(cls)  # type: ignore[arg-type]
 
-    def tree_replace(self, params: Mapping[str, Any]) -> Self:
+    def tree_replace(self, params: Mapping[str, object]) -> Self:
         """A copy with the value at each path replaced. Checks no types or shapes.
 
         Through a list, the rest of the path goes to each element: a list or tuple of values is
         dealt out by position, and anything else goes to all.
+
+        Raises:
+            ValueError: A path leads nowhere, or a list gets another number of values than it has.
         """
         node = self
         for path, value in params.items():

@@ -7,33 +7,38 @@ import contextvars
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from bridge._authoring.scoped_dict import full_key
 from bridge._core.calling import batch_traces
 from bridge._core.errors import BridgeTypeError, BridgeValueError, MissingKeyError, nearest
-from bridge._core.jaxprs import at_trace, current_trace, is_batched
+from bridge._core.jaxprs import Trace, at_trace, current_trace, is_batched
 from bridge._core.leaves import NUMBERS, is_array, shape_of
 from bridge._core.param import BaseParam
 from bridge._core.rehearsing import holding, rehearsing
+from bridge._core.types import Array, PyTree
 
-_ABSENT: Any = object()
+T = TypeVar("T")
+ShapeLike = int | Sequence[int]
+
+_ABSENT = object()
 
 
 @dataclasses.dataclass
 class Frame:
     """One run of a transformed function, or of a `scan` body inside it."""
 
-    params: dict[str, Any]
-    states: dict[str, Any] | None  # None under `transform`, which has no state.
-    rng: Any
+    params: dict[str, PyTree]
+    states: dict[str, PyTree] | None  # None under `transform`, which has no state.
+    rng: Array | None
     initialising: bool
     parent: Frame | None = None
-    trace: Any = dataclasses.field(default_factory=current_trace)
+    trace: Trace = dataclasses.field(default_factory=current_trace)
     draws: Iterator[int] = dataclasses.field(default_factory=itertools.count)
     adopted: dict[str, Callable[[], None]] = dataclasses.field(default_factory=dict)
 
@@ -83,6 +88,9 @@ def key_for(name: str) -> str:
 def scope(name: str) -> Iterator[None]:
     """Nest names under `name`, as `with scope(name):` or as a function's decorator.
 
+    Raises:
+        BridgeError: It is entered outside `init` and `apply`.
+
     Examples:
         >>> def forward():
         ...     with context.scope("dense"):
@@ -95,11 +103,11 @@ def scope(name: str) -> Iterator[None]:
         yield
 
 
-def _shapes(value: Any) -> str:
+def _shapes(value: PyTree) -> str:
     return str(jax.tree.map(lambda leaf: list(shape_of(leaf)), value))
 
 
-def _create(frame: Frame, shape: Any, dtype: Any, init: Any) -> Any:
+def _create(frame: Frame, shape: ShapeLike | None, dtype: DTypeLike | None, init: object) -> PyTree:
     root = frame.root()
     # At the transform's own level, so that a value first met inside scan or vmap can leave it.
     with at_trace(root.trace), holding(_frame, root):
@@ -107,21 +115,27 @@ def _create(frame: Frame, shape: Any, dtype: Any, init: Any) -> Any:
             value = init() if shape is None and dtype is None else init(shape, dtype)
         elif is_array(init) or isinstance(init, NUMBERS):
             value = jnp.asarray(init, dtype)
-            value = (
-                jnp.broadcast_to(value, shape) if shape is not None and not value.ndim else value
-            )
+            if shape is not None and not value.ndim:
+                value = jnp.broadcast_to(value, shape)
         else:
             value = init
         return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, NUMBERS) else x, value)
 
 
-def states_of(frame: Frame, key: str) -> dict[str, Any]:
+def states_of(frame: Frame, key: str) -> dict[str, PyTree]:
     if frame.states is None:
         raise BridgeValueError(f"{key!r} is state, so use transform_with_state, not transform.")
     return frame.states
 
 
-def fetch(frame: Frame, what: str, key: str, shape: Any, dtype: Any, init: Any) -> Any:
+def fetch(
+    frame: Frame,
+    what: str,
+    key: str,
+    shape: ShapeLike | None,
+    dtype: DTypeLike | None,
+    init: object,
+) -> PyTree:
     """The parameter or state at a full key, created if this is its first use in `init`."""
     store = frame.params if what == "parameter" else states_of(frame, key)
     if key not in store:
@@ -148,10 +162,13 @@ def fetch(frame: Frame, what: str, key: str, shape: Any, dtype: Any, init: Any) 
                 f"The {what} {key!r} has shape {shape_of(value)}, but is asked for as {wanted}. "
                 f"{remedy}"
             )
+    # A copy of the containers, so that the caller cannot change the stored ones.
     return jax.tree.map(lambda leaf: leaf, value) if isinstance(value, dict | list) else value
 
 
-def get_parameter(name: str, shape: Any = None, dtype: Any = None, *, init: Any) -> Any:
+def get_parameter(
+    name: str, shape: ShapeLike | None = None, dtype: DTypeLike | None = None, *, init: object
+) -> PyTree:
     """The parameter `name` of the current scope, created on its first use in `init`.
 
     `init` is a constant, or is called as `init(shape, dtype)`, or as `init()` when both are
@@ -169,8 +186,17 @@ def get_parameter(name: str, shape: Any = None, dtype: Any = None, *, init: Any)
     return fetch(frame, "parameter", key_for(name), shape, dtype, init)
 
 
-def get_state(name: str, shape: Any = None, dtype: Any = None, *, init: Any = _ABSENT) -> Any:
+def get_state(
+    name: str,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    init: object = _ABSENT,
+) -> PyTree:
     """The state `name` of the current scope. Created as `get_parameter` creates.
+
+    Raises:
+        BridgeError: As for `get_parameter`, or the transform has no state.
 
     Examples:
         >>> net = context.transform_with_state(lambda: context.get_state("steps", init=3))
@@ -180,7 +206,7 @@ def get_state(name: str, shape: Any = None, dtype: Any = None, *, init: Any = _A
     return fetch(current(f"get_state({name!r})"), "state", key_for(name), shape, dtype, init)
 
 
-def _check_level(frame: Frame, action: str, value: Any = None) -> None:
+def _check_level(frame: Frame, action: str, value: PyTree = None) -> None:
     trace = current_trace()
     if trace is frame.trace:
         return
@@ -193,25 +219,25 @@ def _check_level(frame: Frame, action: str, value: Any = None) -> None:
     )
 
 
-def store_state(frame: Frame, key: str, value: Any) -> None:
+def store_state(frame: Frame, key: str, value: PyTree) -> None:
     states = states_of(frame, key)
     if key not in states:
         raise BridgeValueError(
             f"There is no state {key!r} to set. Create it with get_state. {nearest(key, states)}"
         )
-    old: Any = jax.tree.flatten(states[key])
-    new: Any = jax.tree.flatten(value)
-    if old[1] != new[1] or list(map(shape_of, old[0])) != list(map(shape_of, new[0])):
+    old, old_treedef = jax.tree.flatten(states[key])
+    new, treedef = jax.tree.flatten(value)
+    if old_treedef != treedef or list(map(shape_of, old)) != list(map(shape_of, new)):
         raise BridgeValueError(
             f"The state {key!r} has the structure and shapes {_shapes(states[key])}, but the new "
             f"value has {_shapes(value)}. State keeps the structure that it was created with."
         )
     if not rehearsing.get():
         _check_level(frame, f"The state {key!r} is set", value)
-        states[key] = new[1].unflatten(jnp.asarray(x) if type(x) in NUMBERS else x for x in new[0])
+        states[key] = treedef.unflatten(jnp.asarray(x) if type(x) in NUMBERS else x for x in new)
 
 
-def set_state(name: str, value: Any) -> None:
+def set_state(name: str, value: PyTree) -> None:
     """Replace an existing state with a value of the same structure.
 
     Raises:
@@ -248,8 +274,11 @@ def next_rng_key() -> jax.Array:
     return jax.random.fold_in(frame.rng, next(frame.draws))
 
 
-def wrap_random(f: Callable[..., Any]) -> Callable[..., Any]:
+def wrap_random(f: Callable[..., T]) -> Callable[..., T]:
     """Pass `f` a fresh key first, so that `init=wrap_random(jax.random.normal)` works.
+
+    Returns:
+        A function with the other arguments of `f`.
 
     Examples:
         >>> init = context.wrap_random(jax.random.normal)
@@ -259,7 +288,7 @@ def wrap_random(f: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @functools.wraps(f)
-    def with_key(*args: Any, **kwargs: Any) -> Any:
+    def with_key(*args: object, **kwargs: object) -> T:
         if len(args) == 2 and args[1] is None:
             args = args[:1]  # No dtype was asked for, so `f` keeps its own default.
         return f(next_rng_key(), *args, **kwargs)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable, Mapping
 
 from bridge._core.errors import BridgeValueError, MissingFieldError, listing
-from bridge._core.path import Keys, write
+from bridge._core.path import Key, Keys, write
+from bridge._core.types import PyTree
 
 
 class _UnknownFieldError(MissingFieldError, ValueError, TypeError):
     pass
 
 
-def with_fields(node: Any, updates: Mapping[str, Any], done: Keys = ()) -> Any:
+def with_fields(node: PyTree, updates: Mapping[str, object], done: Keys = ()) -> PyTree:
     """A copy of a dataclass with new field values. Runs no constructor, so checks no values."""
     names = [field.name for field in dataclasses.fields(node)]
     _require(updates, names, node, done)
@@ -25,7 +25,7 @@ def with_fields(node: Any, updates: Mapping[str, Any], done: Keys = ()) -> Any:
     return duplicate
 
 
-def _require(keys: Any, names: Any, node: Any, done: Keys) -> None:
+def _require(keys: Iterable[Key], names: Collection[Hashable], node: object, done: Keys) -> None:
     for key in keys:
         if key not in names:
             raise _UnknownFieldError(
@@ -34,15 +34,16 @@ def _require(keys: Any, names: Any, node: Any, done: Keys) -> None:
             )
 
 
-def set_at(node: Any, keys: Keys, value: Any, done: Keys = ()) -> Any:
+def set_at(node: PyTree, keys: Keys, value: PyTree, done: Keys = ()) -> PyTree:
     """`node` with `value` at `keys`. A name that meets a list goes on into each element."""
     if not keys:
         return value
     key, rest = keys[0], keys[1:]
 
-    def below(child: Any) -> Any:
+    def below(child: PyTree) -> PyTree:
         return set_at(child, rest, value, (*done, key))
 
+    # A `State`, which is known by its methods since its module imports this one.
     if hasattr(type(node), "replace_child") and node.has_child(key):
         return node.replace_child(key, below(node.get_child_state(key)))
     if hasattr(type(node), "replace_child"):

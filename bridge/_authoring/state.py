@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, NoReturn
 
 import jax
 
@@ -12,6 +12,7 @@ from bridge._authoring.dataclass import is_struct, partition
 from bridge._authoring.setter import with_fields
 from bridge._core.errors import BridgeAttributeError, BridgeTypeError, MissingFieldError, listing
 from bridge._core.static import Static
+from bridge._core.types import PyTree
 
 
 class Address(NamedTuple):
@@ -34,13 +35,13 @@ class State:
     """
 
     __slots__ = ("_callbacks", "_children", "_fields", "_owner", "_record")
-    _fields: dict[str, Any]
+    _fields: dict[str, PyTree]
     _children: dict[str, State]
-    _callbacks: tuple[tuple[Callable[..., Any], Any], ...]
+    _callbacks: tuple[tuple[Callable[..., object], PyTree], ...]  # With `(args, kwargs)`.
     _owner: Address | None
     _record: type | None  # The dataclass that the fields came from.
 
-    def __init__(self, instance: Any = None, /, **fields: Any) -> None:
+    def __init__(self, instance: object = None, /, **fields: PyTree) -> None:
         if instance is not None:
             if fields or not dataclasses.is_dataclass(instance):
                 raise BridgeTypeError("A State takes keywords or one dataclass instance.")
@@ -48,20 +49,20 @@ class State:
         record = None if instance is None else type(instance)
         self._fill(_fields=fields, _children={}, _callbacks=(), _owner=None, _record=record)
 
-    def _fill(self, **slots: Any) -> State:
+    def _fill(self, **slots: object) -> State:
         for name, value in slots.items():
             object.__setattr__(self, name, value)
         return self
 
-    def _with(self, **slots: Any) -> State:
+    def _with(self, **slots: object) -> State:
         current = {name: getattr(self, name) for name in self.__slots__}
         return object.__new__(State)._fill(**{**current, **slots})
 
-    def _instance(self) -> Any:
+    def _instance(self) -> object:
         assert self._record is not None
         return with_fields(object.__new__(self._record), self._fields)
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> PyTree:
         if name in self._fields:
             return self._fields[name]
         if self._record is not None and isinstance(name, str) and hasattr(self._record, name):
@@ -72,7 +73,7 @@ class State:
             "To run a child module's method on its own state, wrap the method in use_state."
         )
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> PyTree:
         if name.startswith("__") or name in State.__slots__:
             raise AttributeError(name)
         return self[name]
@@ -80,13 +81,17 @@ class State:
     def __contains__(self, name: str) -> bool:
         return name in self._fields
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
+    def __setattr__(self, name: str, value: object) -> NoReturn:
         raise _ImmutableError(f"A State is immutable. Use state.replace({name}=...).")
 
     __setitem__ = __setattr__
 
-    def replace(self, /, **fields: Any) -> State:
-        """A copy with the given fields set."""
+    def replace(self, /, **fields: PyTree) -> State:
+        """A copy with the given fields set.
+
+        Raises:
+            BridgeError: The state was made from a dataclass that has no such field.
+        """
         if self._record is not None:
             with_fields(self._instance(), fields)  # Refuses a field that the dataclass lacks.
         return self._with(_fields={**self._fields, **fields})
@@ -98,7 +103,11 @@ class State:
         return name in self._children
 
     def get_child_state(self, name: str) -> State:
-        """The state of the child module `name`."""
+        """The state of the child module `name`.
+
+        Raises:
+            KeyError: There is no such child.
+        """
         if name not in self._children:
             raise MissingFieldError(
                 f"This State has no child {name!r}. It has: {listing(self._children)}."
@@ -106,23 +115,33 @@ class State:
         return self._children[name]
 
     def replace_child(self, name: str, child_state: State) -> State:
-        """A copy with the state of the child `name` replaced."""
+        """A copy with the state of the child `name` replaced.
+
+        Raises:
+            KeyError: There is no such child.
+        """
         owner = self.get_child_state(name)._owner
         child = child_state if child_state._owner else child_state._with(_owner=owner)
         return self._with(_children={**self._children, name: child})
 
     def query_state(self, name: str) -> State:
-        """The state at a dotted path of children, such as `"middle.leaf"`."""
+        """The state at a dotted path of children, such as `"middle.leaf"`.
+
+        Raises:
+            KeyError: One of them is not there.
+        """
         state = self
         for key in name.split("."):
             state = state.get_child_state(key)
         return state
 
-    def index(self, index: Any) -> State:
+    def index(self, index: object) -> State:
         """One member of a stacked or batched state."""
         return jax.tree.map(lambda leaf: leaf[index], self)
 
-    def register_callback(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> State:
+    def register_callback(
+        self, fn: Callable[..., object], /, *args: PyTree, **kwargs: PyTree
+    ) -> State:
         """A copy that carries a call of `fn` out of `jit`, for `execute_callbacks`."""
         return self._with(_callbacks=(*self._callbacks, (fn, (args, kwargs))))
 
@@ -133,7 +152,7 @@ class State:
         children = {name: child.execute_callbacks() for name, child in self._children.items()}
         return self._with(_callbacks=(), _children=children)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _restore, ({name: getattr(self, name) for name in self.__slots__},)
 
     def __repr__(self) -> str:
@@ -145,11 +164,13 @@ class _ImmutableError(BridgeAttributeError, TypeError):
     pass
 
 
-def _restore(slots: Mapping[str, Any]) -> State:
+def _restore(slots: Mapping[str, object]) -> State:
     return object.__new__(State)._fill(**slots)
 
 
-def _flatten_with_keys(state: State) -> tuple[list[tuple[Any, Any]], Any]:
+def _flatten_with_keys(
+    state: State,
+) -> tuple[list[tuple[jax.tree_util.GetAttrKey, PyTree]], Static]:
     is_partitioned = state._record is not None and is_struct(state._instance())
     static = partition(state._record)[1] if is_partitioned else ()
     data = sorted(name for name in state._fields if name not in static)
@@ -164,9 +185,9 @@ def _flatten_with_keys(state: State) -> tuple[list[tuple[Any, Any]], Any]:
     return items, Static(rest, by_equality=True)
 
 
-def _unflatten(static: Static, values: Any) -> State:
+def _unflatten(static: Static, flat: Iterable[PyTree]) -> State:
     data, children, constants, functions, owner, record = static.get()
-    *values, arguments = values
+    *values, arguments = flat
     return object.__new__(State)._fill(
         _fields=dict(zip(data, values, strict=False)) | dict(constants),
         _children=dict(zip(children, values[len(data) :], strict=True)),

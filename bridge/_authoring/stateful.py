@@ -7,18 +7,25 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from bridge._authoring.dataclass import is_struct, partition
 from bridge._authoring.setter import set_at
 from bridge._authoring.state import Address, State
 from bridge._core.errors import BridgeTypeError, BridgeValueError
 from bridge._core.static import Static, fingerprint
+from bridge._core.types import Array
 
 C = TypeVar("C", bound=type)
+S = TypeVar("S")
+T = TypeVar("T")
+P = ParamSpec("P")
+# Picks members of a stack: a number, which may be traced, or any other index of one axis.
+Index = ArrayLike | slice
 _BOOKKEEPING = ("_addresses", "_stacked")
 
 
@@ -41,11 +48,13 @@ class Stateful:
     _addresses = ()  # type: tuple[Address, ...]
     _stacked = None  # type: tuple[int, int] | None
 
-    def setup(self, key: Any) -> State:
+    def setup(self, key: Any) -> State:  # A key or `None`; an override may say which it takes.
         """This module's own initial state. Override it."""
         return State()
 
-    def init(self, key: Any = None, no_state: bool = False, re_init: bool = False) -> Any:
+    def init(
+        self, key: Array | None = None, no_state: bool = False, re_init: bool = False
+    ) -> State | Any:
         """Set up this module and all below it, and return the state tree.
 
         Children go by sorted name, each with a key split off, and the parent goes last.
@@ -54,24 +63,41 @@ class Stateful:
             key: The random key, or `None` if no `setup` needs one.
             no_state: Only tell the modules their places, for a state that was loaded.
             re_init: Make a fresh state for this module's place in the tree that it is part of.
+
+        Returns:
+            The state tree, or `None` with `no_state`.
+
+        Raises:
+            ValueError: One module is in the tree twice, or two children have one name.
+            TypeError: A `setup` returns no `State`.
         """
         if not (re_init and self._addresses):
             _assign(self, type(self).__qualname__, (), {})
         return None if no_state else _set_up(self, key)
 
-    def parallel_init(self, key: Any, num_copies: int) -> State:
-        """A state with a leading axis of `num_copies`, for `jax.vmap`."""
+    def parallel_init(self, key: Array | None, num_copies: int) -> State:
+        """A state with a leading axis of `num_copies`, for `jax.vmap`.
+
+        Raises:
+            ValueError: As for `init`.
+            TypeError: As for `init`.
+        """
         self.init(no_state=True)
         return _set_up_many(lambda each: _set_up(self, each), key, num_copies)
 
     @classmethod
     def stack(cls, modules: Sequence[Self], axis: int = 0) -> Self:
-        """One module that holds the arrays of `modules`, stacked along `axis`."""
+        """One module that holds the arrays of `modules`, stacked along `axis`.
+
+        Raises:
+            TypeError: They are not all of one `struct.dataclass` class.
+            ValueError: A static field differs between them.
+        """
         if not modules or not all(is_struct(m) and type(m) is type(modules[0]) for m in modules):
             raise BridgeTypeError(
                 "Stateful.stack takes one or more modules of one bridge.struct.dataclass class."
             )
-        kind: Any = type(modules[0])
+        kind: type = type(modules[0])
         for name in partition(kind)[1]:
             if len({fingerprint(getattr(m, name), by_equality=True) for m in modules}) > 1:
                 raise BridgeValueError(
@@ -96,7 +122,7 @@ class Stateful:
 
 
 def _children(module: Stateful) -> dict[str, Stateful]:
-    fields: Any = dataclasses.fields(module) if dataclasses.is_dataclass(module) else ()
+    fields = dataclasses.fields(module) if dataclasses.is_dataclass(module) else ()
     stacks = {field.name for field in fields if field.metadata.get("stack")}
     found: dict[str, Stateful] = {}
     for name, value in vars(module).items():
@@ -127,15 +153,18 @@ def _assign(module: Stateful, root: str, path: tuple[str, ...], seen: dict[int, 
             "would be ambiguous. Make a second instance."
         )
     address = Address(root, path, type(module).__qualname__)
+    # Under another root it keeps its place, so that the state of that tree still serves.
     earlier = (each for each in module._addresses if each.root != root)
     object.__setattr__(module, "_addresses", (address, *earlier))
     for name, child in _children(module).items():
         _assign(child, root, (*path, name), seen)
 
 
-def _set_up_many(function: Callable[..., State], key: Any, count: int, *modules: Any) -> State:
+def _set_up_many(
+    function: Callable[..., State], key: Array | None, count: int, *modules: Stateful
+) -> State:
     keys = None if key is None else jax.random.split(key, count)
-    axes = [module._stacked[1] for module in modules]
+    axes = [module._stacked[1] for module in modules if module._stacked]
     return jax.vmap(function, (0, *axes), axis_size=count)(keys, *modules)
 
 
@@ -145,7 +174,7 @@ def _single(module: Stateful) -> Stateful:
     return member
 
 
-def _set_up(module: Stateful, key: Any) -> State:
+def _set_up(module: Stateful, key: Array | None) -> State:
     if module._stacked is not None:
         return _set_up_many(lambda k, m: _set_up(_single(m), k), key, len(module), module)
     children = {}
@@ -162,16 +191,15 @@ def _set_up(module: Stateful, key: Any) -> State:
     return state._with(_children=children, _owner=module._addresses[0])
 
 
-def locate(module: Stateful, state: Any) -> tuple[tuple[str, ...], State]:
+def locate(module: Stateful, state: object) -> tuple[tuple[str, ...], State]:
     """The path from `state` to the module's own part, and that part."""
     if not isinstance(state, State):
         raise BridgeTypeError(
             f"{type(module).__name__} takes a State first, not a {type(state).__name__}."
         )
     top = state._owner
-    for address in module._addresses if top is not None else ():
-        assert top is not None
-        if address.root == top.root and address.path[: len(top.path)] == top.path:
+    for address in module._addresses:
+        if top and address.root == top.root and address.path[: len(top.path)] == top.path:
             path, part = address.path[len(top.path) :], state
             for name in path:
                 part = part._children.get(name, part)
@@ -190,20 +218,28 @@ def locate(module: Stateful, state: Any) -> tuple[tuple[str, ...], State]:
     )
 
 
-def split_result(result: Any, name: str) -> tuple[tuple[Any, ...], State]:
+def split_result(result: object, name: str) -> tuple[tuple[object, ...], State]:
     *aux, state = result if isinstance(result, tuple) and result else (result,)
     if not isinstance(state, State):
         raise BridgeTypeError(f"{name} must return a State or (*aux, state), last of all a State.")
     return tuple(aux), state
 
 
-def use_state(func: Callable[..., Any], index: Any = None) -> Callable[..., Any]:
+def use_state(func: Callable[..., T], index: Index | None = None) -> Callable[..., T]:
     """Make a method take and return the whole state tree, while it sees only its module's part.
 
     Args:
         func: A bound method `(state, ...)`, or a function `(module, state, ...)`. It returns a
             state or `(*aux, state)`.
         index: Runs one member of a stack.
+
+    Returns:
+        A function with the arguments and results of `func`, but with the whole tree as its state.
+
+    Raises:
+        ValueError: When that is called: the tree has no part for the module, or the stack has no
+            such member.
+        TypeError: When that is called: `func` is given or returns no `State`.
 
     Examples:
         >>> class Counter(stateful.Stateful):
@@ -221,7 +257,7 @@ def use_state(func: Callable[..., Any], index: Any = None) -> Callable[..., Any]
     function = func.__func__ if bound else func  # type: ignore[attr-defined]
 
     @functools.wraps(function)
-    def on_own_part(module: Stateful, state: State, /, *args: Any, **kwargs: Any) -> Any:
+    def on_own_part(module: Stateful, state: State, /, *args: object, **kwargs: object) -> Any:
         path, whole = locate(module, state)
         part = whole._with(_callbacks=())
         if index is not None:
@@ -242,7 +278,7 @@ def use_state(func: Callable[..., Any], index: Any = None) -> Callable[..., Any]
     return functools.partial(on_own_part, func.__self__) if bound else on_own_part  # type: ignore[attr-defined]
 
 
-def _member(module: Stateful, index: Any) -> Stateful:
+def _member(module: Stateful, index: Index) -> Stateful:
     count = len(module)
     if isinstance(index, int) and not -count <= index < count:
         raise _MemberError(f"There is no member {index} in a stack of {count}.")
@@ -255,8 +291,11 @@ class _MemberError(BridgeValueError, IndexError):
     pass
 
 
-def jit_method(method: Callable[..., Any]) -> Callable[..., Any]:
+def jit_method(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
     """Compile a method with `self` static, unless it is a pytree dataclass.
+
+    Returns:
+        The compiled method, with the same signature.
 
     Examples:
         >>> class Counter(stateful.Stateful):
@@ -272,11 +311,11 @@ def jit_method(method: Callable[..., Any]) -> Callable[..., Any]:
     traced = jax.jit(method)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def fixed(static: Static, /, *args: Any, **kwargs: Any) -> Any:
+    def fixed(static: Static, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return method(static.get(), *args, **kwargs)
 
     @functools.wraps(method)
-    def compiled(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def compiled(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if is_struct(self):
             return traced(self, *args, **kwargs)
         return fixed(Static(self), *args, **kwargs)
@@ -286,6 +325,9 @@ def jit_method(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def jit_class(cls: C) -> C:
     """Apply `jit_method` to each public method that the class defines.
+
+    Returns:
+        The same class, changed in place.
 
     Examples:
         >>> @stateful.jit_class

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,29 +13,35 @@ from bridge._authoring.frame import Frame, current, next_rng_key, running, store
 from bridge._authoring.scoped_dict import ScopedDict
 from bridge._core.errors import BridgeTypeError
 from bridge._core.leaves import describe, is_array
+from bridge._core.types import Array, PyTree
+
+T = TypeVar("T")
+P = ParamSpec("P")
+Rng = Array | int | None  # A key or a seed.
+Values = Mapping[str, PyTree] | None  # By full key.
 
 
-class Init(NamedTuple):
-    fn_val: Any
+class Init(NamedTuple, Generic[T]):
+    fn_val: T
     params: ScopedDict
 
 
-class Apply(NamedTuple):
-    fn_val: Any
+class Apply(NamedTuple, Generic[T]):
+    fn_val: T
 
 
-class InitWithState(NamedTuple):
-    fn_val: Any
+class InitWithState(NamedTuple, Generic[T]):
+    fn_val: T
     params: ScopedDict
     states: ScopedDict
 
 
-class ApplyWithState(NamedTuple):
-    fn_val: Any
+class ApplyWithState(NamedTuple, Generic[T]):
+    fn_val: T
     states: ScopedDict
 
 
-def _values(given: Any, what: str) -> dict[str, Any]:
+def _values(given: Values, what: str) -> dict[str, PyTree]:
     if given is not None and not isinstance(given, Mapping):
         raise BridgeTypeError(
             f"{what} must be the mapping that init returned as `.{what}`, not {describe(given)}."
@@ -44,52 +50,60 @@ def _values(given: Any, what: str) -> dict[str, Any]:
     return jax.tree.map(lambda leaf: leaf, dict((given or {}).items()))
 
 
-def _run(f: Callable[..., Any], frame: Frame, args: Any, kwargs: Any) -> Any:
-    if isinstance(frame.rng, int):
-        frame.rng = jax.random.key(frame.rng)
-    if frame.rng is not None and not is_array(frame.rng):
-        raise BridgeTypeError(f"rng must be a key, a seed or None, not {describe(frame.rng)}.")
+def _key(rng: Rng) -> Array | None:
+    if isinstance(rng, int):
+        return jax.random.key(rng)
+    if rng is not None and not is_array(rng):
+        raise BridgeTypeError(f"rng must be a key, a seed or None, not {describe(rng)}.")
+    return rng
+
+
+def _run(f: Callable[P, T], frame: Frame, /, *args: P.args, **kwargs: P.kwargs) -> T:
     with running(frame):
         return f(*args, **kwargs)
 
 
 @dataclasses.dataclass(frozen=True)
-class Transformed:
+class Transformed(Generic[P, T]):
     """What `transform` returns."""
 
-    function: Callable[..., Any]
+    function: Callable[P, T]
 
-    def init(self, rng: Any, /, *args: Any, **kwargs: Any) -> Init:
-        frame = Frame({}, None, rng, initialising=True)
-        return Init(_run(self.function, frame, args, kwargs), ScopedDict(frame.params))
+    def init(self, rng: Rng, /, *args: P.args, **kwargs: P.kwargs) -> Init[T]:
+        frame = Frame({}, None, _key(rng), initialising=True)
+        return Init(_run(self.function, frame, *args, **kwargs), ScopedDict(frame.params))
 
-    def apply(self, params: Any, rng: Any, /, *args: Any, **kwargs: Any) -> Apply:
-        frame = Frame(_values(params, "params"), None, rng, initialising=False)
-        return Apply(_run(self.function, frame, args, kwargs))
+    def apply(self, params: Values, rng: Rng, /, *args: P.args, **kwargs: P.kwargs) -> Apply[T]:
+        frame = Frame(_values(params, "params"), None, _key(rng), initialising=False)
+        return Apply(_run(self.function, frame, *args, **kwargs))
 
 
 @dataclasses.dataclass(frozen=True)
-class TransformedWithState:
+class TransformedWithState(Generic[P, T]):
     """What `transform_with_state` returns."""
 
-    function: Callable[..., Any]
+    function: Callable[P, T]
 
-    def init(self, rng: Any, /, *args: Any, **kwargs: Any) -> InitWithState:
-        frame = Frame({}, {}, rng, initialising=True)
-        value = _run(self.function, frame, args, kwargs)
+    def init(self, rng: Rng, /, *args: P.args, **kwargs: P.kwargs) -> InitWithState[T]:
+        frame = Frame({}, {}, _key(rng), initialising=True)
+        value = _run(self.function, frame, *args, **kwargs)
         return InitWithState(value, ScopedDict(frame.params), ScopedDict(frame.states))
 
     def apply(
-        self, params: Any, states: Any, rng: Any, /, *args: Any, **kwargs: Any
-    ) -> ApplyWithState:
-        frame = Frame(_values(params, "params"), _values(states, "states"), rng, initialising=False)
-        return ApplyWithState(_run(self.function, frame, args, kwargs), ScopedDict(frame.states))
+        self, params: Values, states: Values, rng: Rng, /, *args: P.args, **kwargs: P.kwargs
+    ) -> ApplyWithState[T]:
+        frame = Frame(
+            _values(params, "params"), _values(states, "states"), _key(rng), initialising=False
+        )
+        return ApplyWithState(_run(self.function, frame, *args, **kwargs), ScopedDict(frame.states))
 
 
-def transform(f: Callable[..., Any]) -> Transformed:
+def transform(f: Callable[P, T]) -> Transformed[P, T]:
     """Make `f` pure.
 
-    `init(rng, ...)` gives `(fn_val, params)`, and `apply(params, rng, ...)` gives `(fn_val,)`.
+    Returns:
+        Two functions: `init(rng, ...)` gives `(fn_val, params)`, and `apply(params, rng, ...)`
+        gives `(fn_val,)`.
 
     Examples:
         >>> net = context.transform(lambda x: x * context.get_parameter("w", init=2.0))
@@ -100,11 +114,12 @@ def transform(f: Callable[..., Any]) -> Transformed:
     return Transformed(f)
 
 
-def transform_with_state(f: Callable[..., Any]) -> TransformedWithState:
+def transform_with_state(f: Callable[P, T]) -> TransformedWithState[P, T]:
     """Make `f` pure, with state.
 
-    `init(rng, ...)` gives `(fn_val, params, states)`, with the state as it stands after `f` ran.
-    `apply(params, states, rng, ...)` gives `(fn_val, states)`.
+    Returns:
+        Two functions: `init(rng, ...)` gives `(fn_val, params, states)`, with the state as it
+        stands after `f` ran, and `apply(params, states, rng, ...)` gives `(fn_val, states)`.
 
     Examples:
         >>> def count():
@@ -118,17 +133,20 @@ def transform_with_state(f: Callable[..., Any]) -> TransformedWithState:
 
 
 def scan(
-    f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
+    f: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    init: PyTree,
+    xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """`jax.lax.scan`, with the context's state carried through and fresh keys at each step.
 
     Returns:
         The last carry and the stacked outputs.
+
+    Raises:
+        BridgeError: It is called outside `init` and `apply`.
 
     Examples:
         >>> def add(carry, x):
@@ -144,7 +162,7 @@ def scan(
     outer.collect()
     rng = None if outer.rng is None else next_rng_key()
 
-    def step(carry: Any, x: Any) -> tuple[Any, Any]:
+    def step(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
         value, states, count = carry
         key = None if rng is None else jax.random.fold_in(rng, count)
         states = None if states is None else dict(states)
