@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from bridge._core.leaves import is_traced
+from bridge._core.types import Array
 
 
-def unpinned(value: Any) -> Any:
+def unpinned(value: Array) -> Array:
     """With explicit mesh axes, JAX refuses most reshapes and slices of a sharded axis."""
     sharding = None if is_traced(value) else getattr(value, "sharding", None)
     if isinstance(sharding, jax.sharding.NamedSharding) and sharding.mesh.explicit_axes:
@@ -20,13 +20,13 @@ def unpinned(value: Any) -> Any:
     return value
 
 
-def _automatic(mesh: Any) -> Any:
+def _automatic(mesh: jax.sharding.Mesh) -> jax.sharding.Mesh:
     return jax.sharding.Mesh(
         mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
     )
 
 
-def on_devices(compute: Callable[[], Any], like: Any) -> Any:
+def on_devices(compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
     sharding = None if is_traced(like) else like.sharding
     if not isinstance(sharding, jax.sharding.NamedSharding) or not sharding.mesh.explicit_axes:
         return jax.block_until_ready(compute())  # One array at a time bounds the memory in flight.

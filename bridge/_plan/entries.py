@@ -7,13 +7,14 @@ from typing import NamedTuple
 from bridge._core.inside import arrays_of, layout_of
 from bridge._core.leaves import dtype_of, shape_of
 from bridge._core.model import Model
+from bridge._core.types import Shape
 from bridge._plan.steps import Steps
 
 
 class Slot(NamedTuple):
     """One array of the source or the target."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
     collection: str
 

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Self, SupportsIndex
 
 import numpy as np
+import numpy.typing as npt
 
-Shape = tuple[int, ...]
+from bridge._core.types import Shape
+
 Line = slice | np.ndarray  # Positions along one axis.
 
 
@@ -60,8 +62,8 @@ class Factored:
 
     dtype: ClassVar[np.dtype]
     _combine: ClassVar[np.ufunc]
-    _NEUTRAL: ClassVar[Any]  # A factor's value that changes nothing.
-    _ABSENT: ClassVar[Any]  # Its value where the part is not.
+    _NEUTRAL: ClassVar[np.generic]  # A factor's value that changes nothing.
+    _ABSENT: ClassVar[np.generic]  # Its value where the part is not.
 
     def __init__(self, shape: Sequence[int], parts: Iterable[Part]) -> None:
         self.shape, self.parts = tuple(shape), tuple(parts)
@@ -94,7 +96,7 @@ class Factored:
         shape = [self.shape[i] if i in axes else size for i, size in enumerate(whole.shape)]
         return [whole if tuple(shape) == whole.shape else np.broadcast_to(whole, shape), *rest]
 
-    def reshape(self, *sizes: Any) -> Self:
+    def reshape(self, *sizes: SupportsIndex | Iterable[SupportsIndex]) -> Self:
         shape = _listed(sizes)
         if -1 in shape:
             shape[shape.index(-1)] = self.size // -math.prod(shape)
@@ -115,7 +117,7 @@ class Factored:
             parts.append(Part(tag, tuple(map(reshaped, factors))))
         return type(self)(shape, parts)
 
-    def transpose(self, *axes: Any) -> Self:
+    def transpose(self, *axes: SupportsIndex | Iterable[SupportsIndex]) -> Self:
         order = [axis % self.ndim for axis in _listed(axes)]
         shape = [self.shape[axis] for axis in order]
         return self._each(shape, lambda factor: factor.transpose(*order, self.ndim))
@@ -179,16 +181,20 @@ class Factored:
         return cls(placed[0].shape, (part for array in placed for part in array.parts))
 
     @classmethod
-    def of(cls, array: Any) -> Self:
+    def of(cls, array: Factored | np.ndarray) -> Self:
         """From an array of this class, or a NumPy array."""
         raise NotImplementedError
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.dense(), dtype)
 
     def __array_function__(
-        self, function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
+        self,
+        function: Callable[..., object],
+        types: Collection[type],
+        args: Sequence[Any],
+        kwargs: dict[str, object],
+    ) -> object:
         """NumPy's layout functions keep the factors, and any other gets the whole array."""
         if function in (np.reshape, np.transpose, np.broadcast_to) and not kwargs:
             return getattr(args[0], function.__name__)(args[1])

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from bridge._core.errors import BridgeValueError, listing
+from bridge._core.types import Shape
 from bridge._plan import steps as recipes
 from bridge._plan.addresses import Addresses
 from bridge._plan.entries import Entries, Requirement
-from bridge._plan.factored import Shape
 from bridge._plan.infer import FOLLOWED, addresses_of, steps_for
 from bridge._plan.steps import Steps
 

@@ -8,13 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from bridge._core.arrays import get_arrays
 from bridge._core.errors import BridgeValueError, listing, nearest
 from bridge._core.files import FilePath, write_text
 from bridge._core.foreign import any_borrowed, as_array
 from bridge._core.leaves import describe, dtype_of, is_key, is_traced, shape_of, to_host
+from bridge._core.model import Model
 from bridge._core.table import text_table
+from bridge._core.types import Array, NativeModel, PyTree
 from bridge._plan import steps as recipes
 from bridge._plan.devices import on_devices, unpinned
 from bridge._plan.entries import Entries, Requirement, Slot
@@ -53,34 +56,40 @@ class Plan:
     def _entries(self) -> Entries:
         return Entries(self._sources, self._targets, self._steps, self._requirements)
 
-    def apply(self, arrays: Any) -> dict[str, Any]:
+    def apply(self, arrays: Mapping[str, object] | Model | NativeModel) -> dict[str, Any]:
         """The target's arrays by path, from the source's by path or from a source model.
 
         A collection other than `params` may be left out as a whole. NumPy arrays give NumPy
         arrays, and JAX arrays are worked on where they are, one at a time.
+
+        Raises:
+            ValueError: An array is unknown, lacking or of another shape, or would be lost.
         """
         given = arrays if _is_flat(arrays) else get_arrays(arrays)
         if isinstance(given, dict):  # Not a checkpoint, whose values would all be read.
-            given = self._without_ties({name: as_array(value) for name, value in given.items()})
+            given = self._without_ties(given)
             if any_borrowed(given.values()):
                 return {name: array.copy() for name, array in self._apply(given)}
         return dict(self._apply(given))
 
-    def _without_ties(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        """A `state_dict` lists a tied array under each of its names, and a plan under one."""
+    def _without_ties(self, given: dict[str, Array]) -> dict[str, Array]:
+        """As arrays. A `state_dict` lists a tied tensor under each name, and a plan under one."""
+        arrays = {name: as_array(value) for name, value in given.items()}
         known = {name: array for name, array in arrays.items() if name in self._sources}
 
-        def is_repeated(array: Any) -> bool:
+        def is_repeated(name: str) -> bool:
+            array = arrays[name]
+            is_tensor = array is not given[name] or any_borrowed([array])
             alike = (each for each in known.values() if shape_of(each) == shape_of(array))
-            return any_borrowed([array]) and any(np.array_equal(array, each) for each in alike)
+            return is_tensor and any(np.array_equal(array, each) for each in alike)
 
-        return {n: a for n, a in arrays.items() if n in known or not is_repeated(a)}
+        return {n: a for n, a in arrays.items() if n in known or not is_repeated(n)}
 
-    def _apply(self, arrays: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    def _apply(self, arrays: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
         for name in self._producible(arrays, arrays.__getitem__):
             yield name, self._make(name, arrays.__getitem__)
 
-    def _producible(self, names: Any, read: Callable[[str], Any]) -> list[str]:
+    def _producible(self, names: Collection[str], read: Callable[[str], Array]) -> list[str]:
         """The targets that `names` suffice for, after checking that no weight would be lost."""
         if unknown := [name for name in names if name not in self._sources]:
             raise BridgeValueError(
@@ -96,6 +105,7 @@ class Plan:
                         f"The target has no place for {listing(recipes.sources_of(steps))}, which "
                         f"is not all {value:g} here, so it would be lost. Add it to the target."
                     )
+        # State that is made from nothing is left out where only parameters were given.
         has_state = len(present) > 1 or all(
             s.collection == "params" for s in self._sources.values()
         )
@@ -108,7 +118,9 @@ class Plan:
             )
         ]
 
-    def _has_sources(self, entry: str, steps: Steps, names: Any, present: set[str]) -> bool:
+    def _has_sources(
+        self, entry: str, steps: Steps, names: Collection[str], present: set[str]
+    ) -> bool:
         missing = [name for name in recipes.sources_of(steps) if name not in names]
         if any(self._sources[name].collection in present for name in missing):
             raise BridgeValueError(
@@ -117,7 +129,7 @@ class Plan:
             )
         return not missing
 
-    def _run(self, entry: str, steps: Steps, read: Callable[[str], Any]) -> Any:
+    def _run(self, entry: str, steps: Steps, read: Callable[[str], Array]) -> Array:
         values = {name: read(name) for name in recipes.sources_of(steps)}
         for name, value in values.items():
             if shape_of(value) != self._sources[name].shape:
@@ -135,7 +147,7 @@ class Plan:
             on_device[0],
         )
 
-    def _dtype(self, name: str, given: Mapping[str, Any]) -> Any:
+    def _dtype(self, name: str, given: Mapping[str, DTypeLike]) -> np.dtype:
         """Unless the plan itself changes the dtype, a checkpoint keeps the one that it has."""
         wanted = self._targets[name].dtype
         kept = (
@@ -145,7 +157,7 @@ class Plan:
         )
         return jnp.dtype(next(kept, wanted))
 
-    def _make(self, name: str, read: Callable[[str], Any]) -> Any:
+    def _make(self, name: str, read: Callable[[str], Array]) -> Array:
         values = {path: read(path) for path in recipes.sources_of(self._steps[name])}
         value = self._run(repr(name), self._steps[name], values.__getitem__)
         if is_key(value):
@@ -157,14 +169,14 @@ class Plan:
 
     def apply_optimizer(
         self,
-        opt_state: Any,
+        opt_state: PyTree,
         *,
-        into: Any = None,
+        into: PyTree = None,
         optimizer: Transformation | None = None,
         step: int | None = None,
         missing: str = "error",
         source: object = None,
-    ) -> Any:
+    ) -> PyTree:
         """The source's optimizer state, for the target.
 
         A `BridgeWarning` says where the same optimizer will still train the target differently.
@@ -187,12 +199,13 @@ class Plan:
 
         Raises:
             ValueError: A field cannot be carried, or the two states are of different optimizers.
+            TypeError: A state is of a kind that is not carried, or is the transformation itself.
         """
         return carry_state(
             self._entries, self._run, opt_state, into, optimizer, step, missing, source
         )
 
-    def apply_labels(self, tree: Any, *, into: Any = None, default: Any = None) -> Any:
+    def apply_labels(self, tree: PyTree, *, into: PyTree = None, default: object = None) -> PyTree:
         """A mask or labels of the source's parameters, for the target's.
 
         Args:
@@ -201,13 +214,20 @@ class Plan:
                 is keyed as `get_arrays(target, "params")` is.
             default: The label of a parameter that has none, or that only the target has.
 
+        Returns:
+            A tree of labels, shaped as `into` is.
+
         Raises:
             ValueError: One of the target's arrays would need two labels, or has none.
         """
         return carry_labels(self._entries, tree, into, default)
 
     def inverse(self) -> Plan:
-        """The plan from the target back to the source. An error where information was lost."""
+        """The plan from the target back to the source.
+
+        Raises:
+            ValueError: A step lost information.
+        """
         return Plan(*invert(self._entries))
 
     def to_python(self) -> str:
@@ -215,12 +235,21 @@ class Plan:
         return as_script(self._entries)
 
     def save(self, path: FilePath) -> None:
-        """Write the plan as JSON, one step to a line."""
+        """Write the plan as JSON, one step to a line.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         write_text(path, as_text(self._entries))
 
     @classmethod
     def load(cls, path: FilePath) -> Plan:
-        """Read and check a plan file. It runs no code."""
+        """Read and check a plan file. It runs no code.
+
+        Raises:
+            ValueError: It is no plan, is of a later version, or has a wrong entry.
+            OSError: The file cannot be read.
+        """
         return Plan(*read_plan(path))
 
     def __eq__(self, other: object) -> bool:
@@ -245,22 +274,22 @@ def entries_of(plan: Plan) -> Entries:
     return plan._entries
 
 
-def one_by_one(plan: Plan, arrays: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def one_by_one(plan: Plan, arrays: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
     """The target's arrays, each made when it is asked for."""
     return plan._apply(arrays)
 
 
-def producible(plan: Plan, names: Collection[str], read: Callable[[str], Any]) -> list[str]:
+def producible(plan: Plan, names: Collection[str], read: Callable[[str], Array]) -> list[str]:
     """The targets that these sources suffice for, after checking that no weight would be lost."""
     return plan._producible(names, read)
 
 
-def dtype_for(plan: Plan, name: str, given: Mapping[str, Any]) -> Any:
+def dtype_for(plan: Plan, name: str, given: Mapping[str, DTypeLike]) -> np.dtype:
     """Of a target, given the types of the sources."""
     return plan._dtype(name, given)
 
 
-def _is_flat(arrays: Any) -> bool:
+def _is_flat(arrays: object) -> bool:
     is_lazy = hasattr(arrays, "stored")  # Looking at a checkpoint's values would read them all.
     return isinstance(arrays, Mapping) and (
         is_lazy or all(hasattr(v, "shape") or np.isscalar(v) for v in arrays.values())

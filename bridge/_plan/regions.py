@@ -15,8 +15,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from bridge._core import boxes
-from bridge._core.boxes import Box, Shape
+from bridge._core.boxes import Box
 from bridge._core.lazy import MIN_PIECE, Lazy, Region, combined, joined
+from bridge._core.types import Shape
 from bridge._plan import steps as recipes
 from bridge._plan.steps import Step, Steps
 

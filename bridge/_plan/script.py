@@ -49,13 +49,17 @@ def _expression(steps: Steps) -> str:
     return code
 
 
+def _definition(op: str) -> str:
+    """An operation's code without its annotations, which name what the script does not import."""
+    function = recipes.FUNCTIONS[op]
+    body = inspect.getsource(function).partition(":\n")[2]
+    return f"def {op}({', '.join(inspect.signature(function).parameters)}):\n{body}"
+
+
 def as_script(plan: Entries) -> str:
     every = [*plan.steps.values(), *(steps for steps, _ in plan.requirements)]
     used = sorted({step["op"] for steps in every for step in recipes.walk(steps)} - {"source"})
-    functions = [
-        inspect.getsource(recipes.FUNCTIONS[op]).replace(": Any", "").replace(" -> Any", "")
-        for op in used
-    ]
+    functions = [_definition(op) for op in used]
     shapes = "".join(f"    {name!r}: {slot.shape!r},\n" for name, slot in plan.sources.items())
     lines = [
         "def convert(arrays):",

@@ -6,14 +6,17 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, overload
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bridge._core.errors import listing
+from bridge._core.types import Array, Json
 from bridge._plan import operations
 
-Step = dict[str, Any]
+Step = dict[str, Json]
 Steps = list[Step]
 
 FUNCTIONS = dict(inspect.getmembers(operations, inspect.isfunction))
@@ -37,15 +40,15 @@ MOVES = frozenset(
 _MAX_DEPTH = 32
 
 
-def _is_integer(value: Any) -> bool:
+def _is_integer(value: object) -> bool:
     return type(value) is int and abs(value) < 2**62
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return _is_integer(value) or (type(value) is float and math.isfinite(value))
 
 
-_CHECKS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+_CHECKS: dict[str, tuple[str, Callable[[Json], object]]] = {
     **dict.fromkeys(("axis", "start", "stop"), ("an integer", _is_integer)),
     **dict.fromkeys(
         ("shape", "axes", "indices"),
@@ -62,7 +65,7 @@ _CHECKS: dict[str, tuple[str, Callable[[Any], Any]]] = {
 }
 
 
-def check(steps: Any, depth: int = 0) -> None:
+def check(steps: Json, depth: int = 0) -> None:
     """Raises `ValueError` unless `steps` is well formed."""
     if type(steps) is not list or not steps or depth > _MAX_DEPTH:
         raise ValueError(
@@ -103,13 +106,21 @@ def only_moves(steps: Steps) -> bool:
     return all(step["op"] in MOVES for step in walk(steps))
 
 
-def widened(array: Any) -> Any:
+@overload
+def widened(array: np.ndarray) -> np.ndarray: ...
+@overload
+def widened(array: jax.Array) -> jax.Array: ...
+def widened(array: Array) -> Array:
     """Arithmetic runs in float32 at least."""
     narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
     return array.astype("float32") if narrow else array
 
 
-def run(steps: Steps, read: Callable[[str], Any], np: Any, widen: bool | None = None) -> Any:
+def run(steps: Steps, read: Callable[[str], Any], np: object, widen: bool | None = None) -> Any:
+    """The recipe's value. `np` is NumPy, `jax.numpy` or what acts as one; `read` gives its arrays.
+
+    Sources are widened if there is arithmetic, unless `widen` says otherwise.
+    """
     if widen is None:
         ops = {step["op"] for step in walk(steps)}
         widen = not ops <= MOVES - {"full", "constant"}
@@ -121,7 +132,9 @@ def run(steps: Steps, read: Callable[[str], Any], np: Any, widen: bool | None = 
             continue
         if "inputs" in step:
             arguments["inputs"] = [run(inner, read, np, widen) for inner in step["inputs"]]
-        value = FUNCTIONS[step["op"]](np, *([] if value is None else [value]), **arguments)
+        if value is not None:
+            arguments["x"] = value
+        value = FUNCTIONS[step["op"]](np, **arguments)
     return value
 
 

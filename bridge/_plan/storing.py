@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +11,10 @@ import jax.numpy as jnp
 from bridge._core.errors import BridgeValueError, listing, nearest, printable
 from bridge._core.files import FilePath, parse_json, read_bytes
 from bridge._core.places import name_of
+from bridge._core.types import Json, Shape
 from bridge._plan import steps as recipes
 from bridge._plan.entries import Entries, Requirement, Slot
-from bridge._plan.steps import Steps
+from bridge._plan.steps import Step, Steps
 
 # Version 2 adds the step `constant`. A plan without one is written as version 1.
 VERSION = 2
@@ -29,7 +29,7 @@ def as_text(plan: Entries) -> str:
         return f"{brackets[0]}\n{inside}\n{'  ' * depth}{brackets[1]}" if items else brackets
 
     def recipe(steps: Steps, depth: int) -> str:
-        def line(step: dict[str, Any]) -> str:
+        def line(step: Step) -> str:
             plain = json.dumps({k: v for k, v in step.items() if k != "inputs"})
             if "inputs" not in step:
                 return plain
@@ -53,8 +53,6 @@ def as_text(plan: Entries) -> str:
         f'"format": "{_FORMAT}"',
         f'"version": {2 if ops & _SINCE_VERSION_2 else 1}',
         f'"targets": {block(targets, "{}", 1)}',
-    ]
-    sections += [
         f'"requires": {block(required, "[]", 1)}',
         f'"sources": {block(sources, "{}", 1)}',
     ]
@@ -74,13 +72,13 @@ def read_plan(path: FilePath) -> Entries:
     return _from_data(data, name)
 
 
-def _fields(item: Any, *names: str) -> list[Any]:
+def _fields(item: object, *names: str) -> list[Json]:
     if type(item) is not dict or set(item) != set(names):
         raise ValueError(f"it must have exactly the keys {listing(names)}")
     return [item[name] for name in names]
 
 
-def _slot(shape: Any, dtype: Any, collection: Any) -> Slot:
+def _slot(shape: object, dtype: object, collection: object) -> Slot:
     if type(shape) is not list or not all(type(n) is int and n >= 0 for n in shape):
         raise ValueError("shape must be a list of sizes")
     if type(collection) is not str or type(dtype) is not str:
@@ -92,7 +90,7 @@ def _slot(shape: Any, dtype: Any, collection: Any) -> Slot:
     return Slot(tuple(shape), dtype, collection)
 
 
-def _shape_of_result(steps: Any, sources: Mapping[str, Slot]) -> tuple[int, ...]:
+def _shape_of_result(steps: Json, sources: Mapping[str, Slot]) -> Shape:
     recipes.check(steps)
     names = recipes.sources_of(steps)
     if unknown := [name for name in names if name not in sources]:
@@ -105,7 +103,7 @@ def _shape_of_result(steps: Any, sources: Mapping[str, Slot]) -> tuple[int, ...]
     )
 
 
-def _from_data(data: dict[str, Any], file: str) -> Entries:
+def _from_data(data: dict[str, Json], file: str) -> Entries:
     plan, entry = Entries({}, {}, {}, []), "its top level"
     try:
         *_, sources, targets, required = _fields(

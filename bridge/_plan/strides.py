@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bridge._plan.factored import Shape
+from bridge._core.types import Shape
 from bridge._plan.steps import Steps
 
 

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from bridge._core.errors import listing
+from bridge._core.types import Shape
 from bridge._plan.training.pairing import Part
 from bridge._plan.training.probe import EXTREMES, Probe, Regime, Run, Unobservable, is_near
-from bridge._plan.training.routes import Route, Shape, copies
+from bridge._plan.training.routes import Route, copies
 from bridge._plan.training.trees import Words
 
 # Above float32's rounding, also after Muon's iterations. A decay of 1e-4 is found apart.

@@ -11,12 +11,13 @@ import numpy as np
 
 from bridge._core.errors import listing
 from bridge._core.leaves import is_abstract, to_host
+from bridge._core.types import Array, Shape
 from bridge._plan import steps as recipes
 from bridge._plan.steps import Steps
 from bridge._plan.training.laws import Laws
 from bridge._plan.training.pairing import Part
-from bridge._plan.training.routes import Route, Shape
-from bridge._plan.training.trees import Array, Words
+from bridge._plan.training.routes import Route
+from bridge._plan.training.trees import Words
 
 # From an entry's name, its steps and a reader of sources to its value.
 Runner = Callable[[str, Steps, Callable[[str], Array]], Array]

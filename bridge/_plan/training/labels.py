@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from bridge._core.errors import BridgeTypeError, BridgeValueError, listing
 from bridge._core.leaves import is_array
+from bridge._core.types import PyTree
 from bridge._plan.entries import Entries
 from bridge._plan.training.routes import routes_of
 from bridge._plan.training.trees import Node, Parameters, Words, tree_of, words_of
 
 
-def _label(leaf: Node, words: Words) -> Any:
+def _label(leaf: Node, words: Words) -> object:
     if not is_array(leaf.value):
         return leaf.value
     if leaf.shape:
@@ -22,7 +21,7 @@ def _label(leaf: Node, words: Words) -> Any:
     return leaf.value.item()
 
 
-def _by_source(tree: Node, sources: Parameters) -> dict[str, Any]:
+def _by_source(tree: Node, sources: Parameters) -> dict[str, object]:
     """As in Optax, a leaf may stand for all the parameters below it."""
     leaves = {words: leaf for words, leaf in tree.leaves() if leaf.value is not None}
     found = {}
@@ -37,7 +36,7 @@ def _by_source(tree: Node, sources: Parameters) -> dict[str, Any]:
     return found
 
 
-def carry_labels(plan: Entries, tree: Any, into: Any, default: Any) -> Any:
+def carry_labels(plan: Entries, tree: PyTree, into: PyTree, default: object) -> PyTree:
     root = tree_of(tree)
     if callable(tree) and not root.children:
         raise BridgeTypeError(

@@ -9,14 +9,14 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bridge._core.types import PyTree, Shape
 from bridge._plan.training.pairing import paired
-from bridge._plan.training.routes import Shape
 from bridge._plan.training.trees import Node, Parameters, Words, tree_of
 
 # Small enough that clipping stays idle, and far above any usual epsilon.
@@ -33,8 +33,8 @@ Edit = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 class Transformation(Protocol):
     """What is needed of an `optax.GradientTransformation`."""
 
-    init: Callable[..., Any]
-    update: Callable[..., Any]
+    init: Callable[..., PyTree]
+    update: Callable[..., tuple[PyTree, PyTree]]
 
 
 class Unobservable(Exception):
@@ -81,7 +81,7 @@ def is_near(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
     return bool(np.linalg.norm(a - b) <= tolerance * max(np.linalg.norm(a), np.linalg.norm(b)))
 
 
-def _loss(tree: Any, **_: Any) -> Any:
+def _loss(tree: PyTree, **_: object) -> jax.Array | float:
     return sum(jnp.sum(leaf**4) for leaf in jax.tree.leaves(tree)) * _GRADIENT
 
 
@@ -140,16 +140,16 @@ class Probe:
         other.plain = other._run({}, self.plain.steps)
         return other
 
-    def tree(self, values: Values) -> Any:
+    def tree(self, values: Values) -> PyTree:
         """The parameters' tree, with these values."""
-        leaves: dict[Node, Any] = {}
+        leaves: dict[Node, jax.Array | list[jax.Array]] = {}
         for node, name in self._places.items():
             value = np.asarray(values[name], "float32")
             pieces = list(map(jnp.asarray, _cut(value, self._cuts.get(name, ()))))
             leaves[node] = pieces if name in self._cuts else pieces[0]
         return self._tree.rebuilt(leaves)
 
-    def values(self, tree: Any) -> Values:
+    def values(self, tree: PyTree) -> Values:
         """The inverse of `tree`."""
         return {
             name: _joined(node.value, self._cuts[name])
@@ -158,7 +158,7 @@ class Probe:
             for node, name in self._side.places(tree_of(tree)).items()
         }
 
-    def _inputs(self, edits: Mapping[str, Edit], step: int) -> tuple[Any, Any]:
+    def _inputs(self, edits: Mapping[str, Edit], step: int) -> tuple[PyTree, PyTree]:
         weights, gradients = {}, {}
         for number, name in enumerate(self._places.values()):
             shape = self.shapes[name]
@@ -174,7 +174,7 @@ class Probe:
             gradients[name] = gradient * self.regime.gradients
         return self.tree(weights), self.tree(gradients)
 
-    def init(self, weights: Any) -> Any:
+    def init(self, weights: PyTree) -> PyTree:
         state = self._optimizer.init(weights)
         if not self.regime.age:
             return state
@@ -189,7 +189,7 @@ class Probe:
         }
         return tree.rebuilt(counts)
 
-    def update(self, weights: Any, gradients: Any, state: Any) -> tuple[Any, Any]:
+    def update(self, weights: PyTree, gradients: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
         try:
             return self._optimizer.update(gradients, state, weights)
         except (TypeError, ValueError):  # Line searches and their kin ask for the loss too.
@@ -211,10 +211,12 @@ class Probe:
                 updates, state = self.update(*self._inputs(edits, steps), state)
                 now = self.values(updates)
                 moved = {name: moved.get(name, 0) + value for name, value in now.items()}
-                steps, moves = steps + 1, moves + any(value.any() for value in now.values())
+                steps += 1
+                if any(value.any() for value in now.values()):
+                    moves += 1
             return Run(steps, moved, self.fields(state))
 
-    def fields(self, state: Any) -> dict[Words, dict[str, dict[Words, np.ndarray]]]:
+    def fields(self, state: PyTree) -> dict[Words, dict[str, dict[Words, np.ndarray]]]:
         parts = paired(tree_of(state), None, (self._side, self._side)).walk()
         return {
             part.keys: {

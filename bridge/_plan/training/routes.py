@@ -6,11 +6,11 @@ import dataclasses
 import math
 from collections import Counter
 
+from bridge._core.types import Shape
 from bridge._plan import steps as recipes
 from bridge._plan.entries import Entries
 from bridge._plan.steps import Steps
 
-Shape = tuple[int, ...]
 _ONE_TO_ONE = {"source", "reshape", "transpose", "flip", "part", "take", "concatenate", "stack"}
 
 

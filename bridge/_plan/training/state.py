@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
 import numpy as np
 
 from bridge._core.errors import BridgeTypeError, BridgeValueError, BridgeWarning
+from bridge._core.types import PyTree
 from bridge._plan.entries import Entries
 from bridge._plan.training.fields import Runner
 from bridge._plan.training.holders import found_in, step_of
@@ -21,13 +21,13 @@ from bridge._plan.training.trees import Parameters, tree_of
 def carry_state(
     plan: Entries,
     run: Runner,
-    opt_state: Any,
-    into: Any,
+    opt_state: PyTree,
+    into: PyTree,
     optimizer: Transformation | None,
     step: int | None,
     missing: str,
     module: object,
-) -> Any:
+) -> PyTree:
     if missing not in ("error", "keep"):
         raise BridgeValueError('missing is "error" or "keep".')
     held = held_by(opt_state, module)
@@ -54,12 +54,12 @@ def carry_state(
 def _from_optax(
     plan: Entries,
     run: Runner,
-    opt_state: Any,
-    into: Any,
+    opt_state: PyTree,
+    into: PyTree,
     optimizer: Transformation | None,
     step: int | None,
     missing: str,
-) -> tuple[Any, list[str]]:
+) -> tuple[PyTree, list[str]]:
     source, target = tree_of(opt_state), None if into is None else tree_of(into)
     source, root = found_in(source, target, (Parameters(plan.sources), Parameters(plan.targets)))
     theirs, ours = root.source, root.target

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ from bridge._core.leaves import (
     placement_of,
     to_host,
 )
+from bridge._core.types import Array, Leaf, Number, PyTree
 from bridge._plan.entries import Entries
 from bridge._plan.training import differences
 from bridge._plan.training.fields import Carrier, Runner, Uncarried
@@ -29,13 +29,13 @@ from bridge._plan.training.laws import Declared, Laws, Observed
 from bridge._plan.training.pairing import Part
 from bridge._plan.training.probe import Probe, Transformation, Unobservable
 from bridge._plan.training.routes import Route, routes_of
-from bridge._plan.training.trees import Array, Node, Parameters, Words, tree_of, words_of
+from bridge._plan.training.trees import Node, Parameters, Words, tree_of, words_of
 
 # Past this many weights, the optimizer is run on small arrays of the same ranks.
 _MOST_PROBED = 2**21
 
 
-def like(value: Array, old: Any) -> Any:
+def like(value: Array, old: Leaf | Number) -> jax.Array | Number:
     """`value` with the type and the placement of the leaf that it replaces."""
     if isinstance(old, NUMBERS) and not is_traced(value):
         return value.item()
@@ -98,9 +98,9 @@ class Transfer:
         self._laws, self.probe, self._comparison = Observed(small), small, comparison
         return True
 
-    def values(self) -> dict[Node, Any]:
+    def values(self) -> dict[Node, PyTree]:
         """What takes the place of each node of the result."""
-        values: dict[Node, Any] = {}
+        values: dict[Node, PyTree] = {}
         for part in self._root.walk():
             if part.theirs is not None and part.ours is not None:
                 values |= self._filled(part)
@@ -146,7 +146,7 @@ class Transfer:
             'missing="keep", it starts afresh.'
         ) from None
 
-    def _filled(self, part: Part) -> dict[Node, Any]:
+    def _filled(self, part: Part) -> dict[Node, PyTree]:
         theirs, ours, values = part.theirs or {}, part.ours or {}, {}
         for name, route in self._routes.items():
             was_here = any(source in theirs for source in route.sources)
@@ -169,7 +169,7 @@ class Transfer:
                 )
         return values
 
-    def _by_path(self, part: Part) -> dict[str, Any]:
+    def _by_path(self, part: Part) -> dict[str, PyTree]:
         """With no state to fill, a field is keyed as `get_arrays` keys the target."""
         theirs, result = part.theirs or {}, {}
         mask = next((leaf.value for _, leaf in part.source.leaves() if leaf.is_masked), None)
@@ -185,7 +185,7 @@ class Transfer:
                 result[name] = mask
         return result
 
-    def _shared(self, part: Part) -> dict[Node, Any]:
+    def _shared(self, part: Part) -> dict[Node, PyTree]:
         """A leaf that is about the whole run, such as a count or a learning rate."""
         source, target = part.source.unboxed(), part.node.unboxed()
         value = source.read()

@@ -15,10 +15,10 @@ from bridge._core.errors import BridgeValueError, listing
 from bridge._core.leaves import NUMBERS, is_array
 from bridge._core.path import parse, parse_leniently
 from bridge._core.tree import one_level, path_key
+from bridge._core.types import Array, PyTree, Shape
 from bridge._plan.entries import Slot
 
 Words = tuple[str, ...]
-Array = jax.Array | np.ndarray
 # The key under which NNX's Variables, Linen's boxes and bridge's holders keep their array.
 _BOXES = ("value", "raw_value", "_value")
 
@@ -35,7 +35,7 @@ class Node:
     """A container or a leaf. A leaf may be an array of a checkpoint, which is not read yet."""
 
     key: str
-    value: Any
+    value: PyTree
     children: list[Node] = dataclasses.field(default_factory=list)
     treedef: Any = None
 
@@ -57,7 +57,7 @@ class Node:
         return kind.__name__ if kind.__module__.partition(".")[0] == "optax" else None
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return tuple(getattr(self.value, "shape", ()))
 
     @functools.cached_property
@@ -89,7 +89,7 @@ class Node:
         for child in self.children:
             yield from child.leaves((*above, *words_of(child.key)))
 
-    def rebuilt(self, replacements: Mapping[Node, Any]) -> Any:
+    def rebuilt(self, replacements: Mapping[Node, PyTree]) -> PyTree:
         """A copy of the tree, with other values in the place of some nodes."""
         if self in replacements:
             return replacements[self]
@@ -98,7 +98,7 @@ class Node:
         return self.treedef.unflatten([child.rebuilt(replacements) for child in self.children])
 
 
-def tree_of(value: Any, key: str = "") -> Node:
+def tree_of(value: PyTree, key: str = "") -> Node:
     if hasattr(value, "stored"):
         return _nested(value.stored)
     if is_array(value):
@@ -107,7 +107,7 @@ def tree_of(value: Any, key: str = "") -> Node:
     return Node(key, value, [tree_of(child, str(path_key(k))) for k, child in children], treedef)
 
 
-def _nested(stored: Mapping[str, Any]) -> Node:
+def _nested(stored: Mapping[str, object]) -> Node:
     nodes: dict[Words, Node] = {(): Node("", None)}
     for name, item in stored.items():
         keys = tuple(map(str, parse(name)[0]))

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from bridge._core.errors import BridgeValueError, listing, printable
+from bridge._core.types import PyTree
 from bridge._plan.entries import Entries
 from bridge._plan.training.fields import Runner
 from bridge._plan.training.holders import optax_states, step_of
@@ -25,11 +24,11 @@ def from_torch(
     run: Runner,
     held: list[Held],
     module: object,
-    into: Any,
+    into: PyTree,
     optimizer: Transformation | None,
     step: int | None,
     missing: str,
-) -> tuple[Any, list[str]]:
+) -> tuple[PyTree, list[str]]:
     sources, routes, remarks = Parameters(plan.sources), routes_of(plan), []
     by_name, strays = named(held, sources, module)
     if strays:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +37,7 @@ class _Derived:
 
     leaf: Node | None
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     factor: float = 1.0
     key_impl: None = None
 

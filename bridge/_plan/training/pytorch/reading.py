@@ -11,6 +11,7 @@ import numpy as np
 from bridge._core.errors import BridgeTypeError, BridgeValueError, listing
 from bridge._core.foreign import as_array
 from bridge._core.inside import optimizer_state
+from bridge._core.types import PyTree, Shape
 from bridge._plan.training.trees import Node, tree_of
 
 _ADAM, _SGD = {"lr", "betas", "eps", "amsgrad"}, {"lr", "momentum", "dampening", "nesterov"}
@@ -65,11 +66,11 @@ class Held:
     step: int | None
 
     @property
-    def shape(self) -> tuple[int, ...] | None:
+    def shape(self) -> Shape | None:
         return next((leaf.shape for leaf in self.fields.values()), None)
 
 
-def held_by(opt_state: Any, module: object) -> list[Held] | None:
+def held_by(opt_state: PyTree, module: object) -> list[Held] | None:
     """`None` if `opt_state` is not PyTorch's."""
     if (live := optimizer_state(opt_state, module)) is not None:
         opt_state = live
@@ -85,12 +86,12 @@ def held_by(opt_state: Any, module: object) -> list[Held] | None:
     return next((list(_parameters(state)) for state in found.values()), None)
 
 
-def _plain(node: Node) -> Any:
+def _plain(node: Node) -> PyTree:
     """A file's tree as dicts, with nodes for its arrays."""
     return node if node.is_array else {child.key: _plain(child) for child in node.children}
 
 
-def _states(tree: Any, above: tuple[str, ...]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _states(tree: object, above: tuple[str, ...]) -> Iterator[tuple[str, Mapping[str, Any]]]:
     if isinstance(tree, Mapping) and "param_groups" in tree:
         yield ".".join(above), tree
     elif isinstance(tree, Mapping | list):
@@ -102,11 +103,11 @@ def _listed(items: Any) -> list[Any]:
     return [items[key] for key in sorted(items, key=int)] if type(items) is dict else list(items)
 
 
-def _node(value: Any) -> Node:
+def _node(value: object) -> Node:
     return value if isinstance(value, Node) else Node("", as_array(value))
 
 
-def _number(value: Any) -> float:
+def _number(value: object) -> float:
     return float(np.asarray(_node(value).read()).item())
 
 
@@ -122,8 +123,9 @@ def _parameters(state: Mapping[str, Any]) -> Iterator[Held]:
             own = fields.get(number if type(number) is str else str(int(_number(number))), {})
             arrays = {k: _node(v) for k, v in own.items() if k != "step" and v is not None}
             step = round(_number(own["step"])) if "step" in own else None
-            # A distributed checkpoint has names in the place of numbers.
-            known = names[i] if names else [number] if type(number) is str else None
+            known = names[i] if names else None
+            if not names and type(number) is str:
+                known = [number]  # A distributed checkpoint has names in the place of numbers.
             yield Held(position, known, settings, arrays, step)
             position += 1
 
