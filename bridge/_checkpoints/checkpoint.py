@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -34,7 +33,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
     def __getitem__(self, path: str) -> np.ndarray:
         return self.stored[self.layout.names[self.layout.position(path)]].read()
 
-    def __contains__(self, path: Any) -> bool:
+    def __contains__(self, path: object) -> bool:
         try:
             return self.layout.find(path) is not None
         except (TypeError, ValueError):

@@ -11,8 +11,9 @@ from typing import BinaryIO
 import numpy as np
 
 from bridge._core import boxes
-from bridge._core.boxes import Box, Shape
+from bridge._core.boxes import Box
 from bridge._core.buffers import aligned_empty, bytes_of
+from bridge._core.types import Shape
 
 BLOCK_BYTES = 2**20
 _SHORT_ROW = 512  # In bytes. Reading such a row whole is far cheaper than picking from it.

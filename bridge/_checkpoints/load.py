@@ -7,7 +7,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import numpy as np
 from bridge._checkpoints.checkpoint import Checkpoint, open_checkpoint
 from bridge._checkpoints.matching import Match, is_incidental, squeezed
 from bridge._checkpoints.numbers import COLLECTION as NUMBER_COLLECTION
-from bridge._checkpoints.numbers import Number, Numbers, number_like
+from bridge._checkpoints.numbers import Numbers, number_like
 from bridge._checkpoints.placing import placed
 from bridge._checkpoints.porting import needed_sources, planned
 from bridge._checkpoints.positional import Records
@@ -24,7 +24,7 @@ from bridge._checkpoints.roots import split_at, words_of_root
 from bridge._checkpoints.stored import Stored
 from bridge._checkpoints.streaming import is_anywhere
 from bridge._core.arrays import narrowed
-from bridge._core.boxes import Box, Shape
+from bridge._core.boxes import Box
 from bridge._core.buffers import bytes_of
 from bridge._core.errors import BridgeValueError, listing, nearest, printable
 from bridge._core.files import FilePath
@@ -34,8 +34,11 @@ from bridge._core.lazy import Lazy, Region, combined
 from bridge._core.leaves import NUMBERS, dtype_of, is_abstract, is_key, placement_of, shape_of
 from bridge._core.model import Model
 from bridge._core.path import parse_leniently, write
+from bridge._core.types import Leaf, NativeModel, Number, Shape
 from bridge._core.view import as_model
 from bridge._plan.plan import Plan, entries_of
+
+M = TypeVar("M")
 
 # What a file may lack, with a warning.
 _OPTIONAL = {"rngs": "random streams", NUMBER_COLLECTION: "numbers"}
@@ -134,7 +137,7 @@ class Loader:
             )
         return {i: self._rest.stored[name] for i, name in names.items()}
 
-    def fitted(self, name: str, item: Stored, shape: tuple[int, ...], dtype: Any) -> Stored:
+    def fitted(self, name: str, item: Stored, shape: Shape, dtype: np.dtype) -> Stored:
         """`item` as an array of the model's shape and dtype. Nothing is read yet."""
         found = f"{item.dtype}{list(item.shape)}"
         if item.shape != shape:
@@ -144,6 +147,7 @@ class Loader:
                     "another layout, pass plan= from bridge.port."
                 )
             self.remarks.append(f"{name} is {found} in the file, and was reshaped to {list(shape)}")
+        # A format that lacks a dtype of ml_dtypes, as npy does, keeps it as raw bytes.
         is_bits = item.dtype == np.dtype(f"V{dtype.itemsize}") and dtype.type.__module__ != "numpy"
         is_number = jnp.issubdtype(item.dtype, jnp.number) or item.dtype == bool
         is_other = dtype_of(item) != jax.dtypes.canonicalize_dtype(dtype)
@@ -157,7 +161,7 @@ class Loader:
             return item.holding(data.view(dtype))
         return cast_to(f"{self.checkpoint.name}: {name}", item.holding(data), dtype)
 
-    def like(self, name: str, item: Stored, old: Any) -> Stored:
+    def like(self, name: str, item: Stored, old: Leaf) -> Stored:
         if not is_key(old):
             dtype = old.dtype.newbyteorder("=") if _is_wide(old) else dtype_of(old)
             return self.fitted(name, item, shape_of(old), dtype)
@@ -253,13 +257,14 @@ class Loader:
             warnings.warn(f"{self.checkpoint.name}: {remark}.", stacklevel=3)
 
 
-def _is_wide(value: Any) -> bool:
+def _is_wide(value: object) -> bool:
     """Whether it is a NumPy array of 64 bits, which JAX would narrow."""
-    is_numpy = isinstance(value, np.ndarray | np.generic)
-    return is_numpy and value.dtype.itemsize != dtype_of(value).itemsize
+    if not isinstance(value, np.ndarray | np.generic):
+        return False
+    return value.dtype.itemsize != dtype_of(value).itemsize
 
 
-def cast_to(name: str, item: Stored, dtype: np.dtype[Any]) -> Stored:
+def cast_to(name: str, item: Stored, dtype: np.dtype) -> Stored:
     """`item` in `dtype`. Reading it is an error where that loses more than precision."""
     if item.dtype == dtype:
         return item
@@ -281,16 +286,38 @@ def _same_bits(a: Stored, b: Stored) -> bool:
     return not is_anywhere(Lazy(shape, np.dtype(bool), region))
 
 
+@overload
 def load(
     path: FilePath,
     *,
-    into: Any = None,
+    into: None = None,
     plan: Plan | FilePath | None = None,
     missing: str = "error",
     unexpected: str = "error",
     cast: bool = False,
     root: str | int | None = None,
-) -> Any:
+) -> Checkpoint: ...
+@overload
+def load(
+    path: FilePath,
+    *,
+    into: M,
+    plan: Plan | FilePath | None = None,
+    missing: str = "error",
+    unexpected: str = "error",
+    cast: bool = False,
+    root: str | int | None = None,
+) -> M: ...
+def load(
+    path: FilePath,
+    *,
+    into: NativeModel = None,
+    plan: Plan | FilePath | None = None,
+    missing: str = "error",
+    unexpected: str = "error",
+    cast: bool = False,
+    root: str | int | None = None,
+) -> Checkpoint | NativeModel:
     """Read a checkpoint of any format, recognised by its content. No code in it is ever run.
 
     Args:
@@ -312,6 +339,7 @@ def load(
 
     Raises:
         ValueError: The file is damaged, does not fit the model, or holds it more than once.
+        OSError: The file cannot be read.
 
     Examples:
         >>> layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
@@ -323,7 +351,7 @@ def load(
     loader = Loader(open_checkpoint(path), missing, unexpected, cast, root)
     if plan is not None:
         loader.go_through(plan if isinstance(plan, Plan) else Plan.load(plan))
-    result: Any = loader.checkpoint
+    result = loader.checkpoint
     if into is not None:
         model, restore = as_model(into)
         result = restore(loader.filled(*loader.paired(model)))

@@ -11,10 +11,10 @@ from bridge._checkpoints.numbers import COLLECTION as NUMBERS
 from bridge._checkpoints.roots import Words, loose, spelt
 from bridge._checkpoints.stored import Stored
 from bridge._checkpoints.trees import OPTIMIZER_KEYS
-from bridge._core.boxes import Shape
 from bridge._core.errors import BridgeValueError, listing
 from bridge._core.layout import Entry
 from bridge._core.path import Keys
+from bridge._core.types import Shape
 
 # What tools put around a model. A model is found under any other root too, but only these
 # settle a choice between two copies, or are believed when few of its arrays are there.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -15,11 +14,12 @@ from bridge._core.boxes import Box
 from bridge._core.buffers import contiguous
 from bridge._core.lazy import Lazy, Region
 from bridge._core.path import parse, write
+from bridge._core.types import Json, Shape
 
 VERSION = 1
 
 
-def record_of(item: Stored) -> dict[str, Any]:
+def record_of(item: Stored) -> dict[str, Json]:
     record = {"path": write(item.keys), "dtype": item.dtype.name, "shape": list(item.shape)}
     extras = {
         "collection": item.collection,
@@ -29,18 +29,18 @@ def record_of(item: Stored) -> dict[str, Any]:
     return record | {name: value for name, value in extras.items() if value}
 
 
-def document(records: dict[str, Any], items: Iterable[Stored] = ()) -> dict[str, Any]:
+def document(records: dict[str, Json], items: Iterable[Stored] = ()) -> dict[str, Json]:
     """`records` are by each array's name in the file. The notes of `items` go with them."""
     found = {"version": VERSION, "arrays": records}
     notes = merged(item.extras for item in items).notes
     return {**found, "notes": notes} if notes else found
 
 
-def extras_in(data: Any) -> Extras:
+def extras_in(data: Json) -> Extras:
     return Extras({str(name): str(text) for name, text in data.get("notes", {}).items()})
 
 
-def records_in(data: Any) -> dict[str, Any]:
+def records_in(data: Json) -> dict[str, Json]:
     if data["version"] != VERSION:
         raise ValueError(
             f"its bridge metadata has version {data['version']!r}, but this bridge reads version "
@@ -49,13 +49,13 @@ def records_in(data: Any) -> dict[str, Any]:
     return dict(data["arrays"])
 
 
-def disguise(item: Stored) -> tuple[tuple[int, ...], np.dtype[Any]]:
+def disguise(item: Stored) -> tuple[Shape, np.dtype]:
     """The shape and dtype of `item` as plain bits, for a format that lacks its dtype."""
     size = item.dtype.itemsize
     return (item.shape if size <= 8 else (*item.shape, size // 8)), np.dtype(f"u{min(size, 8)}")
 
 
-def restored(item: Stored, record: Any) -> Stored:
+def restored(item: Stored, record: Json) -> Stored:
     """`item` with what its record says of it."""
     if record is None:
         return item
@@ -86,7 +86,7 @@ def restored(item: Stored, record: Any) -> Stored:
     return result.holding(_as_dtype(item.data, dtype).reshaped(shape))
 
 
-def _as_dtype(bits: Lazy, dtype: np.dtype[Any]) -> Lazy:
+def _as_dtype(bits: Lazy, dtype: np.dtype) -> Lazy:
     if bits.dtype.itemsize == dtype.itemsize:
         return bits.view(dtype)
     words, rest = divmod(dtype.itemsize, bits.dtype.itemsize)

@@ -8,7 +8,7 @@ import json
 import math
 import struct
 from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import msgpack
 import numpy as np
@@ -26,6 +26,10 @@ from bridge._checkpoints.stored import (
 from bridge._checkpoints.streaming import Advance, fill
 from bridge._checkpoints.trees import as_paths
 from bridge._core.lazy import Lazy
+from bridge._core.types import Shape
+
+# What a file's bytes stand for, unchecked: dicts, lists, text, numbers, and `Stored` for arrays.
+Unpacked: TypeAlias = Any
 
 # bridge's metadata is the only key of a map under this key, so that it adds no leaf to the tree.
 # Flax refuses a struct or a list with a key too many, so that pair is in turn the value of the
@@ -48,9 +52,9 @@ class _Scanner:
     def __init__(self, source: Source) -> None:
         self.source, self.count = source, itertools.count()
         self.offsets: dict[Stored, int] = {}
-        self.hidden: Any = None  # What is under `_OWN`, if a later value replaces it.
+        self.hidden: Unpacked = None  # What is under `_OWN`, if a later value replaces it.
 
-    def head(self) -> tuple[str, Any]:
+    def head(self) -> tuple[str, Unpacked]:
         """The next value's type, with its size, or with the value itself if it is small."""
         (marker,) = self.source.read(1)
         if marker in _SIZED:
@@ -58,21 +62,22 @@ class _Scanner:
         if marker in _NUMBERS:
             layout = struct.Struct(">" + _NUMBERS[marker])
             return "value", layout.unpack(self.source.read(layout.size))[0]
-        if 0x80 <= marker < 0xC0:
-            return (
-                ("str", marker & 31)
-                if marker >= 0xA0
-                else ("list" if marker >= 0x90 else "map", marker & 15)
-            )
+        # Short maps, lists and strings have their size in the marker's low bits.
+        if 0x80 <= marker < 0x90:
+            return "map", marker & 15
+        if 0x90 <= marker < 0xA0:
+            return "list", marker & 15
+        if 0xA0 <= marker < 0xC0:
+            return "str", marker & 31
         if 0xD4 <= marker <= 0xD8:
-            return "ext", 1 << marker - 0xD4
+            return "ext", 1 << (marker - 0xD4)
         if marker == 0xC1:
             raise ValueError("it holds a byte that msgpack never uses")
         return "value", {0xC0: None, 0xC2: False, 0xC3: True}.get(
             marker, marker if marker < 0x80 else marker - 256
         )
 
-    def value(self, depth: int) -> Any:
+    def value(self, depth: int) -> Unpacked:
         check_depth(depth)
         check_count(next(self.count) // 10)
         kind, size = self.head()
@@ -88,7 +93,7 @@ class _Scanner:
             return self.source.read(size).decode()
         return size if kind == "value" else self._extension(size, depth)
 
-    def _map(self, size: int, depth: int) -> Any:
+    def _map(self, size: int, depth: int) -> Unpacked:
         pairs = [(self.value(depth + 1), self.value(depth + 1)) for _ in range(size)]
         if depth == 0 and size > 1 and pairs[0][0] == pairs[1][0]:
             first = pairs[0][1]
@@ -99,14 +104,15 @@ class _Scanner:
             raise ValueError("a map in it has one key twice")
         return self._joined(found) if _CHUNKED in found else found
 
-    def tree(self) -> Any:
+    def tree(self) -> Unpacked:
         tree = self.value(0)
         if self.source.file.tell() != self.source.size:
             raise ValueError("it has bytes after its end")
         return tree
 
-    def _extension(self, size: int, depth: int) -> Any:
+    def _extension(self, size: int, depth: int) -> Unpacked:
         (code,), end = self.source.read(1), self.source.file.tell() + size
+        # Flax's codes: 1 is an array, 2 a complex number, and 3 a NumPy scalar.
         if code == 2:
             return complex(*self.value(depth + 1))
         if code == 4:  # A tuple, as Orbax wrote it.
@@ -123,7 +129,7 @@ class _Scanner:
         self.offsets[item] = offset
         return item
 
-    def _joined(self, record: dict[str, Any]) -> Stored:
+    def _joined(self, record: dict[str, Unpacked]) -> Stored:
         sizes, chunks = (
             [record[part][str(i)] for i in range(len(record[part]))] for part in ("shape", "chunks")
         )
@@ -135,12 +141,12 @@ class _Scanner:
         return Stored((), self.source.lazy(linear.chained(parts), shape, dtype))
 
 
-def tree_in(source: Source) -> Any:
+def tree_in(source: Source) -> Unpacked:
     """The file's dicts and lists, with a `Stored` for each array."""
     return _Scanner(source).tree()
 
 
-def _leaves(tree: Any, names: Names) -> Iterator[tuple[Names, Any]]:
+def _leaves(tree: Unpacked, names: Names) -> Iterator[tuple[Names, Unpacked]]:
     if not isinstance(tree, dict | list):
         yield names, tree
     elif not tree:
@@ -178,7 +184,7 @@ def read(source: Source) -> list[Stored]:
     return [dataclasses.replace(item, extras=extras) for item in items]
 
 
-def _reserve_record(file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any]) -> linear.Access:
+def _reserve_record(file: BinaryIO, shape: Shape, dtype: np.dtype) -> linear.Access:
     size = math.prod(shape) * dtype.itemsize
     head = b"\x93" + msgpack.packb(shape) + msgpack.packb(dtype.name)
     head += struct.pack(">BI", 0xC6, size)
@@ -202,7 +208,9 @@ def _reserve_array(file: BinaryIO, item: Stored) -> linear.Access:
     return linear.chained(parts)
 
 
-def _lay_out(file: BinaryIO, pairs: list[tuple[str, Any]]) -> Iterator[tuple[Lazy, linear.Access]]:
+def _lay_out(
+    file: BinaryIO, pairs: list[tuple[str, object]]
+) -> Iterator[tuple[Lazy, linear.Access]]:
     """Write all of a map but the arrays' bytes, and yield the gaps that are left for those."""
     file.write(msgpack.Packer().pack_map_header(len(pairs)))
     for key, child in pairs:
@@ -215,7 +223,7 @@ def _lay_out(file: BinaryIO, pairs: list[tuple[str, Any]]) -> Iterator[tuple[Laz
             file.write(msgpack.packb(child))
 
 
-def _put(tree: dict[str, Any], names: Names, value: Any) -> bool:
+def _put(tree: dict[str, Any], names: Names, value: Stored | Blank) -> bool:
     """False if something else is in the way."""
     if not names or _CHUNKED in names:
         return False

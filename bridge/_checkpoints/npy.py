@@ -10,7 +10,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import IO, BinaryIO
 
 import numpy as np
 
@@ -25,12 +25,13 @@ from bridge._checkpoints.stored import (
 )
 from bridge._checkpoints.streaming import Advance, fill
 from bridge._core.path import Keys, parse_leniently, split_name
+from bridge._core.types import Shape
 
 MAGIC = b"\x93NUMPY"
 _MAX_PADDING = 4096
 
 
-def _header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def _header(file: IO[bytes] | Source) -> tuple[Shape, bool, np.dtype]:
     version = np.lib.format.read_magic(file)
     if version not in ((1, 0), (2, 0)):
         raise ValueError(f"it holds a record of .npy version {version}, which bridge does not read")
@@ -92,9 +93,8 @@ def write_eqx(file: BinaryIO, items: Mapping[str, Stored], advance: Advance) -> 
 
 
 def _keys(name: str) -> Keys:
-    if re.search(
-        r"[/:]", name
-    ):  # AlphaFold's a/b//w, GraphCast's params:a/b:w, big_vision's a/b/w.
+    # AlphaFold's a/b//w, GraphCast's params:a/b:w, big_vision's a/b/w.
+    if re.search(r"[/:]", name):
         return split_name(name, r"[/:]+")
     return parse_leniently(name)[0]
 

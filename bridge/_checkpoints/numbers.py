@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,9 +14,9 @@ from bridge._core.leaves import NUMBERS
 from bridge._core.model import Model
 from bridge._core.path import Keys, parse_leniently, write
 from bridge._core.tree import path_key
+from bridge._core.types import Number
 
 COLLECTION = "numbers"
-Number = bool | int | float | complex
 
 
 class Numbers:
@@ -26,7 +25,6 @@ class Numbers:
     def __init__(self, model: Model) -> None:
         self._model = model
         is_tree = model.backend in ("pytree", "paths", "equinox")
-        self._treedef: Any
         keyed, self._treedef = jax.tree_util.tree_flatten_with_path(
             skeleton_of(model)[0] if is_tree else None, is_leaf=callable
         )

@@ -5,12 +5,16 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import pickletools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from bridge._checkpoints.stored import Source, check_count, dtype_named
+
+# What a pickle's instructions build, unchecked: plain data, `Global`, `Span` and `StandIn`.
+# Using it as what it is not raises, and `stored.reading` reports that as a damaged file.
+Unpickled: TypeAlias = Any
 
 _OPCODES = {ord(op.code): op for op in pickletools.opcodes}
 _LONG_BYTES = {"BINBYTES": 4, "BINBYTES8": 8, "BYTEARRAY8": 8}
@@ -42,13 +46,13 @@ class StandIn:
     """An object of any class, holding only what the file gave it."""
 
     kind: Global
-    args: tuple[Any, ...]
-    state: Any = None
-    items: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    elements: list[Any] = dataclasses.field(default_factory=list)
+    args: tuple[Unpickled, ...]
+    state: Unpickled = None
+    items: dict[Hashable, Unpickled] = dataclasses.field(default_factory=dict)
+    elements: list[Unpickled] = dataclasses.field(default_factory=list)
 
 
-def _hashable(key: Any, depth: int = 0) -> Any:
+def _hashable(key: Unpickled, depth: int = 0) -> Hashable:
     """A dict's key as a number or text. Hashing nested tuples can take exponential time."""
     if isinstance(key, StandIn):
         if key.kind.module in NUMPY and key.kind.name == "scalar":
@@ -62,13 +66,13 @@ def _hashable(key: Any, depth: int = 0) -> Any:
     return key.decode("utf-8", "backslashreplace") if isinstance(key, bytes) else key
 
 
-def _scalar(dtype: Any, data: Any = b"") -> Any:
+def _scalar(dtype: Unpickled, data: Unpickled = b"") -> Hashable:
     if isinstance(data, StandIn):  # Protocol 2 has bytes as text.
         data = (data.args or ("",))[0].encode("latin-1")
     return _hashable(np.frombuffer(data, dtype_in(dtype)).item()) if data else ""
 
 
-def assign(mapping: dict[Any, Any], pairs: Iterable[Sequence[Any]]) -> None:
+def assign(mapping: dict[Hashable, Unpickled], pairs: Iterable[Sequence[Unpickled]]) -> None:
     for key, value in pairs:
         name = first = _hashable(key)
         for repeat in itertools.count(1):  # Keys that print alike must not hide each other.
@@ -78,7 +82,7 @@ def assign(mapping: dict[Any, Any], pairs: Iterable[Sequence[Any]]) -> None:
         mapping[name] = value
 
 
-def _call(function: Any, args: Any) -> StandIn:
+def _call(function: object, args: object) -> StandIn:
     if not isinstance(function, Global) or type(args) is not tuple:
         return StandIn(Global("", ""), ())
     if function.name == "_reconstructor" and args and isinstance(args[0], Global):
@@ -86,13 +90,13 @@ def _call(function: Any, args: Any) -> StandIn:
     return StandIn(function, args)
 
 
-def run(source: Source, persistent: Callable[[Any], Any] | None = None) -> Any:
+def run(source: Source, persistent: Callable[[Unpickled], Unpickled] | None = None) -> Unpickled:
     """The next pickle in `source`. `persistent` gives what it refers to outside itself."""
-    stack: list[Any] = []
+    stack: list[Unpickled] = []
     marks: list[int] = []
-    memo: dict[int, Any] = {}
+    memo: dict[int, Unpickled] = {}
 
-    def pop(count: int | None = None) -> list[Any]:
+    def pop(count: int | None = None) -> list[Unpickled]:
         """The top `count` items, or those since the last mark."""
         start = marks.pop() if count is None else len(stack) - count
         if start < 0:
@@ -109,7 +113,7 @@ def run(source: Source, persistent: Callable[[Any], Any] | None = None) -> Any:
             size = int.from_bytes(source.read(_LONG_BYTES[name]), "little")
             stack.append(Span(source.skip(size), size))
             continue
-        arg: Any = op.arg.reader(source) if op.arg else None  # type: ignore[arg-type]
+        arg: Unpickled = op.arg.reader(source) if op.arg else None  # type: ignore[arg-type]
         if name == "STOP":
             return stack.pop()
         if name in ("PROTO", "FRAME", "READONLY_BUFFER"):
@@ -150,14 +154,14 @@ def run(source: Source, persistent: Callable[[Any], Any] | None = None) -> Any:
         elif name == "BINPERSID" and persistent:
             stack.append(persistent(*pop(1)))
         elif op.arg and not op.stack_before and op.stack_after[0].name != "any":
-            stack.append(arg)
+            stack.append(arg)  # A number, text or short bytes.
         else:
             raise ValueError(
                 f"it uses the instruction {name}, which needs the program that wrote it"
             )
 
 
-def dtype_in(node: Any) -> np.dtype[Any]:
+def dtype_in(node: Unpickled) -> np.dtype:
     code = node.args[0]
     if isinstance(code, Global):
         return dtype_named(

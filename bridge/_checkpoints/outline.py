@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from bridge._checkpoints.extras import Blank, Names
 from bridge._checkpoints.positional import skeleton_of
@@ -12,7 +11,7 @@ from bridge._core.model import Model
 from bridge._core.tree import one_level, path_key
 
 
-def _blanks(node: Any, names: Names) -> Iterator[tuple[Names, Blank]]:
+def _blanks(node: object, names: Names) -> Iterator[tuple[Names, Blank]]:
     if node is None or type(node) in (str, bool, float) or _is_small_integer(node):
         yield names, node
     elif isinstance(node, Mapping | list | tuple) or dataclasses.is_dataclass(node):
@@ -23,7 +22,7 @@ def _blanks(node: Any, names: Names) -> Iterator[tuple[Names, Blank]]:
             yield from _blanks(child, (*names, str(path_key(key))))
 
 
-def _is_small_integer(node: Any) -> bool:
+def _is_small_integer(node: object) -> bool:
     return type(node) is int and node.bit_length() < 64
 
 

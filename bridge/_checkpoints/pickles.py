@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from bridge._checkpoints.opcodes import NUMPY, Span, StandIn, assign, dtype_in, run
+from bridge._checkpoints.opcodes import NUMPY, Span, StandIn, Unpickled, assign, dtype_in, run
 from bridge._checkpoints.stored import (
     MAX_ENTRIES,
     Source,
@@ -33,7 +32,7 @@ class Walk:
         self.source, self.visits = source, itertools.count()
 
     def array(
-        self, keys: Keys, shape: Any, dtype: Any, fortran: Any, data: Any
+        self, keys: Keys, shape: Unpickled, dtype: Unpickled, fortran: object, data: Unpickled
     ) -> Iterator[Stored]:
         dtype = dtype_in(dtype)
         if dtype.kind == "O":  # Its elements are more of this pickle, so they are inert too.
@@ -43,16 +42,15 @@ class Walk:
         elif isinstance(data, Span):
             yield self.source.array(keys, data.offset, data.size, shape, dtype, bool(fortran))
         else:
-            data = (
-                (data.args or ("",))[0] if isinstance(data, StandIn) else data
-            )  # Protocol 2 has bytes as text.
+            if isinstance(data, StandIn):  # Protocol 2 has bytes as text.
+                data = (data.args or ("",))[0]
             flat = np.frombuffer(data.encode("latin-1") if isinstance(data, str) else data, dtype)
             yield Stored.of(
                 keys,
                 native_order(flat.reshape(checked_shape(shape), order="F" if fortran else "C")),
             )
 
-    def leaves(self, node: Any, keys: Keys, depth: int) -> Iterator[Stored]:
+    def leaves(self, node: Unpickled, keys: Keys, depth: int) -> Iterator[Stored]:
         check_depth(depth // 2)
         if next(self.visits) > min(2 * MAX_ENTRIES, 10_000 + 4 * self.source.size):
             raise ValueError("it repeats its parts more often than any checkpoint does")
@@ -94,7 +92,13 @@ class Walk:
                     yield item
 
     def _permuted(
-        self, keys: Keys, data: Any, dtype: Any, shape: Any, _: Any, axes: Any
+        self,
+        keys: Keys,
+        data: Unpickled,
+        dtype: Unpickled,
+        shape: Unpickled,
+        _: object,
+        axes: Unpickled,
     ) -> Iterator[Stored]:
         return (
             Stored.of(keys, item.read().transpose(axes))
@@ -102,7 +106,7 @@ class Walk:
         )
 
     @staticmethod
-    def _fields(node: StandIn) -> Iterator[tuple[Keys, Any]]:
+    def _fields(node: StandIn) -> Iterator[tuple[Keys, Unpickled]]:
         name = node.kind.name
         if name in _MAPPINGS and len(node.args) == 1:
             mapping = node.args[0]

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from bridge._checkpoints.stored import Stored
 from bridge._checkpoints.streaming import assembled
 from bridge._core import boxes
-from bridge._core.boxes import Box, Shape
+from bridge._core.boxes import Box
 from bridge._core.leaves import is_key, placement_of
 from bridge._core.progress import Progress
+from bridge._core.types import Leaf, Shape
 
 Sharding = jax.sharding.Sharding
 # The bytes that are decoded at one time are a quarter of all, within these bounds.
@@ -33,7 +33,7 @@ def _slices(sharding: Sharding | None, shape: Shape) -> dict[Box, list[Sharding 
     return found
 
 
-def placed(items: Sequence[Stored], olds: Sequence[Any], label: str) -> list[jax.Array]:
+def placed(items: Sequence[Stored], olds: Sequence[Leaf], label: str) -> list[jax.Array]:
     """Each of `items` where the array that it replaces is."""
     shardings = [placement_of(old) for old in olds]
     # The largest go first, while there is most room for whatever reading them takes.
@@ -55,7 +55,7 @@ def placed(items: Sequence[Stored], olds: Sequence[Any], label: str) -> list[jax
 
 
 def _joined(
-    item: Stored, old: Any, sharding: Sharding | None, shards: list[jax.Array]
+    item: Stored, old: Leaf, sharding: Sharding | None, shards: list[jax.Array]
 ) -> jax.Array:
     array = (
         shards[0]

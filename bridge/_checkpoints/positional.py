@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 
 from bridge._core.errors import BridgeValueError
@@ -13,6 +11,7 @@ from bridge._core.model import Model
 from bridge._core.path import write
 from bridge._core.structure import make_structure
 from bridge._core.tree import path_key
+from bridge._core.types import Leaf, NativeModel, Number
 
 
 class Records:
@@ -27,7 +26,6 @@ class Records:
         self.model = model
         skeleton, tags = skeleton_of(model)
         position = {id(tag): i for i, tag in enumerate(tags)}
-        self._treedef: Any
         keyed, self._treedef = jax.tree_util.tree_flatten_with_path(skeleton)
         if not position.keys() <= {id(leaf) for _, leaf in keyed}:
             # No pytree, as a PyTorch module is not, so the view gives the order.
@@ -47,8 +45,9 @@ class Records:
             for i, p in zip(self._recorded, self.positions, strict=True)
         ]
 
-    def filled(self, values: list[Any]) -> Model:
-        arrays, leaves = list(arrays_of(self.model)), list(self._leaves)
+    def filled(self, values: list[Leaf | Number]) -> Model:
+        arrays: list[Leaf | Number] = list(arrays_of(self.model))
+        leaves = list(self._leaves)
         for i, position, value in zip(self._recorded, self.positions, values, strict=True):
             if position is not None:
                 arrays[position] = value
@@ -62,13 +61,13 @@ class Records:
         return model if model.mode is None else switched(model, model.mode)
 
 
-def skeleton_of(model: Model) -> tuple[Any, list[jax.ShapeDtypeStruct]]:
+def skeleton_of(model: Model) -> tuple[NativeModel, list[jax.ShapeDtypeStruct]]:
     """The native tree with a tag in the place of each array, and the tags."""
     tags = [spec_of(array) for array in arrays_of(model)]
     return Model(structure_of(model), tags).unwrap(), tags
 
 
-def with_skeleton(model: Model, skeleton: Any) -> Model:
+def with_skeleton(model: Model, skeleton: NativeModel) -> Model:
     """`model` with the settings of a changed skeleton."""
     structure = structure_of(model)
     native = structure.native(arrays_of(model))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import secrets
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -30,7 +29,7 @@ def shared_token() -> str:
     return f"{from_first(secrets.randbits(31)):08x}"
 
 
-def once(action: Callable[[], Any], follow: Callable[[int], Any] = lambda task: None) -> None:
+def once(action: Callable[[], object], follow: Callable[[int], object] = lambda task: None) -> None:
     """Run `action` in the first process. Every process returns after it, or raises with it.
 
     Whenever `action` calls `from_first(task)`, the other processes call `follow(task)`.
@@ -55,7 +54,7 @@ def keep_waiting() -> None:
     from_first(_BUSY)
 
 
-def patiently(action: Callable[[], Any]) -> None:
+def patiently(action: Callable[[], object]) -> None:
     """Inside `once`, run a long step that needs no other process, and keep them waiting."""
     if jax.process_count() == 1:
         action()
@@ -67,7 +66,7 @@ def patiently(action: Callable[[], Any]) -> None:
         running.result()
 
 
-def everywhere(action: Callable[[], Any]) -> None:
+def everywhere(action: Callable[[], object]) -> None:
     """Run `action` in every process. All return once all have finished, or all raise."""
     if jax.process_count() == 1:
         action()

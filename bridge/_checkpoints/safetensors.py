@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from bridge._checkpoints import linear, metadata, nibbles
 from bridge._checkpoints.extras import TORCH_NOTES, Extras, merged
@@ -22,6 +22,7 @@ from bridge._core.files import parse_json
 from bridge._core.lazy import Lazy
 from bridge._core.path import Keys, parse_leniently
 from bridge._core.places import Place, children_of
+from bridge._core.types import Json, Shape
 
 SHARD_NOTE = "bridge_shard"  # In a shard's metadata, so that a later save knows what it may remove.
 _INDEX_NAME = re.compile(r"[^.].*\.index(\.\w+)?\.json", re.IGNORECASE)
@@ -55,7 +56,7 @@ def indexes_in(folder: Place) -> list[Place]:
     return [file for file in children if not children[file] and _INDEX_NAME.fullmatch(file.name)]
 
 
-def read_header(source: Source) -> Any:
+def read_header(source: Source) -> Json:
     return parse_json(
         source.read(int.from_bytes(source.read(8), "little")), f"The header of {source.name}"
     )
@@ -65,7 +66,7 @@ def weight_map_of(source: Source) -> dict[str, str]:
     return dict(parse_json(source.read(source.size), source.name)["weight_map"])
 
 
-def _array(source: Source, keys: Keys, offset: int, count: int, entry: Any) -> Stored:
+def _array(source: Source, keys: Keys, offset: int, count: int, entry: Json) -> Stored:
     code, shape = entry["dtype"], checked_shape(entry["shape"])
     if code.startswith("F6_"):
         raise ValueError(f"it holds {code}, for which safetensors defines no order of bits")
@@ -118,7 +119,7 @@ def by_names_in_file(items: Mapping[str, Stored]) -> dict[str, Stored]:
     return {f'"{name}"' if name == "__metadata__" else name: named[name] for name in named}
 
 
-def _as_stored(item: Stored) -> tuple[str, tuple[int, ...], Lazy]:
+def _as_stored(item: Stored) -> tuple[str, Shape, Lazy]:
     """The dtype and shape for the header, and what the bytes are those of."""
     code = _CODES.get(item.dtype.name)
     if code == "F4" and item.shape and item.shape[-1] % 2 == 0:  # Its readers pair on that axis.
@@ -133,7 +134,7 @@ def write_header(
     file: BinaryIO, items: Mapping[str, Stored], marks: Mapping[str, str]
 ) -> list[tuple[Lazy, int]]:
     """Returns where in the file each array's bytes belong."""
-    header: dict[str, Any] = dict.fromkeys(items)
+    header: dict[str, object] = dict.fromkeys(items)
     starts, end = [], 0
     for name in sorted(items, key=lambda name: -items[name].dtype.itemsize):  # Each stays aligned.
         code, shape, data = _as_stored(items[name])

@@ -7,7 +7,7 @@ import dataclasses
 import pathlib
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import jax
 import numpy as np
@@ -43,6 +43,7 @@ from bridge._core.model import Model
 from bridge._core.path import Keys
 from bridge._core.places import FilePath, Place, name_of, place_of
 from bridge._core.progress import Progress
+from bridge._core.types import Leaf, NativeModel, Number
 from bridge._core.view import as_model
 
 _WRITERS: dict[str, Callable[[BinaryIO, Mapping[str, Stored], Advance], None]] = {
@@ -71,7 +72,9 @@ def format_for(path: FilePath, format: str | None) -> str:
     return chosen
 
 
-def in_memory(name: str, value: Any, before_reading: Callable[[], Any] = lambda: None) -> Stored:
+def in_memory(
+    name: str, value: Leaf | Number, before_reading: Callable[[], object] = lambda: None
+) -> Stored:
     """An array of a model, as a checkpoint's. It comes to the host whole, when it is read."""
     if (
         is_abstract(value)
@@ -139,9 +142,9 @@ def save_model(
     path: FilePath, model: Model, streamed: Mapping[str, Stored], format: str, limit: int | None
 ) -> None:
     """Save `model`, with the arrays in `streamed` in the place of its own at those paths."""
-    live: dict[str, Any] = {}
+    live: dict[str, Leaf | Number] = {}
 
-    def item(name: str, own_path: str, value: Any) -> Stored:
+    def item(name: str, own_path: str, value: Leaf | Number) -> Stored:
         if own_path in streamed:
             return streamed[own_path]
         task, live[name] = len(live), value
@@ -177,7 +180,11 @@ def save_model(
 
 
 def _write(
-    path: FilePath, items: dict[str, Stored], live: dict[str, Any], format: str, limit: int | None
+    path: FilePath,
+    items: dict[str, Stored],
+    live: dict[str, Leaf | Number],
+    format: str,
+    limit: int | None,
 ) -> None:
     place = place_of(path)
     with explaining("write", path), Progress(f"Writing {name_of(path)}") as progress:
@@ -221,7 +228,7 @@ def _write_files(
 
 def save(
     path: FilePath,
-    model_or_arrays: Any,
+    model_or_arrays: Model | NativeModel | Checkpoint,
     *,
     format: str | None = None,
     max_shard_size: int | str | None = None,

@@ -14,7 +14,7 @@ import numpy as np
 from bridge._checkpoints import linear
 from bridge._checkpoints.extras import NO_EXTRAS, Extras
 from bridge._checkpoints.streaming import read_whole
-from bridge._core.boxes import Box, Shape
+from bridge._core.boxes import Box
 from bridge._core.buffers import native_order
 from bridge._core.errors import BridgeError, BridgeValueError, printable
 from bridge._core.files import explaining
@@ -22,6 +22,7 @@ from bridge._core.lazy import Lazy, Origin
 from bridge._core.path import Keys
 from bridge._core.places import FilePath, name_of
 from bridge._core.reader import Reader
+from bridge._core.types import Number, Shape
 from bridge._core.urls import Url
 
 MAX_HEADER_BYTES = 100_000_000
@@ -63,7 +64,7 @@ class Stored:
         return self.data.shape
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return self.data.dtype
 
     @property
@@ -77,7 +78,7 @@ class Stored:
         return dataclasses.replace(self, data=data)
 
     @classmethod
-    def of(cls, keys: Keys, value: Any, **facts: Any) -> Stored:
+    def of(cls, keys: Keys, value: np.ndarray | Number, **facts: Any) -> Stored:
         array = np.asarray(value)
         if array.dtype.hasobject:
             raise ValueError(f"the number at {keys} is too large")
@@ -106,9 +107,10 @@ def reading(path: FilePath | Url, what: str) -> Iterator[None]:
             ) from error
 
 
-def dtype_named(name: Any) -> np.dtype[Any]:
-    is_name = isinstance(name, str) and name.replace("_", "").isalnum()
-    kind = getattr(ml_dtypes, name, None) or getattr(np, name, None) if is_name else None
+def dtype_named(name: object) -> np.dtype:
+    kind = None
+    if isinstance(name, str) and name.replace("_", "").isalnum():
+        kind = getattr(ml_dtypes, name, None) or getattr(np, name, None)
     if (
         not (isinstance(kind, type) and issubclass(kind, np.generic))
         or np.dtype(kind).kind in "OUSmM"
@@ -118,13 +120,13 @@ def dtype_named(name: Any) -> np.dtype[Any]:
     return np.dtype(kind)
 
 
-def checked_shape(shape: Any) -> tuple[int, ...]:
-    sizes_fit = (
+def checked_shape(shape: object) -> Shape:
+    if not (
         isinstance(shape, list | tuple)
         and len(shape) <= MAX_RANK
         and all(type(n) is int and n >= 0 for n in shape)
-    )
-    if not sizes_fit or math.prod(n or 1 for n in shape) >= 2**50:
+        and math.prod(n or 1 for n in shape) < 2**50
+    ):
         raise ValueError(f"{str(shape)[:60]} is not a shape")
     return tuple(shape)
 
@@ -164,7 +166,7 @@ class Source(Reader):
         self,
         access: linear.Access,
         shape: Shape,
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
         fortran: bool = False,
         is_sequential: bool = False,
     ) -> Lazy:
@@ -187,8 +189,8 @@ class Source(Reader):
         keys: Keys,
         offset: int,
         count: int,
-        shape: Any,
-        dtype: np.dtype[Any],
+        shape: object,
+        dtype: np.dtype,
         fortran: bool = False,
     ) -> Stored:
         """The array that the `count` bytes at `offset` hold."""

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from bridge._core import boxes
-from bridge._core.boxes import Box, Shape
+from bridge._core.boxes import Box
 from bridge._core.lazy import Lazy, Origin, Read
+from bridge._core.types import Shape
 
 TILE_VALUES = 2**22
 # In bytes. A short stretch of a file is read as part of a wide one, if its neighbours are wanted.

@@ -6,17 +6,18 @@ import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 from bridge._checkpoints.stored import Stored
 from bridge._core.path import Keys, parse_leniently, split_name, write
+from bridge._core.types import PyTree
 
 OPTIMIZER_KEYS = frozenset({"opt_state", "optimizer", "optimizer_state", "opt", "step"})
 
 
-def nested(items: Mapping[str, Stored]) -> tuple[dict[str, Any], dict[str, tuple[str, ...]]]:
+def nested(items: Mapping[str, Stored]) -> tuple[dict[str, PyTree], dict[str, tuple[str, ...]]]:
     """The arrays as nested dicts, laid out as their framework would, and the keys of each."""
     places = {name: tuple(map(str, item.spelling)) for name, item in items.items()}
+    # Orbax names an array by its keys joined with dots, so no such name may start another.
     joined = sorted(".".join(keys) + "." for keys in places.values())
     clashes = any(b.startswith(a) for a, b in itertools.pairwise(joined))
     is_odd = any(
@@ -26,7 +27,7 @@ def nested(items: Mapping[str, Stored]) -> tuple[dict[str, Any], dict[str, tuple
     )
     if clashes or is_odd or not all(places.values()):
         places = {name: (f"array_{i}",) for i, name in enumerate(items)}
-    tree: dict[str, Any] = {}
+    tree: dict[str, PyTree] = {}
     for name, keys in places.items():
         level = tree
         for key in keys[:-1]:
@@ -57,15 +58,9 @@ def as_paths(items: list[Stored]) -> list[Stored]:
     for item in items:
         if item in spelt:
             keys = spelt[item]
-            is_box = (
-                len(keys) > 1 + has_collections and keys[-1] == "value" and siblings[keys[:-1]] == 1
-            )
-            collection = str(keys[0]) if has_collections else None
-            item = dataclasses.replace(
-                item,
-                keys=keys[has_collections : len(keys) - is_box],
-                collection=collection,
-                spelling=keys,
-            )
+            collection, path = (str(keys[0]), keys[1:]) if has_collections else (None, keys)
+            if len(path) > 1 and path[-1] == "value" and siblings[keys[:-1]] == 1:
+                path = path[:-1]  # A box, with nothing else in it.
+            item = dataclasses.replace(item, keys=path, collection=collection, spelling=keys)
         result.append(item)
     return result

@@ -9,15 +9,15 @@ import shutil
 import tempfile
 import urllib.parse
 import weakref
-from typing import Any
 
 from bridge._core.errors import BridgeOSError, printable
 from bridge._core.hub import HubUrl
 from bridge._core.places import Place, name_of
+from bridge._core.types import Json
 from bridge._core.urls import Url, without_secrets
 from bridge._core.web import WebUrl
 
-Spec = dict[str, Any]
+Spec = dict[str, Json]
 # By default it tries again for a quarter of an hour before it reports a dropped connection.
 RETRIES = {
     f"{client}_request_retries": {"max_retries": 4, "initial_delay": "0.2s", "max_delay": "2s"}

@@ -8,14 +8,13 @@ and readers take them from there. Removing it is the one step that makes the sav
 
 from __future__ import annotations
 
-from typing import Any
-
 import msgpack
 
 from bridge._checkpoints.stored import MAX_HEADER_BYTES
 from bridge._core.files import exists, parse_json, read_bytes
 from bridge._core.places import Place, name_of
 from bridge._core.reader import Reader
+from bridge._core.types import Json
 
 WHAT = "an Orbax checkpoint"
 INDEX = "_METADATA"
@@ -72,7 +71,7 @@ class Folder:
             return self.undo[name]
         return contents_of(self.place / name)
 
-    def json(self, name: str) -> Any:
+    def json(self, name: str) -> Json:
         data = self.read(name)
         return None if data is None else parse_json(data, name_of(self.place / name))
 

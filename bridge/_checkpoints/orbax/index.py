@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bridge._checkpoints import msgpack
 from bridge._checkpoints.orbax.folder import AGGREGATE, INDEX, STRINGS, WHAT, Folder, is_msgpack
 from bridge._checkpoints.stored import Source, Stored, check_count, check_depth
+from bridge._core.types import Json
 
 Names = tuple[str, ...]
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
@@ -25,13 +26,13 @@ class Index(NamedTuple):
         has_aggregate: Whether the file named `checkpoint` is part of it.
     """
 
-    settings: dict[str, Any]
+    settings: dict[str, Json]
     leaves: dict[Names, Stored | str]
     custom: dict[Names, str]
     has_aggregate: bool
 
 
-def _leaves(tree: Any, keys: Names) -> Iterator[tuple[Names, Stored | str]]:
+def _leaves(tree: object, keys: Names) -> Iterator[tuple[Names, Stored | str]]:
     if isinstance(tree, dict | list):
         for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from _leaves(child, (*keys, str(key)))

@@ -8,7 +8,7 @@ import itertools
 import json
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -29,6 +29,9 @@ from bridge._core.path import Keys
 from bridge._core.places import Place, name_of
 from bridge._core.reader import Reader
 from bridge._core.urls import Url, replaced
+
+if TYPE_CHECKING:
+    import tensorstore as ts
 
 
 class Tree:
@@ -65,7 +68,7 @@ class Tree:
                     raise explained(self._folder.place, error) from None
                 raise
 
-    def _stored(self, keys: Names, array: Any) -> Stored:
+    def _stored(self, keys: Names, array: ts.TensorStore) -> Stored:
         shape, dtype = checked_shape(array.shape), dtype_named(array.dtype.name)
 
         def read(box: Box) -> np.ndarray:

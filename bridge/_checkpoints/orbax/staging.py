@@ -8,7 +8,6 @@ import pathlib
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -28,6 +27,7 @@ from bridge._core.buffers import contiguous
 from bridge._core.lazy import Lazy, Region
 from bridge._core.path import write
 from bridge._core.registry import require
+from bridge._core.types import Array, Leaf, Number, PyTree
 
 _MAX_WHOLE_BYTES = 2**16  # Smaller arrays are not worth streaming.
 
@@ -48,16 +48,14 @@ def _storable(item: Stored) -> Lazy:
     return Lazy(shape, bits, region)
 
 
-def _value(item: Stored, live: Any) -> Any:
+def _value(item: Stored, live: object) -> Array:
     """What Orbax is given for an array that it writes itself."""
     array = _storable(item)
-    # Orbax writes each shard from the process that holds it.
-    is_shared = isinstance(live, jax.Array) and (
-        jax.process_count() == 1 or not live.is_fully_addressable
-    )
     if array.dtype != item.dtype:
         return item.holding(array).read()
-    return live if is_shared else item.read()
+    if isinstance(live, jax.Array) and (jax.process_count() == 1 or not live.is_fully_addressable):
+        return live  # Orbax writes each shard from the process that holds it.
+    return item.read()
 
 
 @contextlib.contextmanager
@@ -78,7 +76,7 @@ class Staging:
     processes waiting for one that has failed.
     """
 
-    def __init__(self, items: Mapping[str, Stored], live: Mapping[str, Any]) -> None:
+    def __init__(self, items: Mapping[str, Stored], live: Mapping[str, Leaf | Number]) -> None:
         self._items, self._live = items, live
         self._places = nested(items)[1]
         self._streamed = {
@@ -89,8 +87,8 @@ class Staging:
         self._handler = require("orbax.checkpoint", "orbax").StandardCheckpointHandler()
         self._start = time.time_ns()
 
-    def _tree(self) -> dict[str, Any]:
-        tree: dict[str, Any] = {}
+    def _tree(self) -> dict[str, PyTree]:
+        tree: dict[str, PyTree] = {}
         for name, item in self._items.items():
             if not item.nbytes:  # Orbax refuses empty arrays, so their records stand for them.
                 continue

@@ -4,42 +4,47 @@ from __future__ import annotations
 
 import pathlib
 import posixpath
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from bridge._checkpoints.orbax.drivers import RETRIES, Spec, files_at
 from bridge._checkpoints.orbax.folder import MANIFEST, Folder
 from bridge._core.registry import require
+from bridge._core.types import Json
+
+if TYPE_CHECKING:
+    import tensorstore as ts
 
 _MAX_INDEX_BYTES = 2**28  # What is kept of a database's index. The arrays' chunks are not kept.
 
 
-def tensorstore() -> Any:
+def tensorstore() -> ModuleType:
     return require("tensorstore", "orbax")
 
 
 class Stores:
     """The arrays of one tree, by Orbax's names for them. `index` is its `_METADATA`, or empty."""
 
-    def __init__(self, folder: Folder, index: dict[str, Any]) -> None:
+    def __init__(self, folder: Folder, index: dict[str, Json]) -> None:
         self._folder, self._index = folder, index
         self._files = files_at(folder.place, self)
         self._context = tensorstore().Context(
             {"cache_pool#index": {"total_bytes_limit": _MAX_INDEX_BYTES}, **RETRIES}
         )
-        self._opened: dict[str, Any] = {}
+        self._opened: dict[str, ts.KvStore | None] = {}
         self._plain = tensorstore().KvStore.open(self._files, context=self._context).result()
         # Whether every array is read from one save, whatever happens to the folder later.
         self.is_pinned = True
 
-    def _database(self, inside: str) -> Any:
+    def _database(self, inside: str) -> ts.KvStore | None:
         """The OCDBT database in that subfolder, if any. All arrays share it, and so its index."""
         if inside not in self._opened:
             manifest = self._folder.read(posixpath.join(inside, MANIFEST))
             self._opened[inside] = None if manifest is None else self._pinned(inside, manifest)
         return self._opened[inside]
 
-    def _pinned(self, inside: str, manifest: bytes) -> Any:
-        def opened(spec: Spec) -> Any:
+    def _pinned(self, inside: str, manifest: bytes) -> ts.KvStore:
+        def opened(spec: Spec) -> ts.KvStore:
             return tensorstore().KvStore.open(spec, context=self._context).result()
 
         # With the manifest in memory, a later save to the folder cannot mix its arrays in.
@@ -50,7 +55,7 @@ class Stores:
             {"driver": "ocdbt", "base": base, "manifest": memory, "cache_pool": "cache_pool#index"}
         )
 
-    def _place_of(self, name: str) -> Any:
+    def _place_of(self, name: str) -> ts.KvStore:
         is_database = self._index.get("use_ocdbt")
         inside, last = posixpath.split(name)
         # Orbax 0.2 took a slash in a name for a subfolder, and started another database there.
@@ -63,7 +68,7 @@ class Stores:
         self.is_pinned = False
         return self._plain / f"{name}/"
 
-    def open(self, name: str) -> Any:
+    def open(self, name: str) -> ts.Future[ts.TensorStore]:
         """A future of the array."""
         if ".." in pathlib.PurePath(name).parts or name.startswith("/"):
             raise ValueError(f"the array name {name!r} leaves its folder")

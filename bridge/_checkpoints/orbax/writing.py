@@ -7,7 +7,6 @@ import os
 import pathlib
 import shutil
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -24,6 +23,7 @@ from bridge._core.errors import BridgeError, BridgeOSError, BridgeValueError, pr
 from bridge._core.files import staging_beside
 from bridge._core.lazy import Lazy, Origin
 from bridge._core.places import Place, name_of
+from bridge._core.types import Leaf, Number
 from bridge._core.urls import Url
 
 
@@ -100,7 +100,7 @@ def _gathered(item: Stored, task: int) -> Stored:
 
 
 def _write_url(
-    final: Url, items: Mapping[str, Stored], live: Mapping[str, Any], advance: Advance
+    final: Url, items: Mapping[str, Stored], live: Mapping[str, Leaf | Number], advance: Advance
 ) -> None:
     """It is staged on the first process's disk. The others share none with it, so they send."""
     held = [items[name] for name in live]
@@ -119,7 +119,7 @@ def _write_url(
 
 
 def write(
-    path: Place, items: Mapping[str, Stored], live: Mapping[str, Any], advance: Advance
+    path: Place, items: Mapping[str, Stored], live: Mapping[str, Leaf | Number], advance: Advance
 ) -> None:
     """`live` has the arrays that are in memory. Under `jax.distributed`, all processes call it."""
     if not any(item.nbytes for item in items.values()):

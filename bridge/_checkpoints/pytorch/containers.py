@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import zipfile
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bridge._checkpoints import linear, zips
-from bridge._checkpoints.opcodes import Global, StandIn, run
+from bridge._checkpoints.opcodes import Global, StandIn, Unpickled, run
 from bridge._checkpoints.pytorch.dtypes import Element, of_storage
 from bridge._checkpoints.stored import Source, Unsupported
 
@@ -30,7 +30,7 @@ class Storage(NamedTuple):
 class Contents(NamedTuple):
     """`root` is what was saved, as it was read from `pickle`."""
 
-    root: Any
+    root: Unpickled
     pickle: Source
     readers: Mapping[str, linear.Access]
     is_big_endian: bool = False
@@ -52,7 +52,7 @@ class _References:
     def __init__(self) -> None:
         self.wholes: dict[str, Storage] = {}
 
-    def __call__(self, reference: Any) -> Any:
+    def __call__(self, reference: Unpickled) -> Unpickled:
         if reference[0] == "module":  # A class, with its source code.
             return reference[1]
         word, kind, key, _, length, *view = reference

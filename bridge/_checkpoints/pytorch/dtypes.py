@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -44,10 +44,10 @@ class Element(NamedTuple):
     """PyTorch's `name` for a dtype, and the dtype that one value is read as."""
 
     name: str
-    bits: np.dtype[Any]
+    bits: np.dtype
 
     @property
-    def word(self) -> np.dtype[Any]:
+    def word(self) -> np.dtype:
         """The unit whose bytes another byte order reverses."""
         return np.dtype(f"u{self.bits.itemsize // (2 if 'complex' in self.name else 1)}")
 
@@ -56,13 +56,13 @@ def _named(name: str) -> Element:
     return Element(name, dtype_named(_BITS.get(name, name)))
 
 
-def of_storage(kind: Any) -> Element:
+def of_storage(kind: object) -> Element:
     if not isinstance(kind, Global) or kind.name.removesuffix("Storage") not in _STORAGES:
         raise ValueError("it holds a storage of an unknown dtype")
     return _named(_STORAGES[kind.name.removesuffix("Storage")])
 
 
-def of_tensor(dtype: Any) -> Element:
+def of_tensor(dtype: object) -> Element:
     if not isinstance(dtype, Global) or dtype.module != "torch":
         raise ValueError("it holds a tensor of an unknown dtype")
     return _named(dtype.name)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from bridge._checkpoints import linear
 from bridge._checkpoints.stored import Source, reading
 from bridge._core import boxes
-from bridge._core.boxes import Box, Shape
+from bridge._core.boxes import Box
 from bridge._core.buffers import aligned_empty, bytes_of
 from bridge._core.lazy import Lazy, Origin
+from bridge._core.types import Shape
 
 Strides = tuple[int, ...]  # In values, not bytes.
 # So many bytes are read at once, whatever share of them is wanted.
@@ -52,7 +51,7 @@ def _gather(
 
 
 def strided(
-    source: Source, access: linear.Access, shape: Shape, strides: Strides, dtype: np.dtype[Any]
+    source: Source, access: linear.Access, shape: Shape, strides: Strides, dtype: np.dtype
 ) -> Lazy:
     """The view that starts at the first byte of `access`."""
     if 0 in shape:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,9 @@ from bridge._checkpoints.stored import (
     check_inflation,
     checked_shape,
 )
-from bridge._core.boxes import Shape
 from bridge._core.lazy import Lazy
 from bridge._core.path import Keys, write
+from bridge._core.types import Shape
 
 _MODULES = ("torch._utils", "torch._tensor", "torch.tensor", "torch.nn.parameter")
 _PARAMETERS = ("_rebuild_parameter", "_rebuild_parameter_with_state", "Parameter")
@@ -52,7 +52,7 @@ def is_tensor(node: StandIn) -> bool:
     return node.kind.module in _MODULES or isinstance(node.state, Storage)
 
 
-def unwrapped(node: Any, depth: int = 0) -> tuple[Any, np.dtype[Any] | None]:
+def unwrapped(node: object, depth: int = 0) -> tuple[object, np.dtype | None]:
     """What a parameter or a subclass holds, and the dtype to give it, if another."""
     check_depth(depth)
     if not isinstance(node, StandIn) or node.kind.module not in _MODULES:
@@ -106,7 +106,7 @@ def _view_of(node: StandIn, keys: Keys) -> _View:
     return _View(storage.key, element, start, shape, tuple(strides), *map(bool, marks))
 
 
-def _swapped(access: linear.Access, word: np.dtype[Any]) -> linear.Access:
+def _swapped(access: linear.Access, word: np.dtype) -> linear.Access:
     def read(offset: int, data: memoryview) -> None:
         access(offset, data)
         np.frombuffer(data, word).byteswap(inplace=True)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator
 
 from bridge._checkpoints.extras import TORCH_NOTES, Extras
 from bridge._checkpoints.numbers import COLLECTION as NUMBERS
-from bridge._checkpoints.opcodes import StandIn
+from bridge._checkpoints.opcodes import StandIn, Unpickled
 from bridge._checkpoints.pickles import Walk
 from bridge._checkpoints.pytorch.containers import Contents, contents_of
 from bridge._checkpoints.pytorch.tensors import Tensors, is_tensor, refusal, unwrapped
@@ -21,14 +20,14 @@ _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _OPTIMIZER_PARTS = {"state", "param_groups"}
 
 
-def _items_of(mapping: Any) -> dict[Any, Any]:
+def _items_of(mapping: Unpickled) -> dict[Hashable, Unpickled]:
     """Those of a dict or an `OrderedDict`, which Python 2 wrote as a list of pairs."""
     if isinstance(mapping, StandIn):
         return dict(mapping.args[0]) if mapping.args else mapping.items
     return dict(mapping)
 
 
-def _state_of_module(node: StandIn) -> dict[Any, Any] | None:
+def _state_of_module(node: StandIn) -> dict[Hashable, Unpickled] | None:
     """Its parameters, persistent buffers and children, if `node` is a module of any class."""
     for fields in (node.state, *node.args[:1]):  # A `GraphModule` passes them to a function.
         if type(fields) is dict and all(part in fields for part in _MODULE_PARTS):
@@ -46,7 +45,7 @@ class _Walk(Walk):
         self._entered: set[int] = set()
         self._settings: dict[int, StandIn] = {}
 
-    def leaves(self, node: Any, keys: Keys, depth: int) -> Iterator[Stored]:
+    def leaves(self, node: Unpickled, keys: Keys, depth: int) -> Iterator[Stored]:
         # Settings refer to their parents and to each other, so the ways to one are countless.
         if id(node) in self._entered or id(node) in self._settings:
             return
