@@ -78,7 +78,9 @@ def show(options: Namespace) -> Result:
                 progress(done, len(items))
             rows.append(row)
     values, size = sum(math.prod(row["shape"]) for row in rows), sum(row["bytes"] for row in rows)
-    header = ("path", "shape", "dtype", "size", *("nan", "inf") * options.check)
+    header = ["path", "shape", "dtype", "size"]
+    if options.check:
+        header += ["nan", "inf"]
     cells = [
         [
             {**row, "shape": tuple(row["shape"]), "size": format_bytes(row["bytes"])}[name]
@@ -88,12 +90,13 @@ def show(options: Namespace) -> Result:
     ]
     bad = sum(bool(row.get("nan") or row.get("inf")) for row in rows)
     total = f"{checkpoint.format}: {len(rows)} arrays, {values:,} values, {format_bytes(size)}"
-    total += f", {bad} with NaN or Inf" * options.check
+    if options.check:
+        total += f", {bad} with NaN or Inf"
     data = {"format": checkpoint.format, "arrays": rows, "values": values, "bytes": size}
     return Result(f"{text_table(header, cells)}\n{total}", data, int(bad > 0))
 
 
-def _cast(path: str, item: Stored, dtype: Any) -> Stored:
+def _cast(path: str, item: Stored, dtype: np.dtype | None) -> Stored:
     if dtype is None or not jnp.issubdtype(item.dtype, jnp.floating):
         return item
     return cast_to(path, item, dtype)

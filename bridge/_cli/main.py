@@ -9,8 +9,8 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import bridge
 from bridge._cli.remedies import with_flags
@@ -21,7 +21,7 @@ _STATUSES = "Exit status: 0 for success; 1 for a difference, NaN or refusal; 2 f
 
 class Result(NamedTuple):
     text: str
-    data: dict[str, Any]
+    data: Mapping[str, object]  # What --json prints.
     status: int = 0
 
 
@@ -72,7 +72,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=bridge.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, module: str, summary: str, *examples: str) -> Any:
+    def command(
+        name: str, module: str, summary: str, *examples: str
+    ) -> Callable[..., argparse.Action]:
         lines = "".join(f"  bridge {name} {example}\n" for example in examples)
         sub = commands.add_parser(
             name,

@@ -50,11 +50,7 @@ def matrix(options: Namespace) -> Result:
     }
     if not options.check:
         write_text(options.output, f"{text}\n{corpus}" if corpus else text)
-        failures = sum(
-            v.startswith(_matrix.FAILS)
-            for (table, _, _), v in found.items()
-            if "other" not in table
-        )
+        failures = sum(result.startswith(_matrix.FAILS) for result in found.values())
         return Result(
             f"Wrote {len(found)} results to {printable(options.output)}; {failures} fail.",
             data,

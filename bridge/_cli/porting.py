@@ -9,8 +9,8 @@ import re
 import sys
 import warnings
 from argparse import Namespace
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -55,7 +55,7 @@ def _build(reference: str, role: str) -> bridge.Model:
     return bridge.view(*built) if type(built) is tuple else bridge.view(built)
 
 
-def _arguments(text: str, rng: np.random.Generator) -> list[Any]:
+def _arguments(text: str, rng: np.random.Generator) -> list[jax.Array]:
     if is_url(text) or os.path.exists(text):
         return [jnp.asarray(array) for array in bridge.load(text).values()]
     found = re.fullmatch(r"(?:([a-z]\w*))?[\[(]?([\d,x ]*)[\])]?(?::(\w+))?", text)
@@ -130,9 +130,7 @@ def _shard_limit(options: Namespace) -> int | None:
 def port(options: Namespace) -> Result:
     check_free([options.output, options.plan, options.report], options.force)
     limit = _shard_limit(options)
-    given: dict[str, Any] = (
-        {"plan": bridge.Plan.load(options.given_plan)} if options.given_plan else {}
-    )
+    plan = bridge.Plan.load(options.given_plan) if options.given_plan else None
     if not all("=" in hint for hint in options.hint):
         raise BridgeValueError("A hint is TARGET_PATH=SOURCE_PATH.")
     rng = np.random.default_rng(0)
@@ -168,7 +166,7 @@ def port(options: Namespace) -> Result:
                 target_args=tuple(target_args),
                 hints=hints,
                 strict=options.strict,
-                **given,
+                plan=plan,
             )
     except bridge.PortError as error:
         if options.report:

@@ -9,9 +9,12 @@ import numpy as np
 
 import bridge
 from bridge._core.leaves import is_array, to_host
+from bridge._core.types import Leaf, NativeModel, PyTree
 
 
-def assert_equivalent(a: Any, b: Any, /, *args: Any, strict: bool = False, **options: Any) -> Any:
+def assert_equivalent(
+    a: NativeModel, b: NativeModel, /, *args: Any, strict: bool = False, **options: Any
+) -> bridge.Report:
     """Fail with the comparison's report unless two models agree. Returns the report.
 
     Takes the arguments of `bridge.compare`. With `strict`, a warning fails too.
@@ -31,17 +34,17 @@ def assert_equivalent(a: Any, b: Any, /, *args: Any, strict: bool = False, **opt
     return report
 
 
-def require(condition: Any, message: str) -> None:
+def require(condition: object, message: str) -> None:
     """`assert`, in a form that `python -O` keeps."""
     if not condition:
         raise AssertionError(message)
 
 
-def arrays_in(tree: Any) -> list[Any]:
+def arrays_in(tree: PyTree) -> list[Leaf]:
     return [leaf for leaf in jax.tree.leaves(tree) if is_array(leaf)]
 
 
-def assert_close(found: Any, expected: Any, tolerance: float = 2e-5) -> None:
+def assert_close(found: PyTree, expected: PyTree, tolerance: float = 2e-5) -> None:
     ours, theirs = arrays_in(found), arrays_in(expected)
     require(len(ours) == len(theirs) > 0, f"Expected {len(theirs)} arrays, found {len(ours)}.")
     for a, b in zip(ours, theirs, strict=True):

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from bridge import Param, context, stateful, struct
+from bridge._core.types import PyTree
 from bridge.testing import _torch
 from bridge.testing._specimen import Example, Specimen, normal, randomised
+
+# The output, and the weights or state afterwards.
+Result = tuple[jax.Array, PyTree]
 
 
 def _nnx(middle: str | None = None) -> Example:
@@ -23,14 +26,18 @@ def _nnx(middle: str | None = None) -> Example:
             self.norm = nnx.BatchNorm(4, momentum=0.9, rngs=rngs) if middle == "norm" else None
             self.drop = nnx.Dropout(0.5, rngs=rngs) if middle == "drop" else None
 
-        def __call__(self, x: Any) -> Any:
-            return self.layers[1](
-                jnp.tanh((self.norm or self.drop or jnp.asarray)(self.layers[0](x)))
-            )
+        def __call__(self, x: jax.Array) -> jax.Array:
+            x = self.layers[0](x)
+            x = self.norm(x) if self.norm else x
+            x = self.drop(x) if self.drop else x
+            return self.layers[1](jnp.tanh(x))
 
-    def run(net: Any, x: Any, train: bool) -> tuple[Any, Any]:
-        net = jax.tree.map(lambda leaf: leaf, net)
-        net.train() if train else net.eval()
+    def run(net: Net, x: jax.Array, train: bool) -> Result:
+        net = jax.tree.map(lambda leaf: leaf, net)  # A copy, since a call changes it.
+        if train:
+            net.train()
+        else:
+            net.eval()
         return net(x), net
 
     net = randomised(Net(nnx.Rngs(0)))
@@ -44,7 +51,7 @@ def _nnx_tied() -> Example:
         def __init__(self) -> None:
             self.first = self.second = nnx.Param(normal(0, 4, 4))
 
-        def __call__(self, x: Any) -> Any:
+        def __call__(self, x: jax.Array) -> jax.Array:
             return x @ self.first[...] @ self.second[...]
 
     return Example((net := Tied(),), net, lambda net, x, train: (net(x), net))
@@ -55,13 +62,13 @@ def _linen(middle: str | None = None) -> Example:
 
     class Net(nn.Module):
         @nn.compact
-        def __call__(self, x: Any, train: bool = False) -> Any:
+        def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
             x = nn.Dense(4)(x)
             x = nn.BatchNorm(not train, momentum=0.9)(x) if middle == "norm" else x
             x = nn.Dropout(0.5)(x, not train) if middle == "drop" else x
             return nn.Dense(4)(jnp.tanh(x))
 
-    def run(variables: Any, x: Any, train: bool) -> tuple[Any, Any]:
+    def run(variables: PyTree, x: jax.Array, train: bool) -> Result:
         y, written = Net().apply(variables, x, train, mutable=["batch_stats"])
         return y, {**variables, **written}
 
@@ -72,13 +79,13 @@ def _linen(middle: str | None = None) -> Example:
 def _haiku(middle: str | None = None) -> Example:
     import haiku as hk
 
-    def forward(x: Any, is_training: bool = False) -> Any:
+    def forward(x: jax.Array, is_training: bool = False) -> jax.Array:
         x = hk.Linear(4)(x)
         x = hk.BatchNorm(True, True, 0.9)(x, is_training) if middle == "norm" else x
         x = hk.dropout(hk.next_rng_key(), 0.5, x) if middle == "drop" and is_training else x
         return hk.Linear(4)(jnp.tanh(x))
 
-    def run(weights: Any, x: Any, train: bool) -> tuple[Any, Any]:
+    def run(weights: PyTree, x: jax.Array, train: bool) -> Result:
         y, state = net.apply(*weights, None, x, train)
         return y, (weights[0], state)
 
@@ -90,24 +97,24 @@ def _haiku(middle: str | None = None) -> Example:
 def _equinox(middle: str | None = None) -> Example:
     import equinox as eqx
 
-    def build() -> Any:
+    def build() -> eqx.nn.Sequential:
         keys = jax.random.split(jax.random.key(0))
         first, last = (eqx.nn.Linear(4, 4, key=key) for key in keys)
-        middles: dict[Any, list[Any]] = {
+        middles: dict[str | None, list[Callable[..., object]]] = {
             "norm": [eqx.nn.BatchNorm(4, "batch", momentum=0.9, mode="batch")],
             "drop": [eqx.nn.Dropout(0.5)],
         }
         return eqx.nn.Sequential([first, *middles.get(middle, []), eqx.nn.Lambda(jnp.tanh), last])
 
-    def run(weights: Any, x: Any, train: bool) -> tuple[Any, Any]:
+    def run(weights: PyTree, x: jax.Array, train: bool) -> Result:
         if middle != "norm":
             return jax.vmap(eqx.nn.inference_mode(weights, not train))(x), weights
-        net, state = jax.tree.map(lambda leaf: leaf, weights)
+        net, state = jax.tree.map(lambda leaf: leaf, weights)  # A call uses up its State.
         switched = eqx.nn.inference_mode(net, not train)
         y, state = jax.vmap(switched, (0, None), (0, None), "batch")(x, state)
         return y, (net, state)
 
-    weights: Any = randomised(eqx.nn.make_with_state(build)() if middle == "norm" else build())
+    weights = randomised(eqx.nn.make_with_state(build)() if middle == "norm" else build())
     view = weights if middle == "norm" else (weights,)
     return Example(view, weights, run, options={"batched": True})
 
@@ -118,7 +125,7 @@ def _equinox_tied() -> Example:
     class Tied(eqx.Module):
         shared: eqx.nn.Shared
 
-        def __call__(self, x: Any) -> Any:
+        def __call__(self, x: jax.Array) -> jax.Array:
             first, second = self.shared()
             return x @ first @ second
 
@@ -127,8 +134,13 @@ def _equinox_tied() -> Example:
 
 
 def _by_hand(
-    weights: Any, x: Any, middle: str | None, train: bool, mean: Any, key: Callable[[], Any]
-) -> tuple[Any, Any]:
+    weights: Sequence[jax.Array],
+    x: jax.Array,
+    middle: str | None,
+    train: bool,
+    mean: PyTree,
+    key: Callable[[], PyTree],
+) -> Result:
     """The same network for the backends that have no layers. Returns the new mean too."""
     x = x @ weights[0]
     if middle == "norm":
@@ -138,12 +150,14 @@ def _by_hand(
     return jnp.tanh(x) @ weights[1], mean
 
 
-def _weights() -> list[Any]:
+def _weights() -> list[jax.Array]:
     return [normal(2, 4, 4) / 2, normal(3, 4, 4) / 2]
 
 
 def _in_params(middle: str | None, as_method: bool) -> Example:
-    def forward(tree: Any, x: Any, train: bool = False, key: Any = None) -> Any:
+    def forward(
+        tree: PyTree, x: jax.Array, train: bool = False, key: jax.Array | None = None
+    ) -> jax.Array:
         weights, mean = (tree.weights, tree.mean) if as_method else (tree["weights"], tree["mean"])
         y, new = _by_hand(weights, x, middle, train, mean.value, lambda: key)
         mean.set(new)
@@ -154,7 +168,7 @@ def _in_params(middle: str | None, as_method: bool) -> Example:
         mean: Param
         __call__ = forward
 
-    def run(tree: Any, x: Any, train: bool) -> tuple[Any, Any]:
+    def run(tree: PyTree, x: jax.Array, train: bool) -> Result:
         tree = jax.tree.map(lambda leaf: leaf, tree)
         return forward(tree, x, train), tree
 
@@ -172,7 +186,7 @@ def _struct(middle: str | None = None) -> Example:
 
 
 def _function_tied() -> Example:
-    def forward(tree: Any, x: Any) -> Any:
+    def forward(tree: PyTree, x: jax.Array) -> jax.Array:
         return x @ tree[0].value @ tree[1].value
 
     tree = [Param(normal(0, 4, 4))] * 2
@@ -180,7 +194,7 @@ def _function_tied() -> Example:
 
 
 def _context(middle: str | None = None) -> Example:
-    def forward(x: Any, train: bool = False) -> Any:
+    def forward(x: jax.Array, train: bool = False) -> jax.Array:
         with context.scope("dense"):
             weights = context.get_parameter("weights", init=_weights)
         mean = context.get_state("mean", init=lambda: normal(4, 4)) if middle == "norm" else None
@@ -189,7 +203,7 @@ def _context(middle: str | None = None) -> Example:
             context.set_state("mean", mean)
         return y
 
-    def run(weights: Any, x: Any, train: bool) -> tuple[Any, Any]:
+    def run(weights: PyTree, x: jax.Array, train: bool) -> Result:
         y, states = net.apply(weights[0], weights[1], None, x, train)
         return y, (weights[0], states)
 
@@ -200,11 +214,17 @@ def _context(middle: str | None = None) -> Example:
 
 def _stateful(middle: str | None = None) -> Example:
     class Net(stateful.Stateful):
-        def setup(self, key: Any) -> stateful.State:
+        def setup(self, key: jax.Array | None) -> stateful.State:
             mean = normal(4, 4) if middle == "norm" else None
             return stateful.State(weights=[Param(w) for w in _weights()], mean=mean)
 
-        def __call__(self, state: Any, x: Any, train: bool = False, key: Any = None) -> Any:
+        def __call__(
+            self,
+            state: stateful.State,
+            x: jax.Array,
+            train: bool = False,
+            key: jax.Array | None = None,
+        ) -> Result:
             weights = [w.value for w in state.weights]
             y, mean = _by_hand(weights, x, middle, train, state.mean, lambda: key)
             return y, state.replace(mean=mean)
@@ -213,7 +233,9 @@ def _stateful(middle: str | None = None) -> Example:
     return Example((net, state), state, net.__call__)
 
 
-def _specimen(backend: str, make: Callable[..., Example], tied: Any = None) -> Specimen:
+def _specimen(
+    backend: str, make: Callable[..., Example], tied: Callable[[], Example] | None = None
+) -> Specimen:
     return Specimen(backend, make, partial(make, "norm"), partial(make, "drop"), tied)
 
 

@@ -7,9 +7,9 @@ import pathlib
 import re
 import tempfile
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ import numpy as np
 
 import bridge
 from bridge._core.leaves import is_array, is_inexact
+from bridge._core.types import Array, PyTree
 from bridge.testing._assertions import arrays_in, assert_close, require
 from bridge.testing._hosts import HOSTS, RATE, STEPS, loss_of
 from bridge.testing._specimen import Example, Specimen
@@ -35,13 +36,13 @@ def needs(package: str) -> None:
         raise NotInstalled(f"{package} is not installed")
 
 
-def _example(specimen: Specimen, kind: str) -> Example:
+def example_of(specimen: Specimen, kind: str) -> Example:
     if getattr(specimen, kind) is None:
         raise NotApplicable(f"the specimen has no {kind} example")
     return getattr(specimen, kind)()
 
 
-def _refuses(action: Callable[[], Any], what: str) -> None:
+def _refuses(action: Callable[[], object], what: str) -> None:
     try:
         action()
     except bridge.BridgeError:
@@ -49,17 +50,17 @@ def _refuses(action: Callable[[], Any], what: str) -> None:
     raise AssertionError(f"Expected a BridgeError for {what}.")
 
 
-def _is_float(leaf: Any) -> bool:
+def _is_float(leaf: object) -> bool:
     return is_array(leaf) and is_inexact(leaf)
 
 
-def _own_gradients(example: Example, weights: Any, train: bool) -> list[Any]:
+def _own_gradients(example: Example, weights: PyTree, train: bool) -> Sequence[Array]:
     """The framework's gradient for each float leaf of `weights`."""
     if example.gradients is not None:
         return example.gradients(weights, example.x, train)
     leaves, treedef = jax.tree.flatten(weights)
 
-    def loss(floats: list[Any]) -> Any:
+    def loss(floats: list[Array]) -> jax.Array:
         remaining = iter(floats)
         tree = jax.tree.unflatten(treedef, [next(remaining) if _is_float(x) else x for x in leaves])
         return loss_of(example.run(tree, example.x, train)[0])
@@ -73,7 +74,7 @@ def round_trip(specimen: Specimen) -> None:
         model = example.model()
         require(model.backend == specimen.backend, f"The view's backend is {model.backend}.")
         back = example.weights_of(model)
-        structure: Any = jax.tree.structure
+        structure: Callable[[PyTree], object] = jax.tree.structure
         require(structure(back) == structure(example.weights), "unwrap changed the tree.")
         pairs = zip(arrays_in(back), arrays_in(example.weights), strict=True)
         if example.as_tree is None:
@@ -121,7 +122,7 @@ def gradients(specimen: Specimen) -> None:
 
 
 def state(specimen: Specimen) -> None:
-    example = _example(specimen, "stateful")
+    example = example_of(specimen, "stateful")
     model, x, weights = example.model().train(), example.x, example.weights
     _refuses(lambda: model(x), "dropped state")
     scanned, _ = jax.lax.scan(lambda m, _: m.apply(x)[::-1], model, length=2)
@@ -135,7 +136,7 @@ def state(specimen: Specimen) -> None:
 
 
 def modes(specimen: Specimen) -> None:
-    example = _example(specimen, "stateful")
+    example = example_of(specimen, "stateful")
     model, x = example.model(), example.x
     evaluated = model.train().eval()
     require((model.mode, evaluated.mode) == (None, "eval"), "The mode is not reported.")
@@ -144,7 +145,7 @@ def modes(specimen: Specimen) -> None:
 
 
 def keys(specimen: Specimen) -> None:
-    example = _example(specimen, "random")
+    example = example_of(specimen, "random")
     model, x = example.model().train(), example.x
     one, two = jax.random.split(jax.random.key(0))
     assert_close(model(x, key=one), jax.jit(lambda m: m(x, key=one))(model))
@@ -154,7 +155,7 @@ def keys(specimen: Specimen) -> None:
 
 
 def ties(specimen: Specimen) -> None:
-    example = _example(specimen, "tied")
+    example = example_of(specimen, "tied")
     model, x = example.model(), example.x
     require(len(model) == 1, f"A tie is listed {len(model)} times.")
     ((path, w),) = bridge.get_arrays(model).items()
@@ -166,7 +167,7 @@ def ties(specimen: Specimen) -> None:
     )
 
 
-def _own_training(example: Example) -> tuple[list[Any], Any]:
+def _own_training(example: Example) -> tuple[list[Array], PyTree]:
     weights, seen = example.weights, []
     for _ in range(STEPS):
         remaining = iter(_own_gradients(example, weights, True))
@@ -186,7 +187,7 @@ def sharding(specimen: Specimen) -> None:
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:count]), ("data",))
     spec = jax.sharding.PartitionSpec("data")
 
-    def divides(path: str, param: Any) -> bool:
+    def divides(path: str, param: bridge.Param) -> bool:
         return bool(param.ndim == 2 and param.shape[0] % count == 0)
 
     model = bridge.shard(example.model().train(), mesh, {divides: spec})
@@ -194,7 +195,7 @@ def sharding(specimen: Specimen) -> None:
     require(any(not a.is_fully_replicated for a in jax.tree.leaves(model)), "Nothing was sharded.")
 
     @partial(jax.jit, out_shardings=(None, bridge.shardings(model, mesh, {divides: spec})))
-    def step(model: bridge.Model, x: Any) -> Any:
+    def step(model: bridge.Model, x: jax.Array) -> tuple[jax.Array, bridge.Model]:
         loss = bridge.grad(lambda m: (loss_of((r := m.apply(x))[0]), r), has_aux=True)
         found, (y, model) = loss(model)
         return y, bridge.set_arrays(model, {p: model[p].value - RATE * g for p, g in found.items()})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import bridge
+from bridge._core.types import NativeModel, PyTree, Shape
 from bridge.testing._assertions import assert_close
 from bridge.testing._specimen import normal, randomised
 
-Settings = dict[str, dict[str, Any]]
+Setting = bool | float | str
+Settings = dict[str, Any]  # Keywords for a layer's constructor, by Flax's names.
 _CHANNELS_FIRST = ("equinox", "torch")
 
 
@@ -26,12 +29,14 @@ class Layer(NamedTuple):
         channels_first: Whether Equinox and PyTorch take the channels first.
     """
 
-    shape: tuple[int, ...]
-    defaults: dict[str, dict[str, Any]] = {}  # noqa: RUF012
+    shape: Shape
+    defaults: dict[str, dict[str, Setting]] = {}  # noqa: RUF012
     channels_first: bool = False
 
 
-def _by_framework(haiku: Any, flax: Any, equinox: Any, torch: Any) -> dict[str, Any]:
+def _by_framework(
+    haiku: Setting, flax: Setting, equinox: Setting, torch: Setting
+) -> dict[str, Setting]:
     return {"haiku": haiku, "linen": flax, "nnx": flax, "equinox": equinox, "torch": torch}
 
 
@@ -70,18 +75,18 @@ _KERNELS = {"Conv 1d": (3,), "Conv 3d": (3, 3, 3)}
 _GROUPS = {"Conv 2d, grouped": 2, "Depthwise": 4}
 
 
-def _padding(settings: dict[str, Any]) -> str:
+def _padding(settings: Settings) -> str:
     return "VALID" if settings.get("padding") == 0 else "SAME"
 
 
-def _haiku(kind: str, s: dict[str, Any], x: Any) -> Any:
+def _haiku(kind: str, s: Settings, x: jax.Array) -> bridge.Model:
     import haiku as hk
 
-    def recur(core: Any, x: Any) -> Any:
+    def recur(core: hk.RNNCore, x: jax.Array) -> jax.Array:
         return hk.dynamic_unroll(core, x, core.initial_state(len(x)), time_major=False)[0]
 
-    def forward(x: Any, is_training: bool) -> Any:
-        layers: dict[str, Callable[[], Any]] = {
+    def forward(x: jax.Array, is_training: bool) -> jax.Array:
+        layers: dict[str, Callable[[], jax.Array]] = {
             "Linear": lambda: hk.Linear(4)(x),
             "Depthwise": lambda: hk.DepthwiseConv2D(2, (3, 3), padding=_padding(s))(x),
             "ConvTranspose": lambda: hk.Conv2DTranspose(4, (3, 3), 2, padding=_padding(s))(x),
@@ -109,11 +114,11 @@ def _haiku(kind: str, s: dict[str, Any], x: Any) -> Any:
     return bridge.view(net, *_drawn(shapes))
 
 
-def _flax_layer(nn: Any, kind: str, s: dict[str, Any], extra: dict[str, Any]) -> Any:
+def _flax_layer(nn: ModuleType, kind: str, s: Settings, extra: Settings) -> NativeModel:
     """Linen and NNX differ in that NNX also takes the input's size, and `rngs`."""
     size = (4,) if extra else ()
     convolution = {"kernel_size": _KERNELS.get(kind, (3, 3)), "padding": _padding(s), **extra}
-    layers: dict[str, Callable[[], Any]] = {
+    layers: dict[str, Callable[[], NativeModel]] = {
         "Linear": lambda: (nn.Linear if extra else nn.Dense)(*size, 4, **extra),
         "ConvTranspose": lambda: nn.ConvTranspose(*size, 4, strides=(2, 2), **convolution),
         "Embedding": lambda: nn.Embed(4, 4, **extra),
@@ -143,7 +148,7 @@ def _flax_layer(nn: Any, kind: str, s: dict[str, Any], extra: dict[str, Any]) ->
     )
 
 
-def _linen(kind: str, s: dict[str, Any], x: Any) -> Any:
+def _linen(kind: str, s: Settings, x: jax.Array) -> bridge.Model:
     import flax.linen as nn
 
     layer = _flax_layer(nn, kind, s, {})
@@ -151,21 +156,21 @@ def _linen(kind: str, s: dict[str, Any], x: Any) -> Any:
     return bridge.view(layer, _drawn(jax.eval_shape(layer.init, jax.random.key(0), x)))
 
 
-def _nnx(kind: str, s: dict[str, Any], x: Any) -> Any:
+def _nnx(kind: str, s: Settings, x: jax.Array) -> bridge.Model:
     from flax import nnx
 
     return bridge.view(randomised(nnx.Sequential(_flax_layer(nnx, kind, s, {"rngs": nnx.Rngs(0)}))))
 
 
-def _equinox(kind: str, s: dict[str, Any], x: Any) -> Any:
+def _equinox(kind: str, s: Settings, x: jax.Array) -> bridge.Model:
     import equinox as eqx
 
     nn, key = eqx.nn, jax.random.key(0)
 
     class Around(eqx.Module):
-        layer: Any
+        layer: Callable[..., PyTree]
 
-        def __call__(self, x: Any) -> Any:
+        def __call__(self, x: jax.Array) -> jax.Array:
             if kind == "Attention":
                 return self.layer(x, x, x)
             zero = jnp.zeros(4)
@@ -173,8 +178,10 @@ def _equinox(kind: str, s: dict[str, Any], x: Any) -> Any:
             states = jax.lax.scan(lambda c, x: (self.layer(x, c),) * 2, start, x)[1]
             return states[0] if kind == "LSTM" else states
 
-    biases = {f"use_{name}_bias": s.get("use_bias") for name in ("query", "key", "value", "output")}
-    layers: dict[str, Callable[[], Any]] = {
+    biases: Settings = {
+        f"use_{name}_bias": s.get("use_bias") for name in ("query", "key", "value", "output")
+    }
+    layers: dict[str, Callable[[], eqx.Module]] = {
         "Linear": lambda: nn.Linear(4, 4, key=key),
         "ConvTranspose": lambda: nn.ConvTranspose2d(4, 4, 3, 2, padding=s["padding"], key=key),
         "Embedding": lambda: nn.Embedding(4, 4, key=key),
@@ -184,12 +191,12 @@ def _equinox(kind: str, s: dict[str, Any], x: Any) -> Any:
         "BatchNorm": lambda: nn.BatchNorm(4, "batch", mode="batch"),
         "Max pool": lambda: nn.MaxPool2d(2, 2),
         "Average pool": lambda: nn.AvgPool2d(3, 1, 1),
-        "Attention": lambda: Around(nn.MultiheadAttention(2, 4, key=key, **biases)),  # type: ignore[arg-type]
+        "Attention": lambda: Around(nn.MultiheadAttention(2, 4, key=key, **biases)),
         "LSTM": lambda: Around(nn.LSTMCell(4, 4, key=key)),
         "GRU": lambda: Around(nn.GRUCell(4, 4, key=key)),
     }
 
-    def convolution() -> Any:
+    def convolution() -> eqx.Module:
         width = 8 if kind == "Depthwise" else 4
         return nn.Conv(
             x.ndim - 2, 4, width, 3, padding=s["padding"], groups=_GROUPS.get(kind, 1), key=key
@@ -199,19 +206,19 @@ def _equinox(kind: str, s: dict[str, Any], x: Any) -> Any:
     return bridge.view(*native if kind == "BatchNorm" else native[:1], batched=True)
 
 
-def _torch(kind: str, s: dict[str, Any], x: Any) -> Any:
-    from torch import nn
+def _torch(kind: str, s: Settings, x: jax.Array) -> bridge.Model:
+    from torch import Tensor, nn
 
     class Around(nn.Module):
-        def __init__(self, layer: Any, call: Callable[[Any, Any], Any]) -> None:
+        def __init__(self, layer: nn.Module, call: Callable[[nn.Module, Tensor], Tensor]) -> None:
             super().__init__()
             self.layer, self.call = layer, call
 
-        def forward(self, x: Any) -> Any:
+        def forward(self, x: Tensor) -> Tensor:
             return self.call(self.layer, x)
 
     end = -1 if _padding(s) == "SAME" else None
-    layers: dict[str, Callable[[], Any]] = {
+    layers: dict[str, Callable[[], nn.Module]] = {
         "Linear": lambda: nn.Linear(4, 4),
         "ConvTranspose": lambda: Around(
             nn.ConvTranspose2d(4, 4, 3, 2), lambda f, x: f(x)[..., :end, :end]
@@ -231,7 +238,7 @@ def _torch(kind: str, s: dict[str, Any], x: Any) -> Any:
         "GRU": lambda: Around(nn.GRU(4, 4, batch_first=True), lambda f, x: f(x)[0]),
     }
 
-    def convolution() -> Any:
+    def convolution() -> nn.Module:
         layer = getattr(nn, f"Conv{x.ndim - 2}d")
         width = 8 if kind == "Depthwise" else 4
         return layer(4, width, 3, padding=_padding(s).lower(), groups=_GROUPS.get(kind, 1))
@@ -240,18 +247,22 @@ def _torch(kind: str, s: dict[str, Any], x: Any) -> Any:
     return _drawn(jax.eval_shape(lambda: model))
 
 
-def _drawn(shapes: Any) -> Any:
+def _drawn(shapes: PyTree) -> PyTree:
     return randomised(jax.tree.map(lambda spec: np.zeros(spec.shape, spec.dtype), shapes))
 
 
 BUILDERS = {"haiku": _haiku, "linen": _linen, "nnx": _nnx, "equinox": _equinox, "torch": _torch}
 
 
-def _attempt(kind: str, sides: list[tuple[str, dict[str, Any]]]) -> tuple[str | None, bool]:
+def _evaluated(model: bridge.Model, x: jax.Array) -> jax.Array:
+    return model(x, key=jax.random.key(0))
+
+
+def _attempt(kind: str, sides: list[tuple[str, Settings]]) -> tuple[str | None, bool]:
     """Why the port fails, if it does, and whether it warns that the functions differ."""
     layer = LAYERS[kind]
 
-    def inputs(seed: int) -> list[Any]:
+    def inputs(seed: int) -> list[jax.Array]:
         x = jnp.array([seed, 3]) if kind == "Embedding" else normal(seed, *layer.shape)
         return [
             jnp.moveaxis(x, -1, 1) if name in _CHANNELS_FIRST and layer.channels_first else x
@@ -265,10 +276,13 @@ def _attempt(kind: str, sides: list[tuple[str, dict[str, Any]]]) -> tuple[str | 
     try:
         ported = bridge.port(source, target, example[0], target_args=(example[1],))
     except bridge.PortError as error:
+        # A layer of ours that cannot even run must fail the matrix, and not count as a refusal.
+        for model, x in zip((source, target), example, strict=True):
+            jax.eval_shape(_evaluated, model.eval(), x)
         assert error.report.first_divergence is not None
         return error.report.first_divergence.cause, False
     results = [
-        jax.jit(lambda m, x: m(x, key=jax.random.key(0)))(m.eval(), x)
+        jax.jit(_evaluated)(m.eval(), x)
         for m, x in zip((source, ported.model), inputs(1), strict=True)
     ]
     results = [

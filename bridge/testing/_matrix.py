@@ -158,7 +158,8 @@ def _row(place: tuple[int, int]) -> str:
     name, runs = table.rows[place[1]]
     results = [_outcome(each) for each in runs]
     # A run that fills several columns and crashes has that result in all of them.
-    results[0] += results[0][-1:] * (len(table.header) - 1 - sum(map(len, results)))
+    unfilled = len(table.header) - 1 - sum(map(len, results))
+    results[0] += [results[0][-1]] * unfilled
     return line_of([name, *itertools.chain(*results)])
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import operator
 import re
 import warnings
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,14 @@ import numpy as np
 
 import bridge
 from bridge._core.registry import require
+from bridge._core.types import PyTree
 from bridge.testing._specimen import normal
+
+if TYPE_CHECKING:
+    from optax import GradientTransformation
+
+# Takes the module `optax`, which may not be installed.
+Make = Callable[[ModuleType], "GradientTransformation"]
 
 _RATE, _LAYERS, _WIDTH, _STEPS = 0.01, 12, 4, 3
 _PLAIN = (
@@ -27,24 +36,23 @@ _PLAIN = (
 )
 
 
-def _matrices(params: Any) -> Any:
+def _matrices(params: PyTree) -> PyTree:
     return jax.tree.map(lambda weight: weight.ndim > 1, params)
 
 
-def _groups(params: Any) -> Any:
+def _groups(params: PyTree) -> PyTree:
     return jax.tree.map(lambda weight: "matrix" if weight.ndim > 1 else "vector", params)
 
 
-def _before_adam(make: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _before_adam(make: Make) -> Make:
     return lambda o: o.chain(make(o), o.adam(_RATE))
 
 
-def _by_name(name: str, o: Any) -> Any:
-    return functools.reduce(getattr, name.split("."), o)(_RATE)
+def _by_name(name: str, o: ModuleType) -> GradientTransformation:
+    return operator.attrgetter(name)(o)(_RATE)
 
 
-# Each takes the module `optax`.
-OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
+OPTIMIZERS: dict[str, Make] = {
     **{name: functools.partial(_by_name, name) for name in _PLAIN.split()},
     "adadelta": lambda o: o.adadelta(1.0),
     "adafactor": lambda o: o.adafactor(_RATE, min_dim_size_to_factor=2, momentum=0.9),
@@ -101,21 +109,21 @@ OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _old(params: Any, x: jax.Array) -> jax.Array:
+def _old(params: PyTree, x: jax.Array) -> jax.Array:
     """By name, so that layer 10 comes before layer 2 among the leaves."""
     for i in range(_LAYERS):
         x = x + jnp.tanh(x @ params[f"linear_{i}"]["w"] + params[f"linear_{i}"]["b"]) / 2
     return x
 
 
-def _new(params: Any, x: jax.Array) -> jax.Array:
+def _new(params: PyTree, x: jax.Array) -> jax.Array:
     for layer in params:
         x = x + jnp.tanh(x @ layer["matrix"].T + layer["offset"]) / 2
     return x
 
 
 @functools.cache
-def _ported() -> tuple[Any, bridge.Ported]:
+def _ported() -> tuple[PyTree, bridge.Ported]:
     old = {
         f"linear_{i}": {"w": normal(i, _WIDTH, _WIDTH) / 2, "b": normal(_LAYERS + i, _WIDTH)}
         for i in range(_LAYERS)
@@ -125,7 +133,7 @@ def _ported() -> tuple[Any, bridge.Ported]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _loss(model: Callable[..., jax.Array], params: Any, batch: jax.Array) -> jax.Array:
+def _loss(model: Callable[..., jax.Array], params: PyTree, batch: jax.Array) -> jax.Array:
     return jnp.mean((model(params, batch[0]) - batch[1]) ** 2)
 
 
@@ -133,8 +141,13 @@ _loss_and_gradients = jax.jit(jax.value_and_grad(_loss, 1), static_argnums=0)
 
 
 def _train(
-    name: str, tx: Any, model: Callable[..., jax.Array], params: Any, state: Any, steps: range
-) -> tuple[list[float], Any, Any]:
+    name: str,
+    tx: GradientTransformation,
+    model: Callable[..., jax.Array],
+    params: PyTree,
+    state: PyTree,
+    steps: range,
+) -> tuple[list[float], PyTree, PyTree]:
     losses = []
     for step in steps:
         batch = normal(100 + step, 2, 8, _WIDTH)
@@ -166,20 +179,20 @@ def resumed(name: str) -> list[str]:
     _, params, state = _train(name, tx, _old, params, tx.init(params), range(_STEPS))
     expected = _train(name, tx, _old, params, state, later)[0]
 
-    def moved(tree: Any) -> Any:
+    def moved(tree: PyTree) -> PyTree:
         return bridge.set_arrays(ported.model, ported.plan.apply(tree)).unwrap()
 
     new = type(params)(*map(moved, params)) if name == "lookahead" else moved(params)
 
-    def goes_on(start: Any) -> bool:
+    def goes_on(start: PyTree) -> bool:
         found = _train(name, tx, _new, new, start, later)[0]
         return bool(np.allclose(found, expected, rtol=2e-5, atol=0))
 
-    def outcome(**given: Any) -> str:
+    def outcome(optimizer: GradientTransformation | None = None) -> str:
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", bridge.BridgeWarning)
-                carried = ported.plan.apply_optimizer(state, into=tx.init(new), **given)
+                carried = ported.plan.apply_optimizer(state, into=tx.init(new), optimizer=optimizer)
         except bridge.BridgeError as error:
             return "refused: " + str(error).split()[2]
         warned = any(each.category is bridge.BridgeWarning for each in caught)

@@ -5,50 +5,71 @@ Each wrapper is brought to one form: its host's weights and state, and a trainin
 
 from __future__ import annotations
 
+import os
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 
 import bridge
+from bridge._core.types import NativeModel, PyTree
 from bridge.testing._assertions import assert_close, require
 from bridge.testing._built_in import SPECIMENS
+from bridge.testing._conformance import example_of
 from bridge.testing._specimen import Example
 
-Pair = tuple[Any, Any]
+if TYPE_CHECKING:
+    import flax.linen
+    import torch
+    from flax import nnx
+
+Result = tuple[PyTree, PyTree]  # The output and the new state.
+_HARNESS = os.path.dirname(__file__) + os.sep
 
 
 class Hosted(NamedTuple):
-    params: Any
-    state: Any
-    train: Callable[[Any, Any], Pair]  # From params and state to the output and the new state.
-    forgetful: Callable[[], Any] | None = None  # A training call that has nowhere to put state.
+    params: PyTree
+    state: PyTree
+    train: Callable[[PyTree, PyTree], Result]  # Takes params and state.
+    forgetful: Callable[[], object] | None = None  # A training call that has nowhere to put state.
 
 
-def _in_linen(module: Any, variables: Any, *args: Any) -> Hosted:
-    def train(params: Any, state: Any) -> Pair:
+def _in_linen(module: flax.linen.Module, variables: PyTree, *args: object) -> Hosted:
+    def train(params: PyTree, state: PyTree) -> Result:
         return module.apply({"params": params, **state}, *args, mutable=list(state))
 
     state = {name: tree for name, tree in variables.items() if name != "params"}
     return Hosted(variables["params"], state, train, lambda: module.apply(variables, *args))
 
 
-def _in_nnx(module: Any, *args: Any, **kwargs: Any) -> Hosted:
+def _remove_empty_params(module: nnx.Module) -> None:
+    """A weight that is `None` would crash our own layers, and so ask nothing of the bridge."""
     from flax import nnx
 
-    parts: Any = nnx.split(module, nnx.Param, ...)
+    for _, node in list(nnx.iter_graph(module)):
+        children = node if isinstance(node, dict) else getattr(node, "__dict__", {})
+        for name, child in list(children.items()):
+            if isinstance(child, nnx.Param) and not jax.tree.leaves(child):
+                del children[name]
+
+
+def _in_nnx(module: nnx.Module, *args: object, **kwargs: object) -> Hosted:
+    from flax import nnx
+
+    parts: PyTree = nnx.split(module, nnx.Param, ...)
     graph, params, state = parts
 
-    def train(params: Any, state: Any) -> Pair:
+    def train(params: PyTree, state: PyTree) -> Result:
         copy = nnx.merge(graph, *jax.tree.map(lambda leaf: leaf, (params, state)))
+        _remove_empty_params(copy)
         return copy(*args, **kwargs), nnx.state(copy, nnx.BatchStat)
 
     return Hosted(params, state, train)
 
 
-def _in_haiku(forward: Callable[[], Any]) -> Hosted:
+def _in_haiku(forward: Callable[[], jax.Array]) -> Hosted:
     import haiku as hk
 
     net = hk.transform_with_state(forward)
@@ -56,10 +77,10 @@ def _in_haiku(forward: Callable[[], Any]) -> Hosted:
     return Hosted(params, state, lambda params, state: net.apply(params, state, None))
 
 
-def _in_torch(module: Any, x: Any) -> Hosted:
+def _in_torch(module: torch.nn.Module, x: jax.Array) -> Hosted:
     import torch
 
-    def train(params: Any, state: Any) -> Pair:
+    def train(params: PyTree, state: PyTree) -> Result:
         module.load_state_dict({**params, **state})
         y = module(torch.tensor(np.asarray(x))).detach().numpy()
         return y, [buffer.numpy() for buffer in module.buffers()]
@@ -90,7 +111,7 @@ def _to_linen(example: Example) -> Hosted:
 def _haiku_as_linen(example: Example) -> Hosted:
     from haiku.experimental import flax
 
-    def nest(tree: Any) -> Any:
+    def nest(tree: PyTree) -> PyTree:
         from flax.traverse_util import unflatten_dict
 
         return unflatten_dict(
@@ -133,58 +154,65 @@ def _ours(host: str, example: Example) -> Hosted:
     if host == "torch":
         return _in_torch(wrapper, x)
 
-    def train(module: Any, state: Any) -> Pair:
+    def train(module: PyTree, state: PyTree) -> Result:
         return module(x, jax.tree.map(lambda leaf: leaf, state))
 
     return Hosted(wrapper[0], wrapper[1], train, lambda: wrapper[0](x))
 
 
-def _step(hosted: Hosted, example: Example) -> None:
-    (y, state), (expected, after) = (
-        hosted.train(hosted.params, hosted.state),
-        example.run(example.weights, example.x, True),
-    )
-    assert_close(y, expected)
+def _step(hosted: Hosted, example: Example, peer: bool) -> str:
+    """A wrong answer fails the matrix if it is bridge's, and is only shown if it is a peer's."""
+    y, state = hosted.train(hosted.params, hosted.state)
+    expected, after = example.run(example.weights, example.x, True)
     own = bridge.get_arrays(_viewed(example, after), "batch_stats")
     found = jax.tree.leaves(state)
-    require(
-        all(
-            any(a.shape == b.shape and np.allclose(a, b, atol=1e-5) for b in found)
-            for a in own.values()
-        ),
-        "State differs.",
-    )
+    try:
+        assert_close(y, expected)
+        for a in own.values():  # Each host names and orders its state in its own way.
+            is_kept = any(a.shape == b.shape and np.allclose(a, b, atol=1e-5) for b in found)
+            require(is_kept, "State differs.")
+    except AssertionError:
+        if not peer:
+            raise
+        return "differs"
+    return "equal"
 
 
-def _viewed(example: Example, weights: Any) -> Any:
+def _viewed(example: Example, weights: PyTree) -> NativeModel:
     if example.as_tree is not None:
         return bridge.set_arrays(example.model(), weights)
     return bridge.view(*weights, backend="haiku") if example.model().backend == "haiku" else weights
 
 
-def _refused(action: Callable[[], Any]) -> str:
-    """An error that this file raised itself is a fault here, and no refusal."""
+def _began_in_the_harness(error: BaseException) -> bool:
+    """Whether this package's own code raised the error, or one that a bridge reworded as it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if frames and frames[-1].filename.startswith(_HARNESS):
+        return True
+    return error.__cause__ is not None and _began_in_the_harness(error.__cause__)
+
+
+def _refused(action: Callable[[], object]) -> str:
     try:
         action()
     except Exception as error:
-        if traceback.extract_tb(error.__traceback__)[-1].filename == __file__:
+        if _began_in_the_harness(error):  # A fault here, and no refusal.
             raise
         return "refused"
     return "SILENT"
 
 
-def _without_arrays(tree: Any) -> Any:
-    return (
-        {}
-        if isinstance(tree, dict)
-        else jax.tree.map(lambda x: None if hasattr(x, "shape") else x, tree)
-    )
+def _without_arrays(tree: PyTree) -> PyTree:
+    if isinstance(tree, dict):
+        return {}
+    return jax.tree.map(lambda x: None if hasattr(x, "shape") else x, tree)
 
 
 def behaviours(guest: str, host: str, peer: bool) -> list[str]:
     """A training step's result, then what missing weights and unstorable state do."""
-    example = SPECIMENS[guest].stateful()  # type: ignore[misc]
+    example = example_of(SPECIMENS[guest], "stateful")
     hosted = PEERS[guest, host][1](example) if peer else _ours(host, example)
-    _step(hosted, example)
-    missing = _refused(lambda: hosted.train(_without_arrays(hosted.params), hosted.state))
-    return ["equal", missing, _refused(hosted.forgetful) if hosted.forgetful else "n/a"]
+    step = _step(hosted, example, peer)
+    nothing = _without_arrays(hosted.params)  # Out here, where an error is no refusal.
+    missing = _refused(lambda: hosted.train(nothing, hosted.state))
+    return [step, missing, _refused(hosted.forgetful) if hosted.forgetful else "n/a"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,17 +12,18 @@ import numpy as np
 
 import bridge
 from bridge._core.leaves import is_array, is_inexact
+from bridge._core.types import Array, NativeModel, PyTree
 
 
 def normal(seed: int, *shape: int) -> jax.Array:
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
 
 
-def randomised(tree: Any, seed: int = 0) -> Any:
+def randomised(tree: PyTree, seed: int = 0) -> PyTree:
     """`tree` with noise on every float leaf, since zeros and ones hide mistakes."""
     rng = np.random.default_rng(seed)
 
-    def shift(leaf: Any) -> Any:
+    def shift(leaf: PyTree) -> PyTree:
         if not (is_array(leaf) and is_inexact(leaf)):
             return leaf
         noise = rng.uniform(0.05, 0.4, leaf.shape)
@@ -56,19 +57,19 @@ class Example:
         'function'
     """
 
-    view: tuple[Any, ...]
-    weights: Any
-    run: Callable[[Any, Any, bool], tuple[Any, Any]]
-    x: Any = dataclasses.field(default_factory=lambda: normal(1, 8, 4))
+    view: tuple[NativeModel, ...]
+    weights: PyTree
+    run: Callable[[PyTree, jax.Array, bool], tuple[PyTree, PyTree]]
+    x: jax.Array = dataclasses.field(default_factory=lambda: normal(1, 8, 4))
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    as_tree: Callable[[Any], Any] | None = None
-    gradients: Callable[[Any, Any, bool], list[Any]] | None = None
+    as_tree: Callable[[NativeModel], PyTree] | None = None
+    gradients: Callable[[PyTree, jax.Array, bool], Sequence[Array]] | None = None
 
     def model(self) -> bridge.Model:
         """The example's view."""
         return bridge.view(*self.view, **self.options)
 
-    def weights_of(self, model: bridge.Model) -> Any:
+    def weights_of(self, model: bridge.Model) -> PyTree:
         """The unwrapped model, in the form of `weights`."""
         return model.unwrap() if self.as_tree is None else self.as_tree(model.unwrap())
 

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
+from bridge._core.types import Array
 from bridge.testing._hosts import loss_of
 from bridge.testing._specimen import Example, normal, randomised
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
 
 Weights = dict[str, np.ndarray]
 
 
-def _as_tree(module: Any) -> Weights:
+def _as_tree(module: nn.Module) -> Weights:
     """A tie is listed once, and integers are as wide as JAX keeps them."""
     tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     arrays = {name: tensor.detach().numpy() for name, tensor in sorted(tensors.items())}
     return {name: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) for name, x in arrays.items()}
 
 
-def filled(module: Any, weights: Weights) -> Any:
+def filled(module: nn.Module, weights: Mapping[str, Array]) -> nn.Module:
     import torch
 
     module = copy.deepcopy(module)
@@ -30,22 +36,22 @@ def filled(module: Any, weights: Weights) -> Any:
     return module
 
 
-def with_noise(module: Any) -> Any:
+def with_noise(module: nn.Module) -> nn.Module:
     return filled(module, randomised(_as_tree(module)))
 
 
-def _example(blank: Any) -> Example:
+def _example(blank: nn.Module) -> Example:
     import torch
 
-    def forward(weights: Weights, x: Any, train: bool) -> tuple[Any, Any]:
+    def forward(weights: Weights, x: jax.Array, train: bool) -> tuple[torch.Tensor, nn.Module]:
         module = filled(blank, weights).train(train)
         return module(torch.tensor(np.asarray(x))), module
 
-    def run(weights: Weights, x: Any, train: bool) -> tuple[Any, Weights]:
+    def run(weights: Weights, x: jax.Array, train: bool) -> tuple[np.ndarray, Weights]:
         y, module = forward(weights, x, train)
         return y.detach().numpy(), _as_tree(module)
 
-    def gradients(weights: Weights, x: Any, train: bool) -> list[Any]:
+    def gradients(weights: Weights, x: jax.Array, train: bool) -> list[np.ndarray]:
         y, module = forward(weights, x, train)
         loss_of(y).backward()
         found = {name: each.grad.numpy() for name, each in module.named_parameters()}
@@ -60,10 +66,10 @@ def example(middle: str | None = None) -> Example:
     from torch import nn
 
     middles = {None: nn.Identity(), "norm": nn.BatchNorm1d(4), "drop": nn.Dropout(0.5)}
-    layers = [nn.Linear(4, 4), middles[middle], nn.Tanh(), nn.Linear(4, 4)]
+    layers: list[nn.Module] = [nn.Linear(4, 4), middles[middle], nn.Tanh(), nn.Linear(4, 4)]
     for seed in (0, 3):  # Not from PyTorch's generator, so that every run is the same.
         start = {"weight": normal(seed, 4, 4) / 2, "bias": normal(seed + 1, 4) / 2}
-        layers[seed] = filled(layers[seed], start)  # type: ignore[arg-type]
+        layers[seed] = filled(layers[seed], start)
     return _example(nn.Sequential(*layers))
 
 
@@ -75,7 +81,7 @@ def tied() -> Example:
             super().__init__()
             self.first = self.second = torch.nn.Parameter(torch.tensor(np.asarray(normal(0, 4, 4))))
 
-        def forward(self, x: Any) -> Any:
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
             return x @ self.first @ self.second
 
     return _example(Tied())

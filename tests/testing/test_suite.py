@@ -8,7 +8,7 @@ from helpers import normal, refuses
 
 import bridge
 from bridge._cli.main import main
-from bridge.testing import Conformance, Example, Specimen
+from bridge.testing import Conformance, Example, Specimen, _built_in, _layers, _peers
 from bridge.testing._conformance import FEATURES
 
 
@@ -81,3 +81,35 @@ def test_the_matrix_shows_crashes_and_notices_changes(tmp_path, monkeypatch, cap
         monkeypatch.setitem(FEATURES, "ties", crash)
         assert main(["matrix", "--only", "ties", "--check", str(path)]) == 1
         assert shown in capsys.readouterr().out
+
+
+def test_a_crash_in_the_harness_is_no_refusal():
+    def in_a_specimen():
+        _built_in._by_hand(None, normal(0, 8, 4), None, False, None, None)
+
+    def reworded():
+        try:
+            in_a_specimen()
+        except TypeError as error:
+            raise ValueError("The bridge's own words.") from error
+
+    for action, error in ((in_a_specimen, TypeError), (reworded, ValueError)):
+        with pytest.raises(error):
+            _peers._refused(action)
+    assert _peers._refused(lambda: bridge.view(len)) == "refused"
+
+
+def test_a_crash_beside_another_bridge_fails_the_matrix(tmp_path, monkeypatch):
+    monkeypatch.setitem(_peers.PEERS, ("nnx", "linen"), ("broken", lambda example: 1 / 0))
+    path = tmp_path / "matrix.md"
+    assert main(["matrix", "--only", "nnx in linen, broken", "-o", str(path)]) == 1
+    assert "FAILS: ZeroDivisionError" in path.read_text()
+
+
+def test_a_layer_that_cannot_run_is_no_refused_port(monkeypatch):
+    def broken(kind, settings, x):
+        return bridge.view(lambda w, x: x @ w, normal(0, 3, 3))
+
+    monkeypatch.setitem(_layers.BUILDERS, "linen", broken)
+    with pytest.raises((TypeError, ValueError), match="dot_general"):
+        _layers.cell("Linear", "nnx", "linen")
