@@ -10,13 +10,14 @@ from bridge._authoring.scoped_dict import ScopedDict
 from bridge._authoring.transform import Transformed, TransformedWithState
 from bridge._core.backend import Backend, Call, Native, Parts, entry_point, signature_of
 from bridge._core.errors import BridgeAttributeError, BridgeTypeError
-from bridge._core.path import Keys, parse_leniently
+from bridge._core.path import Key, Keys, parse_leniently
 from bridge._core.tree import Builder, Rule, Scope, Walker
+from bridge._core.types import NativeModel, PyTree
 
 
-def _walk_scoped(walker: Walker, values: Any, path: Keys, scope: Scope) -> Builder:
-    def visit(key: Any, value: Any) -> Builder:
-        keys, collection = parse_leniently(key.removeprefix(".").removesuffix("."))
+def _walk_scoped(walker: Walker, values: PyTree, path: Keys, scope: Scope) -> Builder:
+    def visit(key: Key, value: PyTree) -> Builder:
+        keys, collection = parse_leniently(str(key).removeprefix(".").removesuffix("."))
         return walker.walk(
             value, (*path, *keys), scope._replace(collection=collection or scope.collection)
         )
@@ -27,10 +28,10 @@ def _walk_scoped(walker: Walker, values: Any, path: Keys, scope: Scope) -> Build
 class ContextBackend(Backend):
     name = "context"
 
-    def accepts(self, obj: Any, *held: Any) -> bool:
+    def accepts(self, obj: object, *held: PyTree) -> bool:
         return isinstance(obj, Transformed | TransformedWithState)
 
-    def split(self, obj: Any, *held: Any) -> Parts:
+    def split(self, obj: NativeModel, *held: PyTree) -> Parts:
         most = 2 if isinstance(obj, TransformedWithState) else 1
         if not 1 <= len(held) <= most or not all(isinstance(tree, Mapping) for tree in held):
             raise BridgeTypeError(
@@ -55,9 +56,8 @@ class ContextBackend(Backend):
         self.signature(native, call.method)
         function, params, *states = native
         if isinstance(function, Transformed):
-            return function.apply(
-                params, call.single_key(), *call.args, **call.kwargs
-            ).fn_val, native
+            result = function.apply(params, call.single_key(), *call.args, **call.kwargs)
+            return result.fn_val, native
         given = states[0] if states else {}
         output, new = function.apply(params, given, call.single_key(), *call.args, **call.kwargs)
         new = new if isinstance(given, ScopedDict) else new.to_dict()

@@ -20,11 +20,12 @@ from bridge._core.errors import BridgeAttributeError, BridgeTypeError
 from bridge._core.inside import arrays_of, structure_of, switched
 from bridge._core.leaves import is_array
 from bridge._core.model import Model
-from bridge._core.path import Keys, parse_leniently
+from bridge._core.path import Key, Keys, parse_leniently
 from bridge._core.tree import Builder, Rule, Scope, Walker, in_mode, one_level
+from bridge._core.types import NativeModel, PyTree
 
 
-def _is_leaf(value: Any) -> bool:
+def _is_leaf(value: object) -> bool:
     return not isinstance(value, dict) and one_level(value)[1].node_data() is None
 
 
@@ -39,7 +40,7 @@ def _walk_model(walker: Walker, model: Model, path: Keys, scope: Scope) -> Build
 class PytreeBackend(Backend):
     name = "pytree"
 
-    def accepts(self, obj: Any, *held: Any) -> bool:
+    def accepts(self, obj: object, *held: PyTree) -> bool:
         if not held and callable(obj) and _is_leaf(obj):
             raise BridgeTypeError(
                 f"{getattr(obj, '__name__', type(obj).__name__)} is code without weights. Give "
@@ -67,7 +68,7 @@ class PathsBackend(PytreeBackend):
 
     name = "paths"
 
-    def accepts(self, obj: Any, *held: Any) -> bool:
+    def accepts(self, obj: object, *held: PyTree) -> bool:
         return (
             not held
             and isinstance(obj, Mapping)
@@ -75,13 +76,13 @@ class PathsBackend(PytreeBackend):
             and all(isinstance(k, str) and (is_array(v) or _is_leaf(v)) for k, v in obj.items())
         )
 
-    def split(self, obj: Any, *held: Any) -> Parts:
+    def split(self, obj: NativeModel, *held: PyTree) -> Parts:
         if held or not isinstance(obj, Mapping) or not all(isinstance(k, str) for k in obj):
             raise BridgeTypeError("The paths backend takes one mapping with string keys.")
         walker = Walker()
 
-        def visit(name: Any, value: Any) -> Builder:
-            keys, collection = parse_leniently(name)
+        def visit(name: Key, value: PyTree) -> Builder:
+            keys, collection = parse_leniently(str(name))
             return walker.walk(value, keys, Scope(collection))
 
         return walker.parts([walker.node(dict(obj) if _is_leaf(obj) else obj, visit)])
@@ -90,7 +91,7 @@ class PathsBackend(PytreeBackend):
 class FunctionBackend(PytreeBackend):
     name = "function"
 
-    def accepts(self, obj: Any, *held: Any) -> bool:
+    def accepts(self, obj: object, *held: PyTree) -> bool:
         return callable(obj) and len(held) == 1
 
     def signature(self, native: Native, method: str | None) -> inspect.Signature:

@@ -21,15 +21,16 @@ from bridge._core.backend import (
 from bridge._core.errors import BridgeTypeError
 from bridge._core.leaves import is_key
 from bridge._core.tree import Scope, Walker
+from bridge._core.types import NativeModel, PyTree
 
 
 class StatefulBackend(Backend):
     name = "stateful"
 
-    def accepts(self, obj: Any, *held: Any) -> bool:
+    def accepts(self, obj: object, *held: PyTree) -> bool:
         return isinstance(obj, Stateful) and (bool(held) or not is_struct(obj))
 
-    def split(self, obj: Any, *held: Any) -> Parts:
+    def split(self, obj: NativeModel, *held: PyTree) -> Parts:
         if len(held) != 1 or not isinstance(held[0], State):
             raise BridgeTypeError(
                 f"{type(obj).__name__} holds no state. Use view(module, module.init(key))."
@@ -42,7 +43,7 @@ class StatefulBackend(Backend):
                 walker.entries[i] = entry._replace(collection="rngs")
         return walker.parts(builders)
 
-    def unwrap(self, native: Native) -> Any:
+    def unwrap(self, native: Native) -> NativeModel:
         walker = Walker()
         walker.walk(native[0])
         return native if walker.arrays else native[1]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard
 
 from bridge._core.registry import require
 
@@ -32,13 +32,14 @@ from bridge._core.model import Model
 from bridge._core.param import BaseParam
 from bridge._core.path import Keys, write
 from bridge._core.tree import Builder, Rule, Scope, Walker, in_mode, path_key
+from bridge._core.types import NativeModel, PyTree
 
 
-def is_index(node: Any) -> bool:
+def is_index(node: object) -> TypeGuard[eqx.nn.StateIndex]:
     return isinstance(node, eqx.nn.StateIndex)
 
 
-def _walk_index(walker: Walker, index: Any, path: Keys, scope: Scope) -> Builder:
+def _walk_index(walker: Walker, index: eqx.nn.StateIndex, path: Keys, scope: Scope) -> Builder:
     scope = scope if scope.collection not in (None, "params") else Scope("state")
     indices = walker.notes.get("indices")
     if indices is None:  # There is no `State`, so the initial value is the state.
@@ -47,7 +48,7 @@ def _walk_index(walker: Walker, index: Any, path: Keys, scope: Scope) -> Builder
     return walker.node(index, lambda key, child: walker.constant(child))
 
 
-def _walk_batch_norm(walker: Walker, layer: Any, path: Keys, scope: Scope) -> Builder:
+def _walk_batch_norm(walker: Walker, layer: eqx.nn.BatchNorm, path: Keys, scope: Scope) -> Builder:
     statistics = Scope("batch_stats")
     return walker.node(
         layer,
@@ -60,7 +61,7 @@ def _walk_batch_norm(walker: Walker, layer: Any, path: Keys, scope: Scope) -> Bu
 def _with_switch(rule: Rule | None) -> Rule:
     """For a layer that has a mode, which is then set inside any other tree too."""
 
-    def walk(walker: Walker, layer: Any, path: Keys, scope: Scope) -> Builder:
+    def walk(walker: Walker, layer: eqx.Module, path: Keys, scope: Scope) -> Builder:
         if "mode" in walker.notes:
             layer = _switched(layer, walker.notes["mode"])
         if rule is not None:
@@ -70,15 +71,16 @@ def _with_switch(rule: Rule | None) -> Rule:
     return walk
 
 
-def _walk_shared(walker: Walker, shared: Any, path: Keys, scope: Scope) -> Builder:
+def _walk_shared(walker: Walker, shared: eqx.nn.Shared, path: Keys, scope: Scope) -> Builder:
     start = len(walker.entries)
     builder = walker.node(shared, lambda key, child: walker.walk(child, (*path, key), scope))
     positions = {walker.entries[i].path: i for i in range(start, len(walker.entries))}
 
-    def leaves(tree: Any) -> list[tuple[Keys, Any]]:
+    def leaves(tree: PyTree) -> list[tuple[Keys, object]]:
         found, _ = jax.tree_util.tree_flatten_with_path(tree)
         return [((*path, "pytree", *map(path_key, keys)), leaf) for keys, leaf in found]
 
+    # With a new object for each array, `id` shows where `Shared` puts it.
     tagged = jax.tree.map(lambda x: spec_of(x) if is_array(x) else x, shared)
     stored = {id(leaf): keys for keys, leaf in leaves(tagged.pytree) if keys in positions}
     try:
@@ -91,7 +93,7 @@ def _walk_shared(walker: Walker, shared: Any, path: Keys, scope: Scope) -> Build
     return builder
 
 
-def _walk_state(walker: Walker, state: Any) -> Builder:
+def _walk_state(walker: Walker, state: eqx.nn.State) -> Builder:
     indices = walker.notes["indices"]
     values, markers = state.tree_flatten()
     if missing := [write(places[0][0]) for m, places in indices.items() if m not in markers]:
@@ -113,11 +115,13 @@ def _walk_state(walker: Walker, state: Any) -> Builder:
     )
 
 
-def _indices(module: Any) -> list[Any]:
+def _indices(module: eqx.Module) -> list[eqx.nn.StateIndex]:
     return [leaf for leaf in jax.tree.leaves(module, is_leaf=is_index) if is_index(leaf)]
 
 
-def _call_with_state(function: Any, call: Call, state: Any) -> tuple[Any, Any]:
+def _call_with_state(
+    function: Callable[..., Any], call: Call, state: eqx.nn.State
+) -> tuple[Any, eqx.nn.State]:
     names = list(signature_of(function).parameters)
     args, kwargs = list(call.args), dict(with_key(signature_of(function, without="state"), call))
     if "state" not in names:
@@ -133,7 +137,7 @@ def _call_with_state(function: Any, call: Call, state: Any) -> tuple[Any, Any]:
         rest = tuple(item for item in returned if item is not states[0])
         return rest[0] if len(rest) == 1 else rest or None, states[0]
     try:
-        state.tree_flatten()
+        state.tree_flatten()  # A State that has been updated refuses any further use.
     except ValueError:
         raise BridgeValueError(
             "The module updated its State but did not return it. Return (output, state)."
@@ -141,7 +145,7 @@ def _call_with_state(function: Any, call: Call, state: Any) -> tuple[Any, Any]:
     return result, state
 
 
-def _takes_state(function: Any, call: Call) -> bool:
+def _takes_state(function: Callable[..., Any], call: Call) -> bool:
     """Whether there is room for a State: a method such as `encode` may not use one."""
     signature = signature_of(function)
     if "state" in signature.parameters:
@@ -158,7 +162,7 @@ class EquinoxBackend(Backend):
     name = "equinox"
     _stores_mode = True
 
-    def accepts(self, obj: Any, *held: Any) -> bool:
+    def accepts(self, obj: object, *held: PyTree) -> bool:
         if held:
             # With a tree, a module without arrays is a function, such as eqx.filter_jit makes.
             return isinstance(held[0], eqx.nn.State) or (
@@ -166,7 +170,7 @@ class EquinoxBackend(Backend):
             )
         return isinstance(obj, eqx.Module) or _is_pair(obj)
 
-    def split(self, obj: Any, *held: Any) -> Parts:
+    def split(self, obj: NativeModel, *held: PyTree) -> Parts:
         if not held and _is_pair(obj):
             obj, held = obj[0], obj[1:]
         if held and not (len(held) == 1 and isinstance(held[0], eqx.nn.State)):
@@ -180,7 +184,7 @@ class EquinoxBackend(Backend):
         walker.notes["indices"] = {}
         return walker.parts([walker.walk(obj), _walk_state(walker, held[0])])
 
-    def unwrap(self, native: Native) -> Any:
+    def unwrap(self, native: Native) -> NativeModel:
         return native if len(native) == 2 else native[0]
 
     def signature(self, native: Native, method: str | None) -> inspect.Signature:
@@ -220,8 +224,10 @@ class EquinoxBackend(Backend):
         )
         statistics = []
         for keys, layer in found:
-            for i in (0, 1) if isinstance(layer, eqx.nn.BatchNorm) else ():
-                path = tuple(map(path_key, keys))
+            if not isinstance(layer, eqx.nn.BatchNorm):
+                continue
+            path = tuple(map(path_key, keys))
+            for i in (0, 1):  # The mean, then the variance.
                 value = write((*path, f"{layer.mode}_state_index", i))
                 if layer.mode == "batch":
                     counter = write((*path, "batch_counter"))
@@ -229,7 +235,8 @@ class EquinoxBackend(Backend):
                 else:
                     flag = write((*path, "ema_first_time_index"))
                     statistic = RunningStatistic(value, first_time=flag)
-                statistics += [statistic] if value in model else []
+                if value in model:
+                    statistics.append(statistic)
         return statistics
 
     def _rule(self, kind: type) -> Rule | None:
@@ -244,28 +251,28 @@ class EquinoxBackend(Backend):
         has_switch = any(f.name == "inference" and not f.metadata.get("static") for f in fields)
         return _with_switch(rule) if has_switch else rule
 
-    def _host(self, model: Model, name: str | None, rngs: Any) -> Any:
+    def _host(self, model: Model, name: str | None, rngs: object) -> NativeModel:
         from bridge._backends.equinox.host import host
 
         return host(model)
 
-    def _guest(self, obj: Any, *held: Any) -> Model | None:
+    def _guest(self, obj: NativeModel, *held: PyTree) -> Model | None:
         obj, *rest = obj if _is_pair(obj) else (obj, *held)
         return obj._bridge_guest(*rest) if hasattr(type(obj), "_bridge_guest") else None
 
 
-def _bound(module: Any, method: str | None) -> Any:
+def _bound(module: eqx.Module, method: str | None) -> Callable[..., Any]:
     function = entry_point(module, method)
     # A module's own signature is that of its constructor.
     return function.__call__ if function is module else function
 
 
-def _is_pair(obj: Any) -> bool:
+def _is_pair(obj: object) -> bool:
     return type(obj) is tuple and len(obj) == 2 and isinstance(obj[1], eqx.nn.State)
 
 
-def _switched(original: Any, mode: str) -> Any:
-    def is_holder(node: Any) -> bool:
+def _switched(original: PyTree, mode: str) -> PyTree:
+    def is_holder(node: object) -> bool:
         return isinstance(node, BaseParam)
 
     switched = eqx.nn.inference_mode(original, mode == "eval")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,22 +27,22 @@ from bridge._core.errors import (
 )
 from bridge._core.inside import layout_of
 from bridge._core.model import Model
-from bridge._core.path import Keys, write
+from bridge._core.path import Key, Keys, write
 from bridge._core.tree import Builder, Scope, Walker, path_key
+from bridge._core.types import NativeModel, PyTree
 
 _AVERAGES = ("mean_ema", "var_ema")
+_WITH_STATE = ("TransformedWithState", "MultiTransformedWithState")
+Apply = Callable[..., Any]  # A transformed function's `apply`, or one of several.
 
 
-def _is_transformed(obj: Any, *kinds: str) -> bool:
+def _is_transformed(obj: object, *kinds: str) -> bool:
     hk = sys.modules.get("haiku")
     kinds = kinds or ("Transformed", "MultiTransformed", *_WITH_STATE)
     return hk is not None and isinstance(obj, tuple(getattr(hk, kind) for kind in kinds))
 
 
-_WITH_STATE = ("TransformedWithState", "MultiTransformedWithState")
-
-
-def _walk(walker: Walker, tree: Any, is_state: bool) -> Builder:
+def _walk(walker: Walker, tree: PyTree, is_state: bool) -> Builder:
     if not isinstance(tree, Mapping) or not all(isinstance(m, Mapping) for m in tree.values()):
         raise BridgeTypeError(
             f"Haiku {'state' if is_state else 'params'} map each module to a dict of arrays, but "
@@ -50,22 +50,22 @@ def _walk(walker: Walker, tree: Any, is_state: bool) -> Builder:
             "pass the two separately: view(net, params, state)."
         )
 
-    def visit(name: Any, module: Any) -> Builder:
+    def visit(name: Key, module: PyTree) -> Builder:
         path: Keys = tuple(str(name).split("/"))
-        collection = (
-            "params" if not is_state else "batch_stats" if path[-1] in _AVERAGES else "state"
-        )
+        collection = "params"
+        if is_state:
+            collection = "batch_stats" if path[-1] in _AVERAGES else "state"
         return walker.walk(module, path, Scope(collection, numbers=True))
 
     return walker.node(tree, visit)
 
 
-def _apply_functions(net: Any) -> dict[str, Any]:
+def _apply_functions(net: NativeModel) -> dict[str, Apply]:
     found, _ = jax.tree_util.tree_flatten_with_path(net.apply)
     return {".".join(str(path_key(k)) for k in keys): function for keys, function in found}
 
 
-def _apply_function(net: Any, method: str | None) -> tuple[int, Any]:
+def _apply_function(net: NativeModel, method: str | None) -> tuple[int, Apply]:
     """The position and `apply` function of an entry point. Of a tuple, the default is the first."""
     methods = _apply_functions(net)
     if method is None and (len(methods) == 1 or not isinstance(net.apply, Mapping)):
@@ -78,17 +78,17 @@ def _apply_function(net: Any, method: str | None) -> tuple[int, Any]:
     return list(methods).index(method), methods[method]
 
 
-def _leading(net: Any, apply: Any) -> tuple[bool, bool]:
+def _leading(net: NativeModel, apply: Apply) -> tuple[bool, bool]:
     """Whether `apply` takes state, and whether it takes a key."""
     has_state = _is_transformed(net, *_WITH_STATE)
-    following = list(signature_of(apply).parameters)[1 + has_state :]
+    following = list(signature_of(apply).parameters)[2 if has_state else 1 :]
     return has_state, following[:1] == ["rng"]
 
 
 class HaikuBackend(Backend):
     name = "haiku"
 
-    def accepts(self, obj: Any, *held: Any) -> bool:
+    def accepts(self, obj: object, *held: PyTree) -> bool:
         from bridge._backends.haiku.closures import is_untransformed
 
         if is_untransformed(obj) or isinstance(obj, sys.modules["haiku"].Module):
@@ -99,11 +99,12 @@ class HaikuBackend(Backend):
             )
         return _is_transformed(obj)
 
-    def split(self, obj: Any, *held: Any) -> Parts:
+    def split(self, obj: NativeModel, *held: PyTree) -> Parts:
         walker = Walker()
+        most = 2 if _is_transformed(obj, *_WITH_STATE) else 1
         if not _is_transformed(obj):
             trees, code = (obj, *held), []
-        elif not 1 <= len(held) <= 1 + _is_transformed(obj, *_WITH_STATE):
+        elif not 1 <= len(held) <= most:
             raise BridgeTypeError(
                 "A transformed Haiku function is viewed with what its init returned: view(net, "
                 f"params), or view(net, params, state) after transform_with_state. Got {len(held)}."
@@ -112,7 +113,7 @@ class HaikuBackend(Backend):
             trees, code = held, [walker.constant(obj)]
         return walker.parts([*code, *(_walk(walker, t, i > 0) for i, t in enumerate(trees))])
 
-    def unwrap(self, native: Native) -> Any:
+    def unwrap(self, native: Native) -> NativeModel:
         trees = native[1:] if _is_transformed(native[0]) else native
         return trees[0] if len(trees) == 1 else trees
 
@@ -130,7 +131,9 @@ class HaikuBackend(Backend):
         params, *state = native[1:]
         _, apply = _apply_function(net, call.method)
         has_state, has_key = _leading(net, apply)
-        leading = [params, *((state or [{}]) if has_state else ())]
+        leading = [params]
+        if has_state:
+            leading.extend(state or [{}])
         try:
             if has_key:
                 leading.append(call.single_key())
@@ -174,13 +177,13 @@ class HaikuBackend(Backend):
         names = _apply_functions(native[0]) if _is_transformed(native[0]) else ()
         return [name for name in names if name.isidentifier() and name[0] != "_"]
 
-    def _host(self, model: Model, name: str | None, rngs: Any) -> Any:
+    def _host(self, model: Model, name: str | None, rngs: object) -> NativeModel:
         from bridge._backends.haiku.host import host
 
         return host(model, name)
 
 
-def _code_of(native: Native) -> Any:
+def _code_of(native: Native) -> NativeModel:
     return native[0] if _is_transformed(native[0]) else entry_point(native[0], None)
 
 

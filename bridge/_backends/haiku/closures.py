@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from typing import Any
+from collections.abc import Callable
 
 import haiku as hk
 import jax
@@ -17,9 +17,9 @@ _NEEDS_TRANSFORM = (hk.get_parameter, hk.get_state, hk.set_state, hk.next_rng_ke
 
 
 @functools.lru_cache(maxsize=32)
-def method_signatures(init: Any) -> list[inspect.Signature]:
+def method_signatures(init: Callable[..., object]) -> list[inspect.Signature]:
     """The signatures of a `multi_transform`'s methods, which its `apply` functions drop."""
-    function = init
+    function: object = init
     while getattr(function, "__module__", "").startswith("haiku._src."):
         function = inspect.getclosurevars(function).nonlocals.get("f")
         function = getattr(function, "init", function)
@@ -42,7 +42,7 @@ def _names_in(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def is_untransformed(function: Any) -> bool:
+def is_untransformed(function: object) -> bool:
     """Whether a plain function builds Haiku modules without transforming them."""
     while isinstance(function, functools.partial):
         function = function.func

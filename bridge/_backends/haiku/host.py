@@ -14,6 +14,7 @@ from bridge._core.leaves import dtype_of, shape_of
 from bridge._core.model import Model
 from bridge._core.path import parse_leniently, write
 from bridge._core.protocol import Place
+from bridge._core.types import Leaf, RandomKeys
 from bridge._core.wrap import Guest
 
 _REMEDY = "Give apply a key, or wrap model.eval()."
@@ -35,7 +36,7 @@ class HaikuWrapper(hk.Module):
         if hk.running_init():  # Now, since Haiku cannot create them inside hk.scan.
             self._arrays()
 
-    def _arrays(self) -> dict[int, Any]:
+    def _arrays(self) -> dict[int, Leaf]:
         arrays = {}
         for i in self._guest.stored:
             name, value = self._guest.names[i], self._carried[i]
@@ -54,7 +55,7 @@ class HaikuWrapper(hk.Module):
                 ) from error
         return arrays
 
-    def _added(self) -> dict[Place, Any]:
+    def _added(self) -> dict[Place, Leaf]:
         """The state that an earlier call has made."""
         prefix, own = f"{self.module_name}/", self._guest.structure.layout.index
         names = (name.removeprefix(prefix) for name in self.state_dict())
@@ -65,7 +66,9 @@ class HaikuWrapper(hk.Module):
             if collection is not None
         }
 
-    def _run(self, method: str | None, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
+    def _run(
+        self, method: str | None, /, *args: object, key: RandomKeys | None = None, **kwargs: object
+    ) -> Any:
         model = self._guest.extended(self._guest.model(self._arrays(), self.mode), self._added())
         key = hk.maybe_next_rng_key() if key is None else key
         output, after = self._guest.call(model, method, args, kwargs, key, _REMEDY)
@@ -77,20 +80,20 @@ class HaikuWrapper(hk.Module):
                 hk.set_state(write(path, collection), value)
         return output
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self._run(None, *args, **kwargs)
 
     def method(self, name: str) -> Callable[..., Any]:
         """Another entry point of the wrapped model."""
         return functools.partial(self._run, name)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
         if not name.startswith("_") and "_guest" in vars(self) and name in self._guest.methods:
             return self.method(name)
         raise BridgeAttributeError(f"The wrapped model has no method {name!r}.")
 
 
-def _constant(value: Any, shape: Any, dtype: Any) -> Any:
+def _constant(value: Leaf, shape: object, dtype: object) -> Leaf:
     return value
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bridge._core.backend import Backend, Call, Native, Parts, entry_point, signature_of
@@ -13,20 +13,21 @@ from bridge._core.errors import BridgeTypeError
 from bridge._core.model import Model
 from bridge._core.modes import flags_for
 from bridge._core.path import Keys
-from bridge._core.protocol import Place
+from bridge._core.protocol import MeshAxes, Place
 from bridge._core.static import Metadata
 from bridge._core.tree import Builder, Rule, Scope, Walker
+from bridge._core.types import Leaf, NativeModel, PyTree
 
 
-def _is_module(obj: Any) -> bool:
+def _is_module(obj: object) -> bool:
     return "flax.linen" in sys.modules and isinstance(obj, sys.modules["flax.linen"].Module)
 
 
-def _drops_keywords(function: Any) -> bool:
+def _drops_keywords(function: Callable[..., object]) -> bool:
     """Whether `nn.vmap` or `nn.scan` has transformed the method."""
     from flax.core import lift
 
-    def drops(layer: Any) -> bool:
+    def drops(layer: Callable[..., object]) -> bool:
         if getattr(layer, "__globals__", {}).get("__name__") != "flax.linen.transforms":
             return False
         return inspect.getclosurevars(layer).nonlocals.get("transform") in (lift.vmap, lift.scan)
@@ -34,7 +35,7 @@ def _drops_keywords(function: Any) -> bool:
     return drops(inspect.unwrap(function, stop=drops))
 
 
-def _walk_box(walker: Walker, box: Any, path: Keys, scope: Scope) -> Builder:
+def _walk_box(walker: Walker, box: PyTree, path: Keys, scope: Scope) -> Builder:
     fields = dataclasses.fields(box) if dataclasses.is_dataclass(box) else ()
     metadata = {f.name: getattr(box, f.name) for f in fields if f.name != "value"}
     for theirs, ours in (("names", "sharding_names"), ("rules", "sharding_rules")):
@@ -49,10 +50,10 @@ def _walk_box(walker: Walker, box: Any, path: Keys, scope: Scope) -> Builder:
 class LinenBackend(Backend):
     name = "linen"
 
-    def accepts(self, obj: Any, *held: Any) -> bool:
+    def accepts(self, obj: object, *held: PyTree) -> bool:
         return _is_module(obj)
 
-    def split(self, obj: Any, *held: Any) -> Parts:
+    def split(self, obj: NativeModel, *held: PyTree) -> Parts:
         if _is_module(obj) and not held and obj.scope is not None:
             obj, *rest = obj.unbind()
             held = tuple(rest)
@@ -75,7 +76,7 @@ class LinenBackend(Backend):
             entry_point(native[0], None)
         function = getattr(type(native[0]), method or "__call__", None)
         signature = signature_of(function, skip=1) if function else inspect.Signature()
-        if not _drops_keywords(function):
+        if function is None or not _drops_keywords(function):
             return signature
         return inspect.Signature(
             [
@@ -96,7 +97,7 @@ class LinenBackend(Backend):
             for f in dataclasses.fields(module)
             if f.name not in taken or getattr(module, f.name) is not None
         ]
-        changes: dict[str, Any] = dict(flags_for(mode, fields))
+        changes: dict[str, object] = dict(flags_for(mode, fields))
         if hasattr(type(module), "_bridge_guest"):
             changes["mode"] = mode
         return module.clone(**changes) if changes else module, variables
@@ -109,7 +110,7 @@ class LinenBackend(Backend):
         output, variables = call_module(native[0], native[1], call)
         return output, (native[0], variables)
 
-    def _with_state(self, native: Native, added: Mapping[Place, Any]) -> Native:
+    def _with_state(self, native: Native, added: Mapping[Place, Leaf]) -> Native:
         variables = native[-1]
         for (path, collection), array in added.items():
             variables = inserted(variables, (collection, *path), array)
@@ -118,24 +119,24 @@ class LinenBackend(Backend):
     def _rule(self, kind: type) -> Rule | None:
         return _walk_box if issubclass(kind, sys.modules["flax.core"].meta.AxisMetadata) else None
 
-    def _axis_rules(self) -> Sequence[tuple[str, Any]]:
+    def _axis_rules(self) -> Sequence[tuple[str, MeshAxes]]:
         from flax.linen import get_logical_axis_rules
 
         return get_logical_axis_rules()
 
-    def _host(self, model: Model, name: str | None, rngs: Any) -> Any:
+    def _host(self, model: Model, name: str | None, rngs: object) -> NativeModel:
         from bridge._backends.linen.host import host
 
         return host(model, name)
 
-    def _guest(self, obj: Any, *held: Any) -> Model | None:
+    def _guest(self, obj: NativeModel, *held: PyTree) -> Model | None:
         if hasattr(type(obj), "_bridge_guest") and len(held) == 1:
             check_variables(held[0])
             return obj._bridge_guest(held[0])
         return None
 
 
-def inserted(tree: Any, keys: Keys, value: Any) -> Any:
+def inserted(tree: PyTree, keys: Keys, value: Leaf) -> PyTree:
     """A copy of nested variables with `value` at `keys`, inside the box that may be there."""
     if keys:
         tree = {} if tree is None else tree
@@ -143,7 +144,7 @@ def inserted(tree: Any, keys: Keys, value: Any) -> Any:
     return tree.replace_boxed(value) if hasattr(tree, "replace_boxed") else value
 
 
-def check_variables(variables: Any) -> None:
+def check_variables(variables: object) -> None:
     if not isinstance(variables, Mapping) or not all(
         isinstance(value, Mapping) for value in variables.values()
     ):

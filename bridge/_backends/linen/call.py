@@ -12,12 +12,17 @@ from typing import Any
 import jax
 from flax import errors
 from flax.core import DenyList, FrozenDict, freeze
+from flax.core.scope import CollectionFilter
+from flax.linen import Module
 
 from bridge._core import modes
 from bridge._core.backend import Call, entry_point, signature_of
 from bridge._core.errors import BridgeValueError, MissingKeyError
 from bridge._core.invoking import with_any_key
 from bridge._core.rehearsing import rehearsal
+from bridge._core.types import Array, PyTree
+
+Variables = Mapping[str, PyTree]  # By collection.
 
 _ON_REQUEST = ("intermediates", "perturbations")
 _MISSING = (
@@ -27,7 +32,7 @@ _MISSING = (
 )
 
 
-def _this_call_only(old: Any, new: Any) -> Any:
+def _this_call_only(old: PyTree, new: PyTree) -> PyTree:
     """`new` without the values that earlier calls sowed."""
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         return {key: _this_call_only(old.get(key), value) for key, value in new.items()}
@@ -36,7 +41,7 @@ def _this_call_only(old: Any, new: Any) -> Any:
     return new
 
 
-def _stream_key(call: Call, name: str) -> Any:
+def _stream_key(call: Call, name: str) -> Array | None:
     key = call.stream(name)
     if key is None or name == "dropout" or (isinstance(call.key, Mapping) and name in call.key):
         return key
@@ -44,7 +49,7 @@ def _stream_key(call: Call, name: str) -> Any:
     return jax.random.fold_in(key, zlib.crc32(name.encode()))
 
 
-def call_module(module: Any, variables: Any, call: Call) -> tuple[Any, Any]:
+def call_module(module: Module, variables: Variables, call: Call) -> tuple[Any, Variables]:
     if call.method is None or not hasattr(type(module), "_bridge_guest"):
         entry_point(module, call.method)
     function = getattr(type(module), call.method or "__call__", None)
@@ -62,8 +67,8 @@ def call_module(module: Any, variables: Any, call: Call) -> tuple[Any, Any]:
 
 
 def _through_fields(
-    module: Any, call: Call, signature: Signature, flags: dict[str, Any]
-) -> tuple[Any, Call]:
+    module: Module, call: Call, signature: Signature, flags: Mapping[str, object]
+) -> tuple[Module, Call]:
     """Pass each flag that is also a set field through the field, since Linen refuses both."""
     doubled = {
         name: value
@@ -79,7 +84,9 @@ def _through_fields(
     return module.clone(**doubled), dataclasses.replace(call, args=args, kwargs=kwargs)
 
 
-def _read_only(module: Any, variables: Any, call: Call, flags: dict[str, Any]) -> set[str]:
+def _read_only(
+    module: Module, variables: Variables, call: Call, flags: Mapping[str, object]
+) -> set[str]:
     """The collections to offer as immutable, since a module may take mutable ones for training."""
     in_eval = isinstance(call, modes.EvalCall)
     if modes.overrules(flags, "eval") or not (in_eval or modes.WHOLE_MODE.intersection(flags)):
@@ -90,10 +97,10 @@ def _read_only(module: Any, variables: Any, call: Call, flags: dict[str, Any]) -
     return {"batch_stats", *(name for name in others if _is_read(module, variables, call, name))}
 
 
-def _check_not_made_up(module: Any, variables: Any, call: Call, collection: str) -> None:
+def _check_not_made_up(module: Module, variables: Variables, call: Call, collection: str) -> None:
     """A new collection may be sown, or a cache. One that is only read stands in for lost arrays."""
 
-    def again() -> Any:
+    def again() -> Variables:
         return _apply(module, variables, with_any_key(call), {collection})[1]
 
     if not (variables[collection] and _is_read(module, variables, call, collection)):
@@ -110,7 +117,7 @@ def _check_not_made_up(module: Any, variables: Any, call: Call, collection: str)
         )
 
 
-def _is_read(module: Any, variables: Any, call: Call, collection: str) -> bool:
+def _is_read(module: Module, variables: Variables, call: Call, collection: str) -> bool:
     """Whether the call needs the collection. One that is only sown must stay mutable."""
     rest = {name: tree for name, tree in variables.items() if name != collection}
 
@@ -126,18 +133,22 @@ def _is_read(module: Any, variables: Any, call: Call, collection: str) -> bool:
 
 
 def _apply(
-    module: Any, variables: Any, call: Call, read_only: set[str], forbidden: tuple[str, ...] = ()
-) -> tuple[Any, Any]:
+    module: Module,
+    variables: Variables,
+    call: Call,
+    read_only: set[str],
+    forbidden: tuple[str, ...] = (),
+) -> tuple[Any, Variables]:
     """Run the module. A collection in `read_only` becomes mutable if it is written regardless."""
     names = ["dropout", *(call.key if isinstance(call.key, Mapping) else ())]
 
-    def run(bound: Any) -> Any:  # Keeps the caller's keywords apart from those of `apply`.
+    def run(bound: Module) -> Any:  # Keeps the caller's keywords apart from those of `apply`.
         return getattr(bound, call.method or "__call__")(*call.args, **call.kwargs)
 
     while True:
         rngs = {name: key for name in names if (key := _stream_key(call, name)) is not None}
         denied = ("params", *forbidden, *sorted(read_only))
-        mutable: Any = DenyList((*denied, *_ON_REQUEST))
+        mutable: CollectionFilter = DenyList((*denied, *_ON_REQUEST))
         if call.mutable is not None:
             mutable = sorted(call.mutable.difference(denied))
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -12,6 +13,7 @@ from bridge._backends.linen import inserted
 from bridge._core.inside import arrays_of
 from bridge._core.layout import Entry
 from bridge._core.model import Model
+from bridge._core.types import Leaf, PyTree
 from bridge._core.wrap import Guest, find, nest
 
 _NOT_THE_GUESTS = ("params", "intermediates", "perturbations")
@@ -33,7 +35,7 @@ class Carried:
         return repr(self.guest)
 
 
-def _boxed(entry: Entry, value: Any) -> Any:
+def _boxed(entry: Entry, value: Leaf) -> Leaf | nn.Partitioned:
     names, rules = entry.metadata.get("sharding_names"), entry.metadata.get("sharding_rules")
     if names is None:
         return value
@@ -43,12 +45,10 @@ def _boxed(entry: Entry, value: Any) -> Any:
     return nn.Partitioned(value, names, mesh)
 
 
-def _unboxed(value: Any) -> Any:
-    return (
-        value.unbox(apply_constraint=False)
-        if isinstance(value, nn.Partitioned)
-        else nn.meta.unbox(value)
-    )
+def _unboxed(value: PyTree) -> Leaf:
+    if isinstance(value, nn.Partitioned):
+        return value.unbox(apply_constraint=False)
+    return nn.meta.unbox(value)
 
 
 class LinenWrapper(nn.Module):
@@ -62,7 +62,7 @@ class LinenWrapper(nn.Module):
     mode: str | None = None
 
     @nn.nowrap
-    def _bridge_guest(self, variables: Any) -> Model:
+    def _bridge_guest(self, variables: Mapping[str, PyTree]) -> Model:
         arrays = {i: _unboxed(find(variables, keys)) for i, keys in self.carried.places.items()}
         guest, own = self.carried.guest, set(self.carried.places.values())
         made = {name: tree for name, tree in variables.items() if name not in _NOT_THE_GUESTS}
@@ -74,10 +74,10 @@ class LinenWrapper(nn.Module):
         return guest.extended(guest.model(arrays, self.mode), added)
 
     @nn.nowrap
-    def _run(self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, method: str | None, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
         guest, places = self.carried.guest, self.carried.places
         tops = dict.fromkeys(keys[:2] for keys in places.values())
-        variables: Any = {collection: {} for collection, _ in tops}
+        variables: PyTree = {collection: {} for collection, _ in tops}
         if self.is_initializing():
             boxed = [
                 (k, _boxed(guest.entries[i], self.carried.arrays[i])) for i, k in places.items()
@@ -97,11 +97,11 @@ class LinenWrapper(nn.Module):
         if key is None and stream is not None:
             key = self.make_rng(stream)
         model = self._bridge_guest(variables)
-        output, after = guest.call(
-            model,
-            *(method, args, kwargs, key, _REMEDY),
-            lambda collection: self.is_initializing() or self.is_mutable_collection(collection),
-        )
+
+        def is_writable(collection: str) -> bool:
+            return self.is_initializing() or self.is_mutable_collection(collection)
+
+        output, after = guest.call(model, method, args, kwargs, key, _REMEDY, is_writable)
         written = guest.written(model, after, can_add=True)
         stored = {(collection, *path): value for (path, collection), value in written.added.items()}
         if not self.is_initializing():
@@ -111,10 +111,10 @@ class LinenWrapper(nn.Module):
             self.put_variable(str(keys[0]), str(keys[1]), variables[keys[0]][keys[1]])
         return output
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self._run(None, args, kwargs)
 
-    def method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self, name: str, /, *args: object, **kwargs: object) -> Any:
         """Call another entry point of the wrapped model."""
         return self._run(name, args, kwargs)
 
@@ -123,8 +123,8 @@ class LinenWrapper(nn.Module):
 def _with_methods(names: tuple[str, ...]) -> type[LinenWrapper]:
     """Linen finds and wraps methods on the class, so each set of them needs a class of its own."""
 
-    def forward(name: str) -> Any:
-        def method(self: LinenWrapper, *args: Any, **kwargs: Any) -> Any:
+    def forward(name: str) -> Callable[..., object]:
+        def method(self: LinenWrapper, *args: object, **kwargs: object) -> object:
             return self._run(name, args, kwargs)
 
         method.__name__ = name

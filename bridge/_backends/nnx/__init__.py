@@ -26,11 +26,14 @@ from bridge._core.model import Model
 from bridge._core.modes import flags_for
 from bridge._core.path import Keys, as_key, write
 from bridge._core.tree import Builder, Rule, Scope, Walker
+from bridge._core.types import Leaf, NativeModel, PyTree
+
+Saved = list[tuple[nnx.Variable, PyTree]]  # Variables, with the values to put back after a call.
 
 _NODES = (nnx.Pytree, nnx.Variable, nnx.State, *hijax.TYPES)
 
 
-def _lend_keys(variables: dict[Keys, Any], call: Call) -> list[tuple[Any, Any]]:
+def _lend_keys(variables: parts.Variables, call: Call) -> Saved:
     """Reseed the stored streams for one call. Returns what to put back."""
     stored = []
     for path, variable in variables.items():
@@ -50,7 +53,7 @@ def _lend_keys(variables: dict[Keys, Any], call: Call) -> list[tuple[Any, Any]]:
     return stored
 
 
-def _sown(variables: dict[Keys, Any]) -> dict[Keys, int]:
+def _sown(variables: parts.Variables) -> dict[Keys, int]:
     """The length of each tuple-valued Variable, which is how `sow` stores."""
     values = {p: graphs.raw_value(v) for p, v in variables.items() if isinstance(v, nnx.Variable)}
     return {path: len(value) for path, value in values.items() if type(value) is tuple}
@@ -60,21 +63,21 @@ class NnxBackend(Backend):
     name = "nnx"
     _stores_mode = True
 
-    def accepts(self, obj: Any, *held: Any) -> bool:
+    def accepts(self, obj: NativeModel, *held: PyTree) -> bool:
         if type(obj) in (list, tuple, dict) and obj and not held:
             # Modules that are walked together keep the ties between them.
             return all(isinstance(x, _NODES) for x in (obj.values() if type(obj) is dict else obj))
         return isinstance(obj, _NODES)
 
-    def split(self, obj: Any, *held: Any) -> Parts:
+    def split(self, obj: NativeModel, *held: PyTree) -> Parts:
         if held:
             raise BridgeTypeError("An NNX module holds its own weights. Use view(module) alone.")
         return parts.split(obj)
 
-    def merge(self, static: Any, arrays: Sequence[Any]) -> Native:
+    def merge(self, static: parts.Graph, arrays: Sequence[Leaf]) -> Native:
         return static.build(arrays)
 
-    def _arrays_if_unchanged(self, native: Native) -> Sequence[Any] | None:
+    def _arrays_if_unchanged(self, native: Native) -> Sequence[Leaf] | None:
         return native.arrays_if_unchanged() if isinstance(native, parts.Built) else None
 
     def signature(self, native: Native, method: str | None) -> inspect.Signature:
@@ -109,7 +112,7 @@ class NnxBackend(Backend):
         function, kwargs = entry_point(module, call.method), call.kwargs
         assert isinstance(native, parts.Built)
         before = native.watch()
-        stored = []
+        stored: Saved = []
         if call.key is not None:
             stored = _lend_keys(before, call)
             signature = signature_of(function)
@@ -117,11 +120,13 @@ class NnxBackend(Backend):
                 streams = call.key if isinstance(call.key, Mapping) else {"default": call.key}
                 kwargs = {**kwargs, "rngs": nnx.Rngs(**streams)}
         lent = {id(variable) for variable, _ in stored}
+        # A stream that key= does not name must not advance, or its draws would ignore the key.
         unserved = {
             path: graphs.raw_value(variable)
             for path, variable in (before.items() if call.key is not None else ())
             if isinstance(variable, nnx.RngCount) and id(variable) not in lent
         }
+        # `sow` appends, so what earlier calls left is emptied now, or cut off afterwards.
         lengths = _sown(before)
         stale = {p: v for p, v in before.items() if isinstance(v, nnx.Intermediate)}
         for path in stale.keys() & lengths.keys():
@@ -150,14 +155,16 @@ class NnxBackend(Backend):
         return output, native
 
     def _predicate(
-        self, selector: Any, entries: Sequence[Entry]
-    ) -> Callable[[Entry, Any], Any] | None:
+        self, selector: object, entries: Sequence[Entry]
+    ) -> Callable[[Entry, Leaf], object] | None:
         return filters.as_predicate(selector, entries)
 
     def _rule(self, kind: type) -> Rule | None:
         return self._walk_embedded if issubclass(kind, _NODES) else None
 
-    def _walk_embedded(self, walker: Walker, node: Any, path: Keys, scope: Scope) -> Builder:
+    def _walk_embedded(
+        self, walker: Walker, node: NativeModel, path: Keys, scope: Scope
+    ) -> Builder:
         seen = walker.notes.setdefault("nnx variables", {})
         for keys, variable in parts.variables_of(node).items():
             here = write((*path, *map(as_key, keys)))
@@ -173,7 +180,7 @@ class NnxBackend(Backend):
         static = inner.static
         return walker.embed(inner, path, lambda arrays: self.merge(static, arrays)[0])
 
-    def _write_back(self, old: Any, new: Any) -> None:
+    def _write_back(self, old: NativeModel, new: NativeModel) -> None:
         before, changed = parts.variables_of(old), []
         for path, after in parts.variables_of(new).items():
             if isinstance(after, nnx.Param):
@@ -186,16 +193,16 @@ class NnxBackend(Backend):
         if changed:
             nnx.update(old, nnx.from_flat_state(changed))
 
-    def _host(self, model: Model, name: str | None, rngs: Any) -> Any:
+    def _host(self, model: Model, name: str | None, rngs: object) -> NativeModel:
         from bridge._backends.nnx.host import NnxWrapper
 
         return NnxWrapper(model, rngs)
 
-    def _guest(self, obj: Any, *held: Any) -> Model | None:
+    def _guest(self, obj: NativeModel, *held: PyTree) -> Model | None:
         return obj._bridge_guest() if hasattr(type(obj), "_bridge_guest") else None
 
 
-def _set_view(node: Any, mode: str) -> None:
+def _set_view(node: NativeModel, mode: str) -> None:
     """Switch a module that keeps its mode under a name of its own, as `nnx.view` would."""
     method = getattr(type(node), "set_view", None)
     if method is None or method.__module__.startswith(("flax.", "bridge.")):
@@ -208,21 +215,19 @@ def _set_view(node: Any, mode: str) -> None:
         node.set_view(**flags)
 
 
-def _reparametrised(module: Any, variables: dict[Keys, Any]) -> list[tuple[Any, Any]]:
+def _reparametrised(module: NativeModel, variables: parts.Variables) -> Saved:
     """The parameters that Flax's normalising wrappers overwrite for one call, with their values."""
     wrapped = [
         (path, variable)
         for path, variable in variables.items()
         if "layer_instance" in path and isinstance(variable, nnx.Param)
     ]
+    if not wrapped:
+        return []
     kinds = tuple(
         getattr(nnx, name) for name in ("WeightNorm", "SpectralNorm") if hasattr(nnx, name)
     )
-    owners = (
-        [path for path, node in nnx.iter_graph(module) if isinstance(node, kinds)]
-        if wrapped
-        else []
-    )
+    owners = [path for path, node in nnx.iter_graph(module) if isinstance(node, kinds)]
     stored = [
         (variable, graphs.raw_value(variable))
         for path, variable in wrapped
@@ -234,7 +239,9 @@ def _reparametrised(module: Any, variables: dict[Keys, Any]) -> list[tuple[Any, 
     return stored
 
 
-def _drop_intermediates(module: Any, before: dict[Keys, Any], fixed: dict[Keys, Any]) -> None:
+def _drop_intermediates(
+    module: NativeModel, before: parts.Variables, fixed: dict[Keys, PyTree]
+) -> None:
     for path, value in fixed.items():
         graphs.set_raw_value(before[path], value)
     for path, variable in parts.variables_of(module).items():

@@ -8,28 +8,25 @@ from typing import Any
 
 from flax import nnx
 
-from bridge._backends.nnx.parts import Inside, new_variable
+from bridge._backends.nnx.parts import Inside, is_variable_class, new_variable
 from bridge._core.errors import BridgeWarning
 from bridge._core.layout import Entry
+from bridge._core.types import Leaf
 
 
-def _is_variable_class(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, nnx.Variable)
-
-
-def _asks_about_variables(selector: Any) -> bool:
+def _asks_about_variables(selector: object) -> bool:
     if isinstance(selector, nnx.Not):
         return _asks_about_variables(selector.predicate)
     if isinstance(selector, nnx.Any | nnx.All):
         return any(map(_asks_about_variables, selector.predicates))
     if isinstance(selector, nnx.OfType):
         selector = selector.type
-    return _is_variable_class(selector) or isinstance(selector, nnx.WithTag)
+    return is_variable_class(selector) or isinstance(selector, nnx.WithTag)
 
 
-def as_predicate(selector: Any, entries: Sequence[Entry]) -> Callable[[Entry, Any], Any] | None:
+def as_predicate(selector: Any, entries: Sequence[Entry]) -> Callable[[Entry, Leaf], object] | None:
     """The test of an entry and its array, if `selector` is a filter object."""
-    has_variables = (_is_variable_class(entry.kind) for entry in entries)
+    has_variables = (is_variable_class(entry.kind) for entry in entries)
     if entries and _asks_about_variables(selector) and not any(has_variables):
         warnings.warn(
             f"{selector!r} tells NNX Variables apart, but these arrays are in none, so it treats "
@@ -40,8 +37,8 @@ def as_predicate(selector: Any, entries: Sequence[Entry]) -> Callable[[Entry, An
     if not any(base.__module__ == nnx.filterlib.__name__ for base in type(selector).__mro__):
         return None
 
-    def predicate(entry: Entry, array: Any) -> Any:
-        if not _is_variable_class(entry.kind):
+    def predicate(entry: Entry, array: Leaf) -> object:
+        if not is_variable_class(entry.kind):
             return selector(entry.path, array)
         metadata = entry.metadata
         path = entry.path[: -metadata.depth] if isinstance(metadata, Inside) else entry.path

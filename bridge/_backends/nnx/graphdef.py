@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import operator
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -15,23 +15,32 @@ from flax import nnx
 from bridge._core.errors import BridgeTypeError
 from bridge._core.path import Keys, as_key
 from bridge._core.static import ATOMS, fingerprint, snapshot
+from bridge._core.types import NativeModel, PyTree
 
-_GRAPH_MODE: Any = {"graph": True} if "graph" in inspect.signature(nnx.flatten).parameters else {}
+# Flax's own records, whose classes and fields differ between releases: a model's structure, one
+# node in that, and its Variables and bare arrays in order, as `leaves` with their `paths`.
+GraphDef: TypeAlias = Any
+NodeDef: TypeAlias = Any
+FlatState: TypeAlias = Any
+
+_GRAPH_MODE: dict[str, Any] = (
+    {"graph": True} if "graph" in inspect.signature(nnx.flatten).parameters else {}
+)
 _DATA_FLAGS = "_pytree__nodes"
 
 
-def flatten(node: Any) -> tuple[Any, Any]:
+def flatten(node: NativeModel) -> tuple[GraphDef, FlatState]:
     return nnx.flatten(node, **_GRAPH_MODE)
 
 
-def unflatten(graphdef: Any, values: list[Any]) -> tuple[Any, list[Any]]:
+def unflatten(graphdef: GraphDef, values: list[PyTree]) -> tuple[NativeModel, list[object]]:
     """The model, and every module and Variable in it, in the order of `flatten`."""
-    flax_graph: Any = getattr(nnx, "graphlib", None) or nnx.graph
+    flax_graph = getattr(nnx, "graphlib", None) or nnx.graph
     nodes = flax_graph.IndexMap()
     return flax_graph.unflatten(graphdef, values, index_ref=nodes), list(nodes.values())
 
 
-def is_made_of_modules(graphdef: Any) -> bool:
+def is_made_of_modules(graphdef: GraphDef) -> bool:
     """Whether every container in it is a module or a tuple, whose changes show in attributes."""
     kinds = {node.type for node in graphdef.nodes if type(node).__name__ == "NodeDef"}
     opaque = {
@@ -46,26 +55,26 @@ def is_made_of_modules(graphdef: Any) -> bool:
 
 
 # The stored value, with none of the Variable's hooks applied.
-raw_value: Any = (
+raw_value: Callable[[nnx.Variable], PyTree] = (
     operator.methodcaller("get_raw_value")
     if hasattr(nnx.Variable, "get_raw_value")
     else operator.attrgetter("raw_value")
 )
 
 
-def set_raw_value(variable: Any, value: Any) -> None:
+def set_raw_value(variable: nnx.Variable, value: PyTree) -> None:
     if hasattr(nnx.Variable, "set_raw_value"):
         variable.set_raw_value(value)
     else:
         variable.raw_value = value
 
 
-def summarise(graphdef: Any) -> tuple[list[Hashable], bool, bool]:
+def summarise(graphdef: GraphDef) -> tuple[list[Hashable], bool, bool]:
     """A key for `graphdef`, whether it holds mutable values, and whether it has shared nodes.
 
     NNX's own equality takes 1 for True, and fails on lists and arrays.
     """
-    key: list[Any] = []
+    key: list[Hashable] = []
     mutable = shared = False
     known: dict[int, Hashable] = {}
     add, exact = key.append, ATOMS - {float, complex}
@@ -103,14 +112,14 @@ def summarise(graphdef: Any) -> tuple[list[Hashable], bool, bool]:
     return key, mutable, shared
 
 
-def _node_data_key(data: Any) -> Hashable:
+def _node_data_key(data: object) -> Hashable:
     treedef = getattr(data, "treedef", None)
     if treedef is not None and treedef.num_nodes == 1:
         return treedef  # Every module has one such empty node, so this case must be quick.
     return fingerprint(data, by_equality=True)
 
 
-def copied(graphdef: Any) -> Any:
+def copied(graphdef: GraphDef) -> GraphDef:
     """`graphdef` with its own copy of every mutable static value."""
     attributes = [
         (name, dataclasses.replace(item, value=snapshot(item.value)))
@@ -121,18 +130,18 @@ def copied(graphdef: Any) -> Any:
     return dataclasses.replace(graphdef, attributes=attributes)
 
 
-def references(graphdef: Any) -> list[tuple[Keys, Keys]]:
+def references(graphdef: GraphDef) -> list[tuple[Keys, Keys]]:
     """Each later path to a shared node, with the path where the node is stored."""
     nodes = [(path, node) for path, node, _ in _walk(graphdef)]
     stored = {node.index: path for path, node in nodes if type(node).__name__ != "NodeRef"}
     return [(path, stored[node.index]) for path, node in nodes if type(node).__name__ == "NodeRef"]
 
 
-def _walk(graphdef: Any) -> Iterator[tuple[Keys, Any, list[int]]]:
+def _walk(graphdef: GraphDef) -> Iterator[tuple[Keys, NodeDef, list[int]]]:
     """Each node after its children: its path, itself, and the positions of its attributes."""
     nodes, attributes = iter(graphdef.nodes), enumerate(graphdef.attributes)
 
-    def visit(path: Keys) -> Iterator[tuple[Keys, Any, list[int]]]:
+    def visit(path: Keys) -> Iterator[tuple[Keys, NodeDef, list[int]]]:
         node, own = next(nodes), []
         for _ in range(getattr(node, "num_attributes", 0)):
             position, (name, attribute) = next(attributes)
@@ -144,7 +153,9 @@ def _walk(graphdef: Any) -> Iterator[tuple[Keys, Any, list[int]]]:
     return visit(())
 
 
-def with_abstract_leaves(graphdef: Any, state: Any) -> tuple[Any, list[Any], Any]:
+def with_abstract_leaves(
+    graphdef: GraphDef, state: FlatState
+) -> tuple[GraphDef, list[PyTree], Sequence[Keys]]:
     """The graphdef, leaves and paths, with the abstract arrays in plain containers as leaves.
 
     NNX takes those for static values, though it takes the real arrays there for data.
@@ -155,7 +166,7 @@ def with_abstract_leaves(graphdef: Any, state: Any) -> tuple[Any, list[Any], Any
         for position, (_, attribute) in enumerate(attributes)
         if type(getattr(attribute, "value", None)) is jax.ShapeDtypeStruct
     }
-    for _, node, own in _walk(graphdef) if abstract else ():
+    for _, node, own in _walk(graphdef) if abstract else ():  # The walk is slow.
         if own and issubclass(node.type, nnx.Pytree):
             abstract.difference_update(own)
     if not abstract:
@@ -170,7 +181,7 @@ def with_abstract_leaves(graphdef: Any, state: Any) -> tuple[Any, list[Any], Any
     return graphdef, [originals.get(id(leaf), leaf) for leaf in state.leaves], state.paths
 
 
-def remove(root: Any, path: Keys) -> None:
+def remove(root: NativeModel, path: Keys) -> None:
     """Delete an attribute without a trace, so that the module equals one that never had it."""
     owner = root
     for key in path[:-1]:

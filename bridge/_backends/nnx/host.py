@@ -11,13 +11,19 @@ import numpy as np
 from flax import nnx
 
 from bridge._backends.nnx import graphdef as graphs
-from bridge._backends.nnx.parts import COLLECTION_TYPES, collection_of, new_variable
+from bridge._backends.nnx.parts import (
+    COLLECTION_TYPES,
+    collection_of,
+    is_variable_class,
+    new_variable,
+)
 from bridge._core.errors import BridgeAttributeError, MissingKeyError
 from bridge._core.inside import arrays_of, structure_of
 from bridge._core.layout import Entry
 from bridge._core.leaves import is_key
 from bridge._core.model import Model
-from bridge._core.path import Key
+from bridge._core.path import Key, Keys
+from bridge._core.types import Leaf, PyTree, RandomKeys
 from bridge._core.wrap import Guest, find, nest
 
 _SHARDING = "out_sharding" if hasattr(nnx.Variable, "sharding_names") else "sharding_names"
@@ -27,25 +33,25 @@ _REMEDY = "Give rngs=nnx.Rngs(0) to bridge.wrap or to the call, or use .eval()."
 class Weights(nnx.Pytree):
     """One level of a wrapped model's weights."""
 
-    def __init__(self, children: dict[Key, Any]) -> None:
+    def __init__(self, children: dict[Key, PyTree]) -> None:
         for key, child in children.items():
             setattr(self, str(key), child)
 
-    def __getitem__(self, key: Key) -> Any:
+    def __getitem__(self, key: Key) -> PyTree:
         return vars(self)[str(key)]
 
 
-def _level(children: dict[Key, Any]) -> Any:
+def _level(children: dict[Key, PyTree]) -> nnx.List | Weights:
+    # A list has a place for each number up to the largest, so very sparse ones become attributes.
     if all(isinstance(key, int) and 0 <= key < 10 * len(children) + 100 for key in children):
         return nnx.List([children.get(i) for i in range(max(map(int, children)) + 1)])
     return Weights(children)
 
 
-def _variable(entry: Entry, value: Any) -> Any:
+def _variable(entry: Entry, value: Leaf) -> nnx.Variable:
     metadata = {}
-    kind: Any = entry.kind
-    is_native = kind is not None and issubclass(kind, nnx.Variable)
-    if is_native and collection_of(kind) == entry.collection:
+    kind = entry.kind
+    if is_variable_class(kind) and collection_of(kind) == entry.collection:
         metadata = {k: v for k, v in entry.metadata.items() if k != "sharding_names"}
     elif entry.collection == "rngs":
         kind = nnx.RngState if is_key(value) else nnx.Variable
@@ -63,7 +69,7 @@ def _variable(entry: Entry, value: Any) -> Any:
     return new_variable(kind, value, metadata)
 
 
-def _stream(rngs: Any) -> Any:
+def _stream(rngs: Any) -> nnx.RngStream:
     if not isinstance(rngs, nnx.Rngs):
         return rngs if isinstance(rngs, nnx.RngStream) else nnx.Rngs(dropout=rngs).dropout
     streams = dict(rngs.items())
@@ -73,13 +79,13 @@ def _stream(rngs: Any) -> Any:
 class NnxWrapper(nnx.Module):
     """Runs another framework's model on Variables that are nested by its keys."""
 
-    def __init__(self, model: Model, rngs: Any) -> None:
+    def __init__(self, model: Model, rngs: object) -> None:
         self.deterministic = None if model.mode is None else model.mode == "eval"
         if rngs is not None:
             self.rngs = _stream(rngs).fork()
         self._hold(Guest(model, store_streams=rngs is None), model, {})
 
-    def _hold(self, guest: Guest, model: Model, existing: Mapping[Entry, Any]) -> None:
+    def _hold(self, guest: Guest, model: Model, existing: Mapping[Entry, PyTree]) -> None:
         """Store the model's arrays, in the Variables that exist for them or else in new ones."""
         self._guest = guest
         variables = []
@@ -120,7 +126,7 @@ class NnxWrapper(nnx.Module):
         elif use_running_average is not None and "batch_stats" in collections:
             self.deterministic = use_running_average
 
-    def _variables(self) -> dict[int, Any]:
+    def _variables(self) -> dict[int, PyTree]:
         own = vars(self)
         return {i: find(own.get(str(k[0])), k[1:]) for i, k in _places(self._guest).items()}
 
@@ -129,11 +135,18 @@ class NnxWrapper(nnx.Module):
             i: graphs.raw_value(v) if isinstance(v, nnx.Variable) else v
             for i, v in self._variables().items()
         }
-        mode = None if self.deterministic is None else "eval" if self.deterministic else "train"
-        return self._guest.model(arrays, mode)
+        if self.deterministic is None:
+            return self._guest.model(arrays, None)
+        return self._guest.model(arrays, "eval" if self.deterministic else "train")
 
     def _run(
-        self, method: str | None, /, *args: Any, rngs: Any = None, key: Any = None, **kwargs: Any
+        self,
+        method: str | None,
+        /,
+        *args: object,
+        rngs: object = None,
+        key: RandomKeys | None = None,
+        **kwargs: object,
     ) -> Any:
         own = vars(self).get("rngs") if not self._guest.stores_streams else None
         source = own if rngs is None else rngs
@@ -164,6 +177,6 @@ class NnxWrapper(nnx.Module):
 
 
 @functools.lru_cache(maxsize=256)
-def _places(guest: Guest) -> dict[int, Any]:
+def _places(guest: Guest) -> dict[int, Keys]:
     taken = {*dir(NnxWrapper), "_guest", "deterministic", "use_running_average"}
     return guest.places(taken if guest.stores_streams else {*taken, "rngs"})

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cache, cached_property
-from typing import Any
+from typing import TypeGuard
 
 import jax
 import numpy as np
@@ -22,8 +22,12 @@ from bridge._core.lending import unwrapping
 from bridge._core.path import Keys, as_key
 from bridge._core.static import Keyed, Metadata, fingerprint
 from bridge._core.tree import Builder, Scope, Skeleton, Walker
+from bridge._core.types import Leaf, NativeModel, PyTree
 
-COLLECTION_TYPES: dict[str, type] = {
+# A model's Variables by path. Any array that it holds outside a Variable is among them.
+Variables = dict[Keys, PyTree]
+
+COLLECTION_TYPES: dict[str, type[nnx.Variable]] = {
     "params": nnx.Param,
     "batch_stats": nnx.BatchStat,
     "rngs": nnx.RngState,
@@ -33,6 +37,10 @@ COLLECTION_TYPES: dict[str, type] = {
 }
 _FLAX_SWITCHES = ("hijax", "ref", "eager_sharding", hijax.MARK)
 _BARE = Scope("state")
+
+
+def is_variable_class(kind: object) -> TypeGuard[type[nnx.Variable]]:
+    return isinstance(kind, type) and issubclass(kind, nnx.Variable)
 
 
 def collection_of(kind: type) -> str:
@@ -47,7 +55,7 @@ def collection_of(kind: type) -> str:
         return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__).lower()
 
 
-def _scope_of(kind: type, metadata: dict[str, Any]) -> Scope:
+def _scope_of(kind: type, metadata: dict[str, object]) -> Scope:
     shown = {name: value for name, value in metadata.items() if name not in _FLAX_SWITCHES}
     if "out_sharding" in shown:
         shown["sharding_names"] = shown["out_sharding"]
@@ -66,20 +74,22 @@ class Inside(Metadata):
 
 
 @cache
-def _default_metadata() -> dict[str, Any]:
+def _default_metadata() -> dict[str, object]:
     found = nnx.Variable(0).get_metadata()
     return {name: False if name in ("hijax", "ref") else item for name, item in found.items()}
 
 
-def new_variable(kind: Any, value: Any, metadata: Mapping[str, Any]) -> Any:
+def new_variable(
+    kind: type[nnx.Variable], value: Leaf, metadata: Mapping[str, object]
+) -> nnx.Variable:
     # Not through the constructor, which would run creation hooks again and move the array.
     return kind.from_metadata(value, {**_default_metadata(), **metadata})
 
 
-def _to_keep(leaf: Any) -> Any:
+def _to_keep(leaf: PyTree) -> PyTree:
     """A fresh Variable or bare array, as the user gets it. NNX updates NumPy state in place."""
 
-    def own(value: Any) -> Any:
+    def own(value: PyTree) -> PyTree:
         return jax.tree.map(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, value)
 
     if not isinstance(leaf, nnx.Variable):
@@ -98,7 +108,12 @@ class Graph(Keyed):
     """
 
     def __init__(
-        self, key: Hashable, graphdef: Any, mutable: bool, values: Skeleton | None, paths: Any
+        self,
+        key: Hashable,
+        graphdef: graphs.GraphDef,
+        mutable: bool,
+        values: Skeleton | None,
+        paths: Sequence[Keys],
     ) -> None:
         super().__init__((key, values))
         self._graphdef = graphs.copied(graphdef) if mutable else graphdef
@@ -111,7 +126,7 @@ class Graph(Keyed):
         plain = self._values is None and not self._mutable
         return plain and graphs.is_made_of_modules(self._graphdef)
 
-    def build(self, arrays: Sequence[Any]) -> Built:
+    def build(self, arrays: Sequence[Leaf]) -> Built:
         graphdef = graphs.copied(self._graphdef) if self._mutable else self._graphdef
         values = list(arrays) if self._values is None else self._values.build(arrays)
         root, nodes = graphs.unflatten(graphdef, values)
@@ -126,21 +141,21 @@ class Graph(Keyed):
         return built
 
 
-class Built(tuple[Any, ...]):
+class Built(tuple[NativeModel, ...]):
     """A freshly built model, which can tell cheaply that a call left its structure alone."""
 
     graph: Graph
-    nodes: list[Any]
-    _before: list[Any]
+    nodes: list[object]
+    _before: list[object]
 
-    def _contents(self) -> list[Any]:
-        found: list[Any] = []
+    def _contents(self) -> list[object]:
+        found: list[object] = []
         for node in self.nodes:
             items = node.get_metadata() if isinstance(node, nnx.Variable) else vars(node)
             found += (*items, *items.values())
         return found
 
-    def watch(self) -> dict[Keys, Any]:
+    def watch(self) -> Variables:
         """Start watching. Returns the Variables and bare arrays by path."""
         if not self.graph.is_simple:
             return variables_of(self[0])
@@ -148,7 +163,7 @@ class Built(tuple[Any, ...]):
         variables = (node for node in self.nodes if isinstance(node, nnx.Variable))
         return dict(zip(self.graph.paths, variables, strict=True))
 
-    def arrays_if_unchanged(self) -> list[Any] | None:
+    def arrays_if_unchanged(self) -> list[Leaf] | None:
         if not self.graph.is_simple:
             return None
         now = self._contents()
@@ -157,12 +172,12 @@ class Built(tuple[Any, ...]):
         return arrays if same and all(map(is_array, arrays)) else None
 
 
-def variables_of(node: Any) -> dict[Keys, Any]:
+def variables_of(node: NativeModel) -> Variables:
     _, state = graphs.flatten(node)
     return dict(zip(map(tuple, state.paths), state.leaves, strict=True))
 
 
-def split(node: Any) -> Parts:
+def split(node: NativeModel) -> Parts:
     graphdef, state = graphs.flatten(node)
     if any(map(hijax.is_hijax, state.leaves)):
         node, _ = graphs.unflatten(graphdef, list(map(hijax.lowered, state.leaves)))
@@ -172,7 +187,7 @@ def split(node: Any) -> Parts:
     has_hijax = False
     known: dict[Hashable, Scope] = {}
     values, scopes = [], []
-    last_items: tuple[Any, ...] = ()
+    last_items: tuple[object, ...] = ()
     last_kind, scope = None, _BARE
     for value in leaves:
         if not isinstance(value, nnx.Variable):
@@ -212,7 +227,7 @@ def split(node: Any) -> Parts:
     return Parts(walker.entries, walker.arrays, graph)
 
 
-def _walk(walker: Walker, value: Any, path: Keys, scope: Scope) -> Builder:
+def _walk(walker: Walker, value: PyTree, path: Keys, scope: Scope) -> Builder:
     start = len(walker.entries)
     builder = walker.walk(value, path, scope)
     for i in range(start, len(walker.entries)):

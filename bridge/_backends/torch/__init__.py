@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bridge._core.registry import require
@@ -14,6 +14,7 @@ import torch
 
 from bridge._backends.torch import tensors
 from bridge._backends.torch.optimizers import state_of
+from bridge._backends.torch.shell import Shell
 from bridge._backends.torch.stand_in import StandIn, in_mode, module_of, run, stand_in
 from bridge._core.backend import Backend, Call, Native, Parts, entry_point, signature_of
 from bridge._core.errors import BridgeTypeError
@@ -23,7 +24,8 @@ from bridge._core.leaves import default_collection, dtype_of
 from bridge._core.lending import unwrapping
 from bridge._core.model import Model
 from bridge._core.path import Keys, write
-from bridge._core.tree import Builder, Rule, Scope, Walker
+from bridge._core.tree import Builder, Holders, Rule, Scope, Walker
+from bridge._core.types import Leaf, NativeModel, PyTree
 
 
 def _walk_tensor(walker: Walker, tensor: torch.Tensor, path: Keys, scope: Scope) -> Builder:
@@ -33,7 +35,7 @@ def _walk_tensor(walker: Walker, tensor: torch.Tensor, path: Keys, scope: Scope)
     walker.key.append((dtype, device))
     walker.array(array, Entry(path, scope.collection or default_collection(array)))
 
-    def build(arrays: Any, holders: Any) -> Any:
+    def build(arrays: Iterator[Leaf], holders: Holders) -> Leaf | torch.Tensor:
         new = next(arrays)
         if not unwrapping.get():
             return new
@@ -52,10 +54,10 @@ class TorchBackend(Backend):
     name = "torch"
     _stores_mode = True
 
-    def accepts(self, obj: Any, *held: Any) -> bool:
+    def accepts(self, obj: object, *held: PyTree) -> bool:
         return isinstance(obj, torch.nn.Module | StandIn)
 
-    def split(self, obj: Any, *held: Any) -> Parts:
+    def split(self, obj: NativeModel, *held: PyTree) -> Parts:
         if held or not self.accepts(obj):
             raise BridgeTypeError(
                 "A PyTorch module holds its own weights. Use view(module), and set_arrays or "
@@ -64,7 +66,7 @@ class TorchBackend(Backend):
         model = stand_in(obj)
         return Parts(model._shell.entries, model._weights, model._shell)
 
-    def merge(self, static: Any, arrays: Sequence[Any]) -> Native:
+    def merge(self, static: Shell, arrays: Sequence[Leaf]) -> Native:
         return (StandIn(static, arrays),)
 
     def unwrap(self, native: Native) -> torch.nn.Module:
@@ -83,7 +85,7 @@ class TorchBackend(Backend):
     def call(self, native: Native, call: Call) -> tuple[Any, Native]:
         return run(native[0], call.method, call.args, call.kwargs, call.stream()), native
 
-    def _arrays_if_unchanged(self, native: Native) -> Sequence[Any]:
+    def _arrays_if_unchanged(self, native: Native) -> Sequence[Leaf]:
         return native[0]._weights
 
     def _step_counts(self, model: Model) -> list[str]:
@@ -92,7 +94,7 @@ class TorchBackend(Backend):
     def _unbiased_variances(self, model: Model) -> list[str]:
         return _statistics_named(model, "running_var")
 
-    def _as_array(self, value: Any) -> Any:
+    def _as_array(self, value: object) -> Leaf | None:
         return tensors.copy_of("A tensor", value) if isinstance(value, torch.Tensor) else None
 
     def _rule(self, kind: type) -> Rule | None:
@@ -100,30 +102,32 @@ class TorchBackend(Backend):
             return self._walk_embedded
         return _walk_tensor if issubclass(kind, torch.Tensor) else None
 
-    def _walk_embedded(self, walker: Walker, module: Any, path: Keys, scope: Scope) -> Builder:
+    def _walk_embedded(
+        self, walker: Walker, module: torch.nn.Module | StandIn, path: Keys, scope: Scope
+    ) -> Builder:
         if "mode" in walker.notes:
             module = in_mode(stand_in(module), walker.notes["mode"])
         parts = self.split(module)
 
-        def rebuild(arrays: list[Any]) -> Any:
+        def rebuild(arrays: list[Leaf]) -> torch.nn.Module | StandIn:
             native = self.merge(parts.static, arrays)
             return self.unwrap(native) if unwrapping.get() else native[0]
 
         return walker.embed(parts, path, rebuild)
 
-    def _optimizer_state(self, optimizer: Any, module: Any) -> dict[str, Any] | None:
+    def _optimizer_state(self, optimizer: object, module: object) -> dict[str, Any] | None:
         return state_of(optimizer, module) if isinstance(optimizer, torch.optim.Optimizer) else None
 
     def _methods(self, native: Native) -> list[str]:
         names = super()._methods((native[0]._shell.hollow()[0],))
         return [name for name in names if not hasattr(torch.nn.Module, name)]
 
-    def _host(self, model: Model, name: str | None, rngs: Any) -> Any:
+    def _host(self, model: Model, name: str | None, rngs: object) -> torch.nn.Module:
         from bridge._backends.torch.host import TorchWrapper
 
         return TorchWrapper(model)
 
-    def _guest(self, obj: Any, *held: Any) -> Model | None:
+    def _guest(self, obj: NativeModel, *held: PyTree) -> Model | None:
         return obj._bridge_guest() if hasattr(type(obj), "_bridge_guest") else None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,13 @@ from bridge._backends.torch.memory import Cell, View, read, with_gradient_of
 from bridge._backends.torch.operators import Site, Unsupported, lowering_of
 from bridge._backends.torch.operators.table import Array, cast
 from bridge._backends.torch.padding import Padding, is_padded
-from bridge._backends.torch.schemas import Operator, like_of, mapped
+from bridge._backends.torch.schemas import Argument, Operator, like_of, mapped
 from bridge._backends.torch.views import is_identity, shares_memory, update_for
 from bridge._core.errors import MissingKeyError
+from bridge._core.types import Shape
 
 # A node's value is a `Cell`, a list of values, a graph, or a constant.
-Value = Any
+Value: TypeAlias = Any
 Arrays = Mapping[Node, Array]
 _NUMBER_TYPES: dict[type, torch.dtype] = {
     **dict.fromkeys((int, torch.SymInt), torch.int64),
@@ -62,7 +63,7 @@ class Setting:
     is_detached: bool = False
 
 
-def _type_of(like: Any) -> torch.dtype:
+def _type_of(like: object) -> torch.dtype:
     return like.dtype if isinstance(like, torch.Tensor) else _NUMBER_TYPES[type(like)]
 
 
@@ -77,7 +78,7 @@ class Application:
         assert isinstance(node.target, Operator)
         self._written = node.target
         self._operator = schemas.out_of_place(self._written)
-        self._arguments: tuple[Sequence[Any], Mapping[str, Any]] = node.args, node.kwargs
+        self._arguments: tuple[Sequence[Argument], Mapping[str, Argument]] = node.args, node.kwargs
         self._cells = {each: values[each] for each in node.all_input_nodes}
         self._setting, self._run = setting, run
         self._is_several = isinstance(like_of(node), list | tuple)
@@ -106,17 +107,18 @@ class Application:
 
         def look(array: Array) -> Array:
             is_same_type = like_of(base).dtype == like.dtype  # Then it may be given positions.
-            return self._evaluate({**arrays, base: array}, array.dtype if is_same_type else None)[
-                position
-            ]
+            dtype = array.dtype if is_same_type else None
+            return self._evaluate({**arrays, base: array}, dtype)[position]
 
         update = update_for(self._operator, self._bound(arrays.__getitem__)[0], like_of(base), like)
         return View(self._cells[base], value, look, update)
 
-    def _bound(self, function: Callable[[Node], Any]) -> tuple[list[Any], dict[str, Any]]:
+    def _bound(
+        self, function: Callable[[Node], object]
+    ) -> tuple[list[Argument], dict[str, Argument]]:
         return schemas.bound(self._operator, *mapped(function, self._arguments))
 
-    def _evaluate(self, arrays: Arrays, dtype: Any = None) -> list[Array | None]:
+    def _evaluate(self, arrays: Arrays, dtype: np.dtype | None = None) -> list[Array | None]:
         """The results, in the types that PyTorch gives them unless `dtype` is given."""
         operator, results, setting = self._operator, self._results, self._setting
         (args, kwargs), likes = self._bound(arrays.__getitem__), self._bound(like_of)[0]
@@ -154,7 +156,7 @@ class Application:
         return finished
 
     def _lowered(
-        self, site: Site, args: list[Any], kwargs: dict[str, Any], arrays: Arrays
+        self, site: Site, args: list[Argument], kwargs: dict[str, Argument], arrays: Arrays
     ) -> Sequence[Array]:
         if not any(map(math.prod, site.shapes)):
             return [jnp.zeros(shape, site.dtype) for shape in site.shapes]
@@ -175,7 +177,7 @@ class Application:
         found = read(self._run(graph, inputs))
         return found if isinstance(found, list) else [found]
 
-    def _finished(self, value: Array, shape: tuple[int, ...], dtype: Any) -> Array | None:
+    def _finished(self, value: Array, shape: Shape, dtype: np.dtype | None) -> Array | None:
         if dtype is None:
             return None
         value = cast(value, dtype)

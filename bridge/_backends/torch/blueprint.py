@@ -32,6 +32,7 @@ class Blueprint(Keyed):
 
     def build(self, fillings: Sequence[object]) -> Any:
         def find(number: int) -> object:
+            # Holes count up from 0, and shared objects down from -1.
             return fillings[number] if number >= 0 else self._shared[~number]
 
         unpickler = pickle.Unpickler(io.BytesIO(self._data))
@@ -107,7 +108,7 @@ class _Pickler(pickle.Pickler):
         self._is_hole = is_hole
         self._numbers = {id(each): i for i, each in enumerate(first)}
 
-    def persistent_id(self, obj: Any) -> int | None:
+    def persistent_id(self, obj: object) -> int | None:
         if type(obj) in _ATOMS:
             return None
         if isinstance(obj, _Original):
@@ -122,7 +123,7 @@ class _Pickler(pickle.Pickler):
                 self.shared.append(obj)
         return self._numbers.get(id(obj))
 
-    def _is_shared(self, obj: Any) -> bool:
+    def _is_shared(self, obj: object) -> bool:
         if isinstance(obj, weakref.ref):
             return not _refers_to_a_model(obj())
         if isinstance(obj, _SHARED):
@@ -134,7 +135,7 @@ class _Pickler(pickle.Pickler):
         except Exception:  # A lock, a file, or another thing that cannot be copied.
             return True
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, torch.nn.Module):
             # Not by its own `__getstate__`, which may refuse, or leave things out.
             return object.__new__, (type(obj),), vars(obj), None, None, _update

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import torch
@@ -13,12 +12,14 @@ from torch.fx import GraphModule
 from bridge._backends.torch import integers
 from bridge._backends.torch.operators import Unsupported
 from bridge._backends.torch.operators.table import Array, as_index
-from bridge._backends.torch.schemas import name_of
+from bridge._backends.torch.schemas import Argument, name_of
 
 Run = Callable[[GraphModule, Sequence[Array]], list[Array]]
 
 
-def _cond(run: Run, test: Array, yes: GraphModule, no: GraphModule, operands: list[Array]) -> Any:
+def _cond(
+    run: Run, test: Array, yes: GraphModule, no: GraphModule, operands: list[Array]
+) -> list[Array]:
     return lax.cond(
         jnp.reshape(test, ()) != 0, lambda: run(yes, operands), lambda: run(no, operands)
     )
@@ -26,7 +27,7 @@ def _cond(run: Run, test: Array, yes: GraphModule, no: GraphModule, operands: li
 
 def _while(
     run: Run, test: GraphModule, body: GraphModule, start: list[Array], fixed: list[Array]
-) -> Any:
+) -> list[Array]:
     return lax.while_loop(
         lambda carry: jnp.reshape(run(test, [*carry, *fixed])[0], ()),
         lambda carry: run(body, [*carry, *fixed]),
@@ -36,7 +37,7 @@ def _while(
 
 def _scan(
     run: Run, body: GraphModule, start: list[Array], xs: list[Array], fixed: list[Array]
-) -> Any:
+) -> list[Array]:
     def step(carry: list[Array], x: list[Array]) -> tuple[list[Array], list[Array]]:
         results = run(body, [*carry, *x, *fixed])
         return results[: len(carry)], results[len(carry) :]
@@ -45,11 +46,15 @@ def _scan(
     return [*carry, *ys]
 
 
-def _map(run: Run, body: GraphModule, xs: list[Array], fixed: list[Array]) -> Any:
+def _map(run: Run, body: GraphModule, xs: list[Array], fixed: list[Array]) -> list[Array]:
     return _scan(run, body, [], xs, fixed)
 
 
-_LOOPS: dict[str, Callable[..., Any]] = {"while_loop": _while, "scan": _scan, "map_impl": _map}
+_LOOPS: dict[str, Callable[..., list[Array]]] = {
+    "while_loop": _while,
+    "scan": _scan,
+    "map_impl": _map,
+}
 
 
 def _is_random(graph: GraphModule) -> bool:
@@ -62,8 +67,8 @@ def _is_random(graph: GraphModule) -> bool:
     return any(not name_of(n.target).endswith("dropout") or n.args[2] for n in operators)
 
 
-def lower(name: str, run: Run, args: list[Any]) -> Array | list[Array]:
-    def narrow(value: Any) -> Any:  # Every branch and step must give the same types.
+def lower(name: str, run: Run, args: list[Argument]) -> Array | list[Array]:
+    def narrow(value: Array) -> Array:  # Every branch and step must give the same types.
         is_wide = integers.is_wide(value) and integers.is_narrow()
         return integers.narrowed(value)[0] if is_wide else value
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
@@ -13,31 +12,31 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from bridge._backends.torch.exporting import tracing
 from bridge._backends.torch.padding import Padding, is_padded
-from bridge._backends.torch.schemas import Operator, mapped
+from bridge._backends.torch.schemas import Argument, Operator, like_of, mapped
 
 _graphs: dict[Hashable, torch.fx.GraphModule | None] = {}
 
 
-def _definition(operator: Operator) -> Callable[..., Any] | None:
+def _definition(operator: Operator) -> Callable[..., object] | None:
     if operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         return operator.decompose
     return decomposition_table.get(operator)
 
 
 def decomposed(
-    operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], padding: Padding
+    operator: Operator, args: Sequence[Argument], kwargs: Mapping[str, Argument], padding: Padding
 ) -> torch.fx.GraphModule | None:
     """A graph that takes the values of the nodes among the arguments, in their order."""
     nodes: list[torch.fx.Node] = []
     mapped(nodes.append, (args, kwargs))
-    likes = [node.meta.get("val") for node in nodes]
+    likes = list(map(like_of, nodes))
     definition = _definition(operator)
     if definition is None or not all(isinstance(like, torch.Tensor) for like in likes):
         return None
-    specs = tuple((padding.shape(x), None if is_padded(x) else x.stride(), x.dtype) for x in likes)  # type: ignore[union-attr]
+    specs = tuple((padding.shape(x), None if is_padded(x) else x.stride(), x.dtype) for x in likes)
     key = operator, specs, repr(mapped(lambda _: ..., (args, kwargs)))
 
-    def call(*given: torch.Tensor) -> Any:
+    def call(*given: torch.Tensor) -> object:
         remaining = iter(given)
         filled = mapped(lambda _: next(remaining), (args, kwargs))
         result = definition(*filled[0], **filled[1])

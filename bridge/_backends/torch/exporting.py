@@ -10,7 +10,6 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.fx.traceback
@@ -22,6 +21,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from bridge._backends.torch.lines import at, users_line
+from bridge._backends.torch.outputs import Computed
 from bridge._backends.torch.running import Observed, Request, Run, Spec
 from bridge._backends.torch.shell import Shell
 from bridge._backends.torch.watching import Watcher, custom_gradients
@@ -41,11 +41,11 @@ _NEEDS_VALUES = (
 class _Entry(torch.nn.Module):
     """The function is no method, since the export undoes what happens to a module's attributes."""
 
-    def __init__(self, function: Callable[[Sequence[torch.Tensor]], list[Any]]) -> None:
+    def __init__(self, function: Callable[[Sequence[torch.Tensor]], list[Computed]]) -> None:
         super().__init__()
         self.function = function
 
-    def forward(self, *given: torch.Tensor) -> list[Any]:
+    def forward(self, *given: torch.Tensor) -> list[Computed]:
         return self.function(given)
 
 
@@ -86,7 +86,7 @@ def tracing() -> Iterator[None]:
 def export(shell: Shell, request: Request) -> tuple[torch.export.ExportedProgram, Observed]:
     found: list[Observed] = []
 
-    def call(given: Sequence[torch.Tensor]) -> list[Any]:
+    def call(given: Sequence[torch.Tensor]) -> list[Computed]:
         run = Run(shell, request, given)
         with Watcher() as watcher:
             results, observed = run.call()
@@ -102,7 +102,7 @@ def read_by_the_next_call(shell: Shell, request: Request, kept: Collection[int])
     """Which of these tensors, that a call left in the module, a second one would use."""
     found = set(kept)
 
-    def twice(given: Sequence[torch.Tensor]) -> list[Any]:
+    def twice(given: Sequence[torch.Tensor]) -> list[Computed]:
         run = Run(shell, request, given)
         with Watcher() as watcher:
             results, observed = run.call()
@@ -119,7 +119,9 @@ def read_by_the_next_call(shell: Shell, request: Request, kept: Collection[int])
 
 
 def _exported(
-    function: Callable[[Sequence[torch.Tensor]], list[Any]], shell: Shell, specs: tuple[Spec, ...]
+    function: Callable[[Sequence[torch.Tensor]], list[Computed]],
+    shell: Shell,
+    specs: tuple[Spec, ...],
 ) -> torch.export.ExportedProgram:
     with tracing(), _without_inspections(), torch.fx.traceback.preserve_node_meta():
         with FakeTensorMode(allow_non_fake_inputs=True):

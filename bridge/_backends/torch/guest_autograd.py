@@ -15,9 +15,11 @@ import torch
 
 from bridge._backends.torch import tensors
 from bridge._backends.torch.guest_calls import Result
-from bridge._backends.torch.tensors import Array
 from bridge._core.errors import BridgeTypeError, BridgeValueError
 from bridge._core.leaves import is_key
+from bridge._core.types import Array
+
+Operand = torch.Tensor | Array
 
 
 class Differentiable(torch.autograd.Function):
@@ -25,8 +27,8 @@ class Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, made: tuple[Result, dict[int, Any], torch.device], *learning: torch.Tensor
-    ) -> tuple[Any, ...]:
+        ctx: Any, made: tuple[Result, dict[int, Operand], torch.device], *learning: torch.Tensor
+    ) -> tuple[Operand, ...]:
         result, borrowed, device = made
         residuals = {i: _lent_if_free(each) for i, each in result.residuals.items()} | borrowed
         saved = {i: each for i, each in residuals.items() if torch.is_tensor(each)}
@@ -49,6 +51,7 @@ class Differentiable(torch.autograd.Function):
         residuals = [for_jax("A saved tensor", found[i]) for i in range(len(found))]
         given = {i: for_jax("A gradient", g) for i, g in enumerate(cotangents) if g is not None}
         gradients = jax.block_until_ready(ctx.trace.backward(residuals, given))
+        # Memory that JAX returns twice, or that was given to it, is not PyTorch's to keep.
         uses = collections.Counter(map(_address, (*residuals, *given.values(), *gradients)))
         return None, *(
             tensors.lent(each, tensors.torch_type(each.dtype)).to(
@@ -58,7 +61,7 @@ class Differentiable(torch.autograd.Function):
         )
 
 
-def _address(array: Any) -> int | None:
+def _address(array: object) -> int | None:
     """Where an array's memory is, if this process can read it there."""
     if isinstance(array, np.ndarray):
         return array.ctypes.data
@@ -68,13 +71,13 @@ def _address(array: Any) -> int | None:
     return array.unsafe_buffer_pointer() if is_here else None
 
 
-def _lent_if_free(array: Array) -> Array | torch.Tensor:
+def _lent_if_free(array: Array) -> Operand:
     dtype = getattr(torch, str(array.dtype), None)
     return array if dtype is None or _address(array) is None else tensors.lent(array, dtype)
 
 
-def for_jax(name: str, value: Any) -> Any:
-    if not torch.is_tensor(value):
+def for_jax(name: str, value: Operand) -> Array:
+    if not isinstance(value, torch.Tensor):
         return value
     tensors.check_dense(name, value)
     plain = value.detach()  # Under a transform, even a plain tensor's view belongs to it.
@@ -94,7 +97,7 @@ def for_jax(name: str, value: Any) -> Any:
     return array
 
 
-def for_torch(array: Array, device: torch.device) -> Any:
+def for_torch(array: Array, device: torch.device) -> Operand:
     if is_key(array):
         return array
     return tensors.to_tensor(array, tensors.argument_type(array), device)

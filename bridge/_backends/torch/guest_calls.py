@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from bridge._backends.torch.blueprint import Blueprint, take_apart
-from bridge._backends.torch.tensors import Array
 from bridge._core.inside import arrays_of
 from bridge._core.leaves import is_abstract, is_array, is_inexact, is_key, spec_of
 from bridge._core.model import Model
+from bridge._core.types import Array, Leaf
 from bridge._core.wrap import Guest
 
 
@@ -40,7 +40,7 @@ class _Trace:
     """
 
     output: Blueprint
-    linear: Any = None
+    linear: jax.tree_util.PyTreeDef | None = None
     borrowed: dict[int, int] = dataclasses.field(default_factory=dict)
     specs: Sequence[jax.ShapeDtypeStruct] = ()
 
@@ -48,6 +48,7 @@ class _Trace:
         self.backward = jax.jit(self._backward)
 
     def _backward(self, residuals: list[Array], cotangents: dict[int, Array]) -> list[Array]:
+        assert self.linear is not None
         derivative = self.linear.unflatten(residuals)
 
         def used(*tangents: Array) -> dict[int, Array]:
@@ -79,13 +80,13 @@ class Runner:
         self.random_in_eval: set[tuple[str | None, Blueprint]] = set()
         self.compiled = jax.jit(self._traced, static_argnums=0)
 
-    def __deepcopy__(self, memo: Any) -> Runner:
+    def __deepcopy__(self, memo: object) -> Runner:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Runner, (self._specs,)
 
-    def model(self, stored: Sequence[Any], mode: str | None) -> Model:
+    def model(self, stored: Sequence[Leaf], mode: str | None) -> Model:
         arrays = dict(zip(self.guest.stored, stored, strict=True))
         for i in self._key_types.keys() & arrays.keys():
             if is_abstract(arrays[i]):
@@ -128,7 +129,7 @@ class Runner:
         )
 
 
-def storable(array: Any) -> Any:
+def storable(array: Leaf) -> Leaf:
     if not is_key(array):
         return array
     to_data = jax.random.key_data

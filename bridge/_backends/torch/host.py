@@ -12,29 +12,30 @@ import torch
 
 from bridge._backends.torch import tensors
 from bridge._backends.torch.blueprint import take_apart
-from bridge._backends.torch.guest_autograd import Differentiable, for_jax, for_torch
+from bridge._backends.torch.guest_autograd import Differentiable, Operand, for_jax, for_torch
 from bridge._backends.torch.guest_calls import Request, Result, Runner, storable
-from bridge._backends.torch.tensors import Array
 from bridge._core.errors import BridgeTypeError, BridgeValueError, MissingKeyError
 from bridge._core.inside import arrays_of
 from bridge._core.leaves import dtype_of, is_array, is_inexact
 from bridge._core.model import Model
-from bridge._core.path import Key, Keys
+from bridge._core.path import Key
+from bridge._core.types import Array, PyTree, RandomKeys
 from bridge._core.wrap import nest
 
+Names = tuple[str, ...]  # The attributes that lead to a tensor.
 _CPU = torch.device("cpu")
 
 
 class Weights(torch.nn.Module):
     """One level of a wrapped model's weights."""
 
-    def __getitem__(self, key: Key) -> Any:
+    def __getitem__(self, key: Key) -> torch.Tensor | Weights:
         return getattr(self, str(key))
 
 
-def _hold(module: torch.nn.Module, children: dict[Key, Any], above: Keys) -> dict[int, Keys]:
+def _hold(module: torch.nn.Module, children: dict[Key, PyTree], above: Names) -> dict[int, Names]:
     """Register a tree of numbered tensors. Returns the attributes that lead to each."""
-    places: dict[int, Keys] = {}
+    places: dict[int, Names] = {}
     for key, child in children.items():
         name = str(key).replace(".", "_")
         while not name or hasattr(module, name) or (name != str(key) and name in children):
@@ -59,7 +60,7 @@ class TorchWrapper(torch.nn.Module):
         super().__init__()
         self._runner = Runner(model)
         self._methods: list[str] = []
-        self._places: list[Keys] = []
+        self._places: list[Names] = []
         self._has_mode = model.mode is not None
         guest, items = self._runner.guest, []
         for i, keys in guest.places().items():
@@ -84,7 +85,7 @@ class TorchWrapper(torch.nn.Module):
         return "train" if self._has_mode else None
 
     def _stored(self) -> list[torch.Tensor]:
-        stored: list[Any] = [functools.reduce(getattr, keys, self) for keys in self._places]  # type: ignore[arg-type]
+        stored: list[Any] = [functools.reduce(getattr, keys, self) for keys in self._places]
         for name, tensor in zip(self._runner.names, stored, strict=True):
             is_wide = tensor.dtype in (torch.float64, torch.complex128)
             if is_wide and tensors.jax_type(tensor.dtype) != tensors.numpy_type(tensor.dtype):
@@ -101,7 +102,9 @@ class TorchWrapper(torch.nn.Module):
         return self._runner.model(arrays, self._mode())
 
     @torch.compiler.disable  # `torch.compile` then compiles around the wrapper.
-    def _run(self, method: str | None, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
+    def _run(
+        self, method: str | None, /, *args: object, key: RandomKeys | None = None, **kwargs: object
+    ) -> Any:
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
             raise BridgeTypeError(
                 "A module that holds a wrapped JAX model cannot be exported or traced, so a view "
@@ -135,8 +138,8 @@ class TorchWrapper(torch.nn.Module):
         return result.trace.output.build(outputs)
 
     def _computed(
-        self, request: Request, arrays: list[Any], inputs: list[Any], has_key: bool
-    ) -> tuple[Result, list[Any]]:
+        self, request: Request, arrays: list[Array], inputs: list[Operand], has_key: bool
+    ) -> tuple[Result, list[Operand]]:
         runner, call = self._runner, (request.method, request.arguments)
         # Evaluation rarely needs a key, and drawing one would move PyTorch's generator.
         if has_key or (request.mode == "eval" and call not in runner.random_in_eval):
@@ -159,7 +162,7 @@ class TorchWrapper(torch.nn.Module):
             if tensor.shape == stored[i].shape:
                 stored[i].detach().copy_(tensor)
             else:
-                *above, name = map(str, self._places[i])
+                *above, name = self._places[i]
                 setattr(functools.reduce(getattr, above, self), name, tensor)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ import torch
 
 from bridge._backends.torch import tensors
 from bridge._backends.torch.operators.table import Array, as_index
-from bridge._backends.torch.schemas import Operator, name_of
+from bridge._backends.torch.schemas import Argument, Operator, name_of
 from bridge._core.jaxprs import with_64_bits
 
 _LARGEST = 2**31 - 1
@@ -35,7 +34,7 @@ def is_narrow() -> bool:
     return bool(tensors.jax_type(torch.int64) == np.int32)
 
 
-def is_wide(value: Any) -> bool:
+def is_wide(value: object) -> bool:
     return getattr(value, "dtype", None) == np.int64
 
 
@@ -43,12 +42,13 @@ class Bounds:
     """How large each array of integers can be."""
 
     def __init__(self) -> None:
+        # By `id`, with the array itself so that the `id` stays taken.
         self._known: dict[int, tuple[Array, float]] = {}
 
     def note(self, array: Array, bound: float) -> None:
         self._known[id(array)] = array, bound
 
-    def _of(self, value: Any) -> float:
+    def _of(self, value: Argument) -> float:
         if id(value) in self._known:
             return self._known[id(value)][1]
         if isinstance(value, int | float | np.ndarray):
@@ -57,7 +57,9 @@ class Bounds:
             return float(np.iinfo(value.dtype).max)
         return 1 if value.dtype.kind == "b" else math.inf
 
-    def of_result(self, operator: Operator, args: list[Any], kwargs: dict[str, Any]) -> float:
+    def of_result(
+        self, operator: Operator, args: list[Argument], kwargs: dict[str, Argument]
+    ) -> float:
         name = name_of(operator)
         # To a slice, a huge end only says "to the end".
         leaves = jax.tree.leaves(args[:2] if "slice" in name else (args, kwargs))
@@ -80,7 +82,7 @@ class Bounds:
         return max(largest, size, 1)
 
 
-def needs_64_bits(args: list[Any], dtype: torch.dtype, bound: float) -> bool:
+def needs_64_bits(args: list[Argument], dtype: torch.dtype, bound: float) -> bool:
     """Whether to run an operator in a 64-bit context, given the type and bound of its result."""
     if not is_narrow() or dtype.is_floating_point or dtype.is_complex:
         return False
@@ -90,11 +92,11 @@ def needs_64_bits(args: list[Any], dtype: torch.dtype, bound: float) -> bool:
     return any(map(is_wide, leaves)) or (dtype in (torch.int64, torch.bool) and bound > _LARGEST)
 
 
-def context(is_needed: bool) -> contextlib.AbstractContextManager[Any]:
+def context(is_needed: bool) -> contextlib.AbstractContextManager[object]:
     return with_64_bits() if is_needed else contextlib.nullcontext()
 
 
-def for_floats(operator: Operator, value: Any, dtype: Any) -> Any:
+def for_floats(operator: Operator, value: Argument, dtype: np.dtype) -> Argument:
     """A wide argument of an operator that gives floats: as a number, or as an index."""
     if not (is_wide(value) and is_narrow()):
         return value

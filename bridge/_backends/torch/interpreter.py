@@ -25,7 +25,7 @@ from bridge._core.errors import BridgeError, BridgeValueError
 
 Values = dict[Node, Value]
 # What Python does with numbers that were read from tensors, where its own operators cannot.
-_ON_NUMBERS: dict[Any, Callable[..., Any]] = {
+_ON_NUMBERS: dict[object, Callable[..., Array]] = {
     torch.sym_float: lambda x: jnp.asarray(x, float),
     torch.sym_int: lambda x: jnp.asarray(x).astype(int),
     math.trunc: lambda x: jnp.asarray(x).astype(int),
@@ -127,7 +127,10 @@ def _inside_vmap(nodes: Iterator[Node]) -> Iterator[tuple[Node, bool]]:
     """The nodes up to the end of a vmap, and whether each is outside any inner one."""
     depth = 0
     for node in nodes:
-        depth += (_name(node) == VMAP_START) - (_name(node) == VMAP_END)
+        if _name(node) == VMAP_START:
+            depth += 1
+        elif _name(node) == VMAP_END:
+            depth -= 1
         if depth < 0:
             return
         yield node, depth == 0

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
-import sysconfig
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
+from bridge._core.jaxprs import is_plumbing
+
+T = TypeVar("T")
+
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules", "")
-_BRIDGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep + "_"
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Line(NamedTuple):
@@ -31,12 +32,11 @@ def users_line(frames: Iterable[tuple[types.FrameType, int]]) -> Line | None:
     layer = None
     for frame, number in frames:
         file, function = frame.f_code.co_filename, frame.f_code.co_name
-        if file.startswith(_BRIDGE) and function == "forward":  # Where the model was entered.
+        if is_plumbing(file) and function == "forward":  # Where the model was entered.
             break
         if file.startswith(_LAYERS) and not file.endswith("module.py"):
             layer = layer or Line(file, number, function)
-        is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-        if not (is_standard or file.startswith((_TORCH, _BRIDGE, "<frozen", "<eval_with_key"))):
+        if not (is_plumbing(file) or file.startswith((_TORCH, "<eval_with_key"))):
             return Line(file, number, function)
     return layer
 
@@ -46,7 +46,7 @@ def at(line: Line | None) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def caller_at(line: Line | None) -> Callable[[Callable[[], Any]], Any]:
+def caller_at(line: Line | None) -> Callable[[Callable[[], T]], T]:
     """A function that calls its argument from `line`, so that JAX's traces point there too."""
     call = lambda function: function()  # noqa: E731
     if line is None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from bridge._backends.torch.tensors import Array
+from bridge._backends.torch.operators.table import Array
+from bridge._core.types import PyTree
 
 # Takes the array that is viewed and the view's new value, and gives that array's new value.
 Update = Callable[[Array, Array], Array]
@@ -25,7 +25,7 @@ class Cell:
     def owner(self) -> Cell:
         return self
 
-    def read(self) -> Array:
+    def read(self) -> PyTree:
         return self._value
 
     def write(self, value: Array) -> None:
@@ -47,7 +47,7 @@ class View(Cell):
     def owner(self) -> Cell:
         return self._owner
 
-    def read(self) -> Array:
+    def read(self) -> PyTree:
         if self._seen != self._owner.writes:
             self._value, self._seen = self._look(self._base.read()), self._owner.writes
         return self._value
@@ -61,7 +61,7 @@ class View(Cell):
         return jnp.ravel(base).at[positions].set(value).reshape(base.shape)
 
 
-def read(values: Any) -> Any:
+def read(values: PyTree) -> PyTree:
     return jax.tree.map(lambda each: each.read() if isinstance(each, Cell) else each, values)
 
 

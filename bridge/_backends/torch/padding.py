@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,8 @@ from bridge._backends.torch.operators import Unsupported
 from bridge._backends.torch.operators.indexing import is_mask
 from bridge._backends.torch.operators.moving import RESHAPING
 from bridge._backends.torch.operators.table import Array, as_index
-from bridge._backends.torch.schemas import Operator, name_of
+from bridge._backends.torch.schemas import Argument, Operator, name_of
+from bridge._core.types import Shape
 
 _FINDING = {"nonzero", "nonzero_numpy", "where", "masked_select", "index"}
 _WRITING = {"index_add", "index_copy", "index_fill", "index_put", "index_reduce"}
@@ -46,14 +47,14 @@ class Length(NamedTuple):
     real: Array
 
 
-def _variable(like: Any) -> dict[int, Hashable]:
+def _variable(like: object) -> dict[int, Hashable]:
     """The symbol of each axis that has no fixed size."""
-    sizes: Sequence[Any] = like.shape if isinstance(like, torch.Tensor) else ()
+    sizes: Sequence[int | torch.SymInt] = like.shape if isinstance(like, torch.Tensor) else ()
     symbolic = {i: size.node.expr for i, size in enumerate(sizes) if isinstance(size, torch.SymInt)}
     return {i: symbol for i, symbol in symbolic.items() if not symbol.is_number}
 
 
-def is_padded(likes: Any) -> bool:
+def is_padded(likes: object) -> bool:
     return any(map(_variable, jax.tree.leaves(likes)))
 
 
@@ -63,7 +64,7 @@ class Padding:
     def __init__(self) -> None:
         self._lengths: dict[Hashable, Length] = {}
 
-    def shape(self, like: Any) -> tuple[int, ...]:
+    def shape(self, like: object) -> Shape:
         variable = _variable(like)
         if not self._lengths.keys() >= set(variable.values()):
             raise Unsupported("with a shape that depends on values")
@@ -73,7 +74,7 @@ class Padding:
             for i, size in enumerate(sizes)
         )
 
-    def real_sizes(self, like: Any) -> dict[int, Array]:
+    def real_sizes(self, like: object) -> dict[int, Array]:
         return {i: self._lengths[symbol].real for i, symbol in _variable(like).items()}
 
     def _is_real(self, like: torch.Tensor) -> Array:
@@ -83,7 +84,7 @@ class Padding:
             result = result & (jax.lax.broadcasted_iota(np.int32, shape, axis) < size)
         return result
 
-    def measure(self, operator: Operator, args: list[Any], result: Any) -> None:
+    def measure(self, operator: Operator, args: list[Argument], result: Argument) -> None:
         """Note the length, if the operator finds the places where a mask is set."""
         name, symbols = name_of(operator), _variable(jax.tree.leaves(result)[0]).values()
         new = [symbol for symbol in symbols if symbol not in self._lengths]
@@ -95,8 +96,13 @@ class Padding:
             self._lengths[new[0]] = Length(mask.size, jnp.count_nonzero(mask))
 
     def prepared(
-        self, operator: Operator, args: list[Any], likes: list[Any], dim: Any, result: Any
-    ) -> list[Any]:
+        self,
+        operator: Operator,
+        args: list[Argument],
+        likes: list[Argument],
+        dim: Argument,
+        result: Argument,
+    ) -> list[Argument]:
         """Arguments with which the padding has no effect on the real rows."""
         name, first = name_of(operator), likes[0]
         if not is_padded(likes):
@@ -118,10 +124,10 @@ class Padding:
             raise Unsupported("along an axis whose length depends on values")
         return args
 
-    def _skipping(self, indices: Any, likes: Any) -> Any:
+    def _skipping(self, indices: Argument, likes: Argument) -> Argument:
         """With the padding out of range, so that it is not written."""
 
-        def skip(index: Array, like: Any) -> Array:
+        def skip(index: Array, like: torch.Tensor) -> Array:
             if not _variable(like):
                 return index
             if is_mask(index):
@@ -131,7 +137,7 @@ class Padding:
         return jax.tree.map(skip, indices, likes)
 
 
-def _keeps_rows(operator: Operator, likes: list[Any], dim: Any, result: Any) -> bool:
+def _keeps_rows(operator: Operator, likes: list[Argument], dim: Argument, result: Argument) -> bool:
     name = name_of(operator)
     tensors = [like for like in jax.tree.leaves(likes) if isinstance(like, torch.Tensor)]
     results = jax.tree.leaves(result)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -24,6 +24,7 @@ from bridge._backends.torch.shell import Shell
 from bridge._core.errors import BridgeValueError, listing
 from bridge._core.leaves import is_traced, spec_of
 from bridge._core.rehearsing import capturing, natively
+from bridge._core.types import PyTree
 
 
 class Outcome(NamedTuple):
@@ -61,7 +62,7 @@ class Program:
         self._compiled = jax.jit(self._interpret, static_argnums=3)
         warn_of_losses(shell, request, self._observed, self._graph.graph)
 
-    def _literal(self, value: Any) -> np.ndarray:
+    def _literal(self, value: object) -> np.ndarray:
         if type(value) is not torch.Tensor or value.is_meta:
             raise BridgeValueError(
                 f"{type(self._shell.hollow()[0]).__name__} does not export: it makes a tensor "
@@ -72,7 +73,7 @@ class Program:
 
     def __call__(
         self, weights: Sequence[Array], data: Sequence[Array], key: jax.Array | None
-    ) -> tuple[Any, dict[int, Array], dict[str, Array]]:
+    ) -> tuple[PyTree, dict[int, Array], dict[str, Array]]:
         """The output, the weights that changed, and the tensors that were left in attributes."""
         outcome = self._compiled(list(weights), list(data), key, capturing.get())
         if any(not is_traced(each) and each for each in outcome.overflows):
@@ -183,10 +184,10 @@ def _unpadded(output: Array, sizes: dict[int, Array]) -> Array:
     return output[tuple(slice(sizes.get(i)) for i in range(output.ndim))] if sizes else output
 
 
-def _without_gradient(causes: Sequence[str]) -> Any:
+def _without_gradient(causes: Sequence[str]) -> Callable[[PyTree], PyTree]:
     """The identity, but an error to differentiate."""
 
-    def refuse(*args: Any) -> Any:
+    def refuse(*args: object) -> NoReturn:
         raise BridgeValueError(
             f"The model's gradient depends on {listing(dict.fromkeys(causes), 3)}, which "
             "torch.export leaves out. Write it with ordinary operators: `x + (f(x) - x).detach()` "

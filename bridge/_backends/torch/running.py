@@ -6,14 +6,14 @@ import dataclasses
 import pickle
 import random
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import torch
 
 from bridge._backends.torch.blueprint import Blueprint, take_apart
-from bridge._backends.torch.outputs import COMPUTED, as_pytree
+from bridge._backends.torch.outputs import Computed, as_pytree
 from bridge._backends.torch.shell import Shell, places_of
 from bridge._core.backend import entry_point
 
@@ -55,7 +55,7 @@ class Observed:
         custom_gradients: What makes PyTorch's gradient differ from that of the graph.
     """
 
-    tree: Any = None
+    tree: jax.tree_util.PyTreeDef
     fixed: dict[int, object] = dataclasses.field(default_factory=dict)
     replaced: list[int] = dataclasses.field(default_factory=list)
     kept: list[str] = dataclasses.field(default_factory=list)
@@ -83,28 +83,29 @@ class Run:
         self._request, self._own, self._data = request, given[:count], given[count:]
         self.module = shell.blueprint.build(self._own)
 
-    def call(self) -> tuple[list[Any], Observed]:
+    def call(self) -> tuple[list[Computed], Observed]:
         """What the graph returns, and what else happened."""
         data = [each.clone() for each in self._data]  # The code may write to these.
         args, kwargs = self._request.arguments.build(data)
-        before, generators, observed = places_of(self.module), _generators(), Observed()
+        before, generators = places_of(self.module), _generators()
         output = entry_point(self.module, self._request.method)(*args, **kwargs)
 
-        observed.draws_in_python = _generators() != generators
-        leaves, observed.tree = jax.tree.flatten(as_pytree(output))
-        observed.fixed = {i: x for i, x in enumerate(leaves) if not isinstance(x, COMPUTED)}
+        draws_in_python = _generators() != generators
+        leaves, tree = jax.tree.flatten(as_pytree(output))
+        observed = Observed(tree, draws_in_python=draws_in_python)
+        observed.fixed = {i: x for i, x in enumerate(leaves) if not isinstance(x, Computed)}
         # The first is the data, which a layer such as ReLU(inplace=True) may use up.
         harmless = {id(x) for x in (*leaves, *data[:1], *(x for x in data if not x._version))}
         observed.changes_arguments = any(id(x) not in harmless for x in tensors_in((args, kwargs)))
-        computed = [x for x in leaves if isinstance(x, COMPUTED)]
+        computed = [x for x in leaves if isinstance(x, Computed)]
         return [*computed, *self._left_behind(before, observed)], observed
 
-    def _left_behind(self, before: dict[str, Any], observed: Observed) -> list[torch.Tensor]:
+    def _left_behind(self, before: dict[str, object], observed: Observed) -> list[torch.Tensor]:
         positions = {id(tensor): i for i, tensor in enumerate(self._own)}
         replaced, kept = {}, []
         for name, new in places_of(self.module).items():
             old = before.get(name)
-            if type(old) in (int, float, bool) and (isinstance(new, COMPUTED) or new != old):
+            if type(old) in (int, float, bool) and (isinstance(new, Computed) or new != old):
                 observed.numbers.append(name)
             if isinstance(new, torch.Tensor) and new is not old and id(old) in positions:
                 replaced[positions[id(old)]] = new

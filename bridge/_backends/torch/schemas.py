@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 Operator = torch._ops.OpOverload
+# An operator's argument. Only its schema says which it is: a tensor, a number, a list, a name.
+# A tensor is a node in the graph, one without data in the trace, and an array in a lowering.
+Argument: TypeAlias = Any
 # These say where a tensor lives, or what the result's own type shows.
 _PLACEMENT = frozenset(
     {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
@@ -25,8 +28,8 @@ def name_of(operator: Operator) -> str:
 
 
 def bound(
-    operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
+    operator: Operator, args: Sequence[Argument], kwargs: Mapping[str, Argument]
+) -> tuple[list[Argument], dict[str, Argument]]:
     """The arguments as a lowering takes them."""
     positional, keywords = [], {}
     for i, parameter in enumerate(operator._schema.arguments):
@@ -41,7 +44,9 @@ def bound(
     return positional, keywords
 
 
-def named(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def named(
+    operator: Operator, args: Sequence[Argument], kwargs: Mapping[str, Argument]
+) -> dict[str, Argument]:
     """Every argument by its name, with defaults."""
     parameters = operator._schema.arguments
     given = dict(zip((each.name for each in parameters), args, strict=False))
@@ -68,13 +73,11 @@ def out_of_place(operator: Operator) -> Operator:
     if not destinations(operator) and torch.Tag.inplace_view not in operator.tags:
         return operator
     name = name_of(operator)
-    name = f"__{name[3:]}" if name.startswith("__i") else name
-    namespace = getattr(torch.ops, operator.namespace)
+    name = f"__{name[3:]}" if name.startswith("__i") else name  # `__iand__` is `__and__`.
+    namespace, wanted = getattr(torch.ops, operator.namespace), inputs(operator)
     for packet in (getattr(namespace, each, None) for each in (name, f"{name}_functional")):
         for twin in (getattr(packet, each) for each in (packet.overloads() if packet else ())):
-            if not twin._schema.is_mutable and inputs(twin)[: len(inputs(operator))] == inputs(
-                operator
-            ):
+            if not twin._schema.is_mutable and inputs(twin)[: len(wanted)] == wanted:
                 return twin
     return operator
 
@@ -89,12 +92,12 @@ def has_effects(node: torch.fx.Node) -> bool:
     return is_vmap or isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
-def like_of(node: torch.fx.Node) -> Any:
+def like_of(node: torch.fx.Node) -> Argument:
     """The node's value as PyTorch traced it: a tensor without data, a symbol, or a list of them."""
     return node.meta.get("val")
 
 
-def mapped(function: Callable[[torch.fx.Node], Any], arguments: Any) -> Any:
+def mapped(function: Callable[[torch.fx.Node], object], arguments: object) -> Argument:
     """`arguments` with `function` applied to each node, in plain lists that JAX can look into."""
     if isinstance(arguments, torch.fx.Node):
         return function(arguments)

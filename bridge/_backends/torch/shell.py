@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,12 @@ import torch
 
 from bridge._backends.torch import tensors
 from bridge._backends.torch.blueprint import Blueprint, take_apart
-from bridge._backends.torch.tensors import Array
 from bridge._core.errors import BridgeTypeError
 from bridge._core.layout import Entry
 from bridge._core.leaves import dtype_of
 from bridge._core.path import split_name
 from bridge._core.static import Keyed, Metadata
+from bridge._core.types import Leaf
 
 _NORMS = torch.nn.modules.batchnorm._NormBase
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -36,7 +36,7 @@ class Slot(NamedTuple):
     def is_parameter(self) -> bool:
         return issubclass(self.kind, torch.nn.Parameter)
 
-    def type_for(self, array: Array) -> torch.dtype:
+    def type_for(self, array: Leaf) -> torch.dtype:
         """The original type, unless the array has been cast."""
         same = tensors.jax_type(self.dtype) == dtype_of(array)
         return self.dtype if same else tensors.torch_type(array.dtype)
@@ -85,9 +85,9 @@ class Shell(Keyed):
         super().__init__((blueprint, tuple(entries), tuple(slots), tuple(constants)))
         self.blueprint, self.entries, self.slots = blueprint, entries, slots
         self.constants = constants
-        self.programs: dict[Any, Any] = {}
+        self.programs: dict[Hashable, Any] = {}  # Of `Program`, which imports this file.
 
-    def module(self, arrays: Sequence[Array]) -> torch.nn.Module:
+    def module(self, arrays: Sequence[Leaf]) -> torch.nn.Module:
         """A new module, with copies of the arrays."""
         weights = [
             slot.holding(tensors.to_tensor(array, slot.type_for(array), slot.device))
@@ -115,7 +115,7 @@ def _slot(name: str, tensor: torch.Tensor) -> Slot:
     )
 
 
-def places_of(module: torch.nn.Module) -> dict[str, Any]:
+def places_of(module: torch.nn.Module) -> dict[str, object]:
     """Every submodule's attributes, parameters and buffers, by their dotted names."""
     return {
         f"{prefix}.{name}" if prefix else name: value

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,10 +15,10 @@ from bridge._backends.torch.blueprint import take_apart
 from bridge._backends.torch.program import Program
 from bridge._backends.torch.running import Request, Spec, tensors_in
 from bridge._backends.torch.shell import Shell, shell_of
-from bridge._backends.torch.tensors import Array
 from bridge._core.backend import entry_point
 from bridge._core.errors import BridgeTypeError
 from bridge._core.leaves import is_array, is_key, shape_of
+from bridge._core.types import Array, Leaf, PyTree, Shape
 
 # A decoding loop has a new shape at each step, so old programs must go.
 _MOST_PROGRAMS = 64
@@ -31,7 +30,7 @@ class _Member:
     def __init__(self, owner: StandIn, path: tuple[str, ...]) -> None:
         self._owner, self._path = owner, path
 
-    def __call__(self, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, key: Array | None = None, **kwargs: object) -> PyTree:
         return run(self._owner, ".".join(self._path) or None, args, kwargs, key)
 
     def __getattr__(self, name: str) -> Any:
@@ -68,7 +67,7 @@ class StandIn(_Member):
 
     _path = ()
 
-    def __init__(self, shell: Shell, arrays: Sequence[Array]) -> None:
+    def __init__(self, shell: Shell, arrays: Sequence[Leaf]) -> None:
         self._shell, self._weights = shell, list(arrays)
         self._kept: dict[str, Array] = {}  # What the last call left in plain attributes.
 
@@ -76,7 +75,7 @@ class StandIn(_Member):
     def _owner(self) -> StandIn:  # type: ignore[override]
         return self  # Not an attribute, since a cycle would keep the arrays alive.
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return stand_in, (module_of(self),)
 
 
@@ -85,7 +84,7 @@ def stand_in(module: torch.nn.Module | StandIn) -> StandIn:
         return module
     shell, weights = shell_of(module)
     pairs = zip(shell.slots, weights, strict=True)
-    return StandIn(shell, [tensors.to_array(slot.name, weight) for slot, weight in pairs])  # type: ignore[misc]
+    return StandIn(shell, [tensors.to_array(slot.name, weight) for slot, weight in pairs])
 
 
 def module_of(model: StandIn) -> torch.nn.Module:
@@ -97,7 +96,13 @@ class _Noticing(TorchDispatchMode):
 
     saw_an_operator = False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         self.saw_an_operator = True
         return func(*args, **(kwargs or {}))
 
@@ -121,9 +126,9 @@ def in_mode(model: StandIn, mode: str) -> StandIn:
     return StandIn(shell, [by_identity[id(weight)] for weight in order])
 
 
-def _argument(value: Any) -> tuple[Array, Spec]:
+def _argument(value: Leaf | torch.Tensor) -> tuple[Leaf, Spec]:
     if isinstance(value, torch.Tensor):
-        array: Any = tensors.copy_of("An argument", value)
+        array = tensors.copy_of("An argument", value)
         # Floats are as wide as JAX keeps them, and so as the weights are.
         dtype = tensors.argument_type(array) if array.dtype.kind in "fc" else value.dtype
     elif is_key(value):
@@ -135,7 +140,7 @@ def _argument(value: Any) -> tuple[Array, Spec]:
     return array, Spec(shape_of(array), dtype, dtype.is_floating_point or dtype.is_complex)
 
 
-def _weight_spec(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> Spec:
+def _weight_spec(shape: Shape, dtype: torch.dtype, requires_grad: bool) -> Spec:
     if not (dtype.is_floating_point or dtype.is_complex):
         return Spec(shape, dtype, False)
     return Spec(shape, tensors.torch_type(tensors.jax_type(dtype)), requires_grad)
@@ -144,10 +149,10 @@ def _weight_spec(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool
 def run(
     model: StandIn,
     method: str | None,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    key: jax.Array | None,
-) -> Any:
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object],
+    key: Array | None,
+) -> PyTree:
     shell, arrays = model._shell, model._weights
     blueprint, given = take_apart((args, kwargs), lambda x: torch.is_tensor(x) or is_array(x))
     arguments = list(map(_argument, given))
@@ -162,7 +167,7 @@ def run(
     request = Request(method, blueprint, specs)
     program = shell.programs.pop(request, None)
     if program is None:
-        entry_point(shell.hollow()[0], method)
+        entry_point(shell.hollow()[0], method)  # A wrong name is no fault of the export.
         program = Program(shell, request)
     shell.programs[request] = program  # The latest to be used comes last.
     if len(shell.programs) > _MOST_PROGRAMS:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +12,8 @@ import torch
 from bridge._core.errors import BridgeTypeError, BridgeValueError
 from bridge._core.foreign import borrowed
 from bridge._core.leaves import dtype_of, is_abstract, is_traced, shape_of, to_host
+from bridge._core.types import Leaf
 
-Array = jax.Array | np.ndarray
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
@@ -30,14 +29,14 @@ def jax_type(dtype: torch.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(numpy_type(dtype))  # type: ignore[return-value]
 
 
-def torch_type(dtype: Any) -> torch.dtype:
+def torch_type(dtype: np.dtype) -> torch.dtype:
     found = getattr(torch, str(dtype), None)
     if not isinstance(found, torch.dtype):
         raise BridgeTypeError(f"PyTorch has no type like {dtype}. Convert to another one.")
     return found
 
 
-def argument_type(array: Array) -> torch.dtype:
+def argument_type(array: Leaf) -> torch.dtype:
     """The type that PyTorch code expects where JAX has this array: indices have 64 bits there."""
     dtype = torch_type(dtype_of(array))
     return torch.int64 if dtype == torch.int32 and jax_type(torch.int64) == np.int32 else dtype
@@ -61,23 +60,28 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return plain.view(_BITS[plain.element_size()]).numpy().view(numpy_type(plain.dtype))
 
 
-def to_array(name: str, tensor: torch.Tensor) -> Array | jax.ShapeDtypeStruct:
-    """The tensor as an array that shares its memory where it can. On `meta`, only its shape."""
+def _over_its_memory(name: str, tensor: torch.Tensor) -> Leaf:
     check_dense(name, tensor)
     if tensor.is_meta:
         return jax.ShapeDtypeStruct(tuple(tensor.shape), jax_type(tensor.dtype))
     values = to_numpy(tensor)
     if values.dtype != jax_type(tensor.dtype):  # JAX would round it, so it stays in NumPy.
         check_fits(name, values)
-        return borrowed(values)
+        return values
     with jax.ensure_compile_time_eval():
-        return borrowed(jax.device_put(values))
+        return jax.device_put(values)
 
 
-def copy_of(name: str, tensor: torch.Tensor) -> Array | jax.ShapeDtypeStruct:
+def to_array(name: str, tensor: torch.Tensor) -> Leaf:
+    """The tensor as an array that shares its memory where it can. On `meta`, only its shape."""
+    array = _over_its_memory(name, tensor)
+    return array if tensor.is_meta else borrowed(array)
+
+
+def copy_of(name: str, tensor: torch.Tensor) -> Leaf:
     """For a tensor that its owner may write to while JAX still works with it."""
     check_dense(name, tensor)
-    return to_array(name, tensor.detach().clone(memory_format=torch.contiguous_format))
+    return _over_its_memory(name, tensor.detach().clone(memory_format=torch.contiguous_format))
 
 
 def fits_32_bits(values: np.ndarray | int) -> bool:
@@ -105,7 +109,7 @@ def as_constant(values: np.ndarray) -> np.ndarray:
     return values.astype(narrow, copy=False) if fits_32_bits(values) else values
 
 
-def lent(array: Array, dtype: torch.dtype) -> torch.Tensor:
+def lent(array: Leaf, dtype: torch.dtype) -> torch.Tensor:
     """A tensor that may share the array's memory, and so must not be written to."""
     values = np.asarray(to_host(array), order="C")
     with warnings.catch_warnings(action="ignore"):  # That it is read-only.
@@ -113,7 +117,7 @@ def lent(array: Array, dtype: torch.dtype) -> torch.Tensor:
     return bits.view(torch_type(values.dtype)).to(dtype)
 
 
-def to_tensor(array: Array, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def to_tensor(array: Leaf, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A copy, since PyTorch trains in place. An abstract array gives a tensor on `meta`."""
     if is_abstract(array):
         return torch.empty(shape_of(array), dtype=dtype, device="meta")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,25 +12,25 @@ from bridge._backends.torch.memory import Update, with_gradient_of
 from bridge._backends.torch.operators import Unsupported
 from bridge._backends.torch.operators.moving import RESHAPING, with_slice
 from bridge._backends.torch.operators.table import Array
-from bridge._backends.torch.schemas import Operator, name_of
+from bridge._backends.torch.schemas import Argument, Operator, name_of
 
 
-def shares_memory(a: Any, b: Any) -> bool:
-    are_tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+def shares_memory(a: object, b: object) -> bool:
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        return False
     # Under `torch.vmap`, a tensor wraps the one that has the memory.
-    return are_tensors and (
-        torch.func.debug_unwrap(a).untyped_storage() is torch.func.debug_unwrap(b).untyped_storage()
-    )
+    a, b = torch.func.debug_unwrap(a), torch.func.debug_unwrap(b)
+    return a.untyped_storage() is b.untyped_storage()
 
 
-def is_identity(operator: Operator, args: Sequence[Any]) -> bool:
+def is_identity(operator: Operator, args: Sequence[Argument]) -> bool:
     """Idle dropout returns its very argument, although the export shows a copy."""
     is_dropout = name_of(operator) in ("dropout", "feature_dropout", "alpha_dropout")
     return is_dropout and not (args[1] and args[2])
 
 
 def update_for(
-    operator: Operator, args: list[Any], base: torch.Tensor, view: torch.Tensor
+    operator: Operator, args: list[Argument], base: torch.Tensor, view: torch.Tensor
 ) -> Update | None:
     """How a write to `view`, which `operator` made of `base`, gets back there."""
     name = name_of(operator)

@@ -57,8 +57,8 @@ class Watcher(torch.overrides.TorchFunctionMode):
         func: Callable[..., Any],
         types: Sequence[type],
         args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if torch.compiler.is_dynamo_compiling():  # Inside `torch.cond` and its kin.
             return func(*args, **(kwargs or {}))
         if self.operands is not None:

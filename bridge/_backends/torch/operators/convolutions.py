@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from bridge._backends.torch.operators.table import Array, Site, lowers
+from bridge._backends.torch.schemas import Argument
 
 Sizes = Sequence[int]
 # Each is a slice in the program, so a larger kernel is left to XLA.
@@ -109,9 +110,9 @@ def _transposed(
 
 @lowers("convolution_backward")
 def _backward(
-    site: Site, gradient: Array, x: Array, weight: Array, bias_sizes: Sizes | None, *rest: Sizes
+    site: Site, gradient: Array, x: Array, weight: Array, bias_sizes: Sizes | None, *rest: Argument
 ) -> list[Array]:
     site = dataclasses.replace(site, shapes=[gradient.shape], dtype=x.dtype)
     settings = rest[:-1]  # The last says which results are wanted.
-    _, pull = jax.vjp(lambda x, w: _convolution(site, x, w, None, *settings), x, weight)  # type: ignore[arg-type]
+    _, pull = jax.vjp(lambda x, w: _convolution(site, x, w, None, *settings), x, weight)
     return [*pull(gradient), jnp.sum(gradient, (0, *range(2, gradient.ndim)))]

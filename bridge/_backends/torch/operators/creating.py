@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import lax
 
-from bridge._backends.torch.operators.table import Array, Number, Site, cast, lowers
+from bridge._backends.torch.operators.table import Array, Site, cast, lowers
+from bridge._backends.torch.schemas import Argument
+from bridge._core.types import Number
 
 
 @lowers(
     "zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided new_empty_strided "
     "empty_permuted _efficientzerotensor"
 )
-def _zeros(site: Site, *args: Any) -> Array:
+def _zeros(site: Site, *args: object) -> Array:
     return jnp.zeros(site.shape, site.dtype)
 
 
 @lowers("ones ones_like new_ones")
-def _ones(site: Site, *args: Any) -> Array:
+def _ones(site: Site, *args: object) -> Array:
     return jnp.ones(site.shape, site.dtype)
 
 
 @lowers("full full_like new_full scalar_tensor")
-def _full(site: Site, *args: Any) -> Array:
+def _full(site: Site, *args: Argument) -> Array:
     return jnp.broadcast_to(site.cast(args[-1]), site.shape)
 
 
@@ -35,7 +36,7 @@ def _eye(site: Site, *args: int) -> Array:
 
 
 @lowers("arange")
-def _arange(site: Site, *bounds: Any) -> Array:
+def _arange(site: Site, *bounds: Argument) -> Array:
     start = bounds[0] if len(bounds) > 1 else 0
     step = bounds[2] if len(bounds) > 2 else 1
     is_known = isinstance(start, Number) and isinstance(step, Number)
@@ -85,5 +86,5 @@ def _offset(site: Site, x: Array) -> int:
 
 
 @lowers("sym_is_contiguous")
-def _is_contiguous(site: Site, x: Array, memory_format: Any) -> bool:
+def _is_contiguous(site: Site, x: Array, memory_format: torch.memory_format) -> bool:
     return bool(site.likes[0].is_contiguous(memory_format=memory_format))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jax import lax
 
 from bridge._backends.torch.operators.table import (
     Array,
+    Index,
     Site,
     as_index,
     axis_of,
@@ -19,6 +19,7 @@ from bridge._backends.torch.operators.table import (
     lowers,
     with_derivative,
 )
+from bridge._core.types import Number
 
 _SUM, _MEAN = 0, 1  # Modes of an embedding bag.
 
@@ -59,7 +60,7 @@ def _masked_select(site: Site, x: Array, mask: Array) -> Array:
 @lowers("index.Tensor _unsafe_index")
 def _index(site: Site, x: Array, indices: Sequence[Array | None]) -> Array:
     lengths = [i.shape[-1] for i in indices if i is not None and i.ndim and not is_mask(i)]
-    where: list[Any] = []
+    where: list[Index] = []
     for index in indices:
         if index is None:
             where.append(slice(None))
@@ -154,7 +155,7 @@ def _one_hot(site: Site, ids: Array, classes: int) -> Array:
 def _search(
     site: Site,
     boundaries: Array,
-    values: Any,
+    values: Array | Number,
     out_int32: bool,
     right: bool,
     side: str | None = None,
@@ -168,5 +169,7 @@ def _search(
 
 
 @lowers("bucketize")
-def _bucketize(site: Site, values: Any, boundaries: Array, out_int32: bool, right: bool) -> Array:
+def _bucketize(
+    site: Site, values: Array | Number, boundaries: Array, out_int32: bool, right: bool
+) -> Array:
     return _search(site, boundaries, values, out_int32, right)

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import lax
 
 from bridge._backends.torch.operators.table import (
     Array,
-    Number,
     Site,
     Unsupported,
     along,
     axis_of,
     lowers,
 )
+from bridge._core.types import Number
 
 # These keep the elements in their order, so the result's shape and type say all.
 _RESHAPES = (
@@ -31,7 +31,7 @@ RESHAPING = frozenset(name.partition(".")[0] for name in _RESHAPES.split())  # W
 
 
 @lowers(_RESHAPES)
-def _reshape(site: Site, x: Array, *args: Any, **kwargs: Any) -> Array:
+def _reshape(site: Site, x: Array, *args: object, **kwargs: object) -> Array:
     return jnp.reshape(x, site.shape)
 
 
@@ -47,7 +47,7 @@ def _resize(site: Site, x: Array, size: Sequence[int]) -> Array:
 
 
 @lowers("view.dtype")
-def _bitcast(site: Site, x: Array, dtype: Any) -> Array:
+def _bitcast(site: Site, x: Array, dtype: torch.dtype) -> Array:
     if x.dtype.itemsize != site.likes[0].element_size() or site.dtype.itemsize != dtype.itemsize:
         raise Unsupported("of the bits of a 64-bit type, which needs jax_enable_x64")
     return jnp.asarray(x).view(site.dtype)
@@ -64,7 +64,7 @@ def _as_complex(site: Site, x: Array) -> Array:
 
 
 @lowers("expand expand_as expand_copy broadcast_to")
-def _expand(site: Site, x: Array, *args: Any, **kwargs: Any) -> Array:
+def _expand(site: Site, x: Array, *args: object, **kwargs: object) -> Array:
     return jnp.broadcast_to(x, site.shape)
 
 
@@ -110,7 +110,9 @@ def _repeat(site: Site, x: Array, counts: Sequence[int]) -> Array:
 
 
 @lowers("repeat_interleave.self_int")
-def _repeat_each(site: Site, x: Array, count: int, dim: int | None, output_size: Any) -> Array:
+def _repeat_each(
+    site: Site, x: Array, count: int, dim: int | None, output_size: int | None
+) -> Array:
     return jnp.repeat(x, count, dim) if x.ndim else jnp.repeat(x, count)
 
 
@@ -122,7 +124,9 @@ def _select(site: Site, x: Array, dim: int, index: int | Array) -> Array:
 
 
 @lowers("slice slice_copy")
-def _slice(site: Site, x: Array, dim: int, start: Any, end: Any, step: int) -> Array:
+def _slice(
+    site: Site, x: Array, dim: int, start: int | Array | None, end: int | Array | None, step: int
+) -> Array:
     axis = axis_of(x, dim)
     if not isinstance(start, int | None):
         return jnp.take(x, start + step * np.arange(site.shape[axis]), axis)
@@ -148,7 +152,9 @@ def _slice_scatter(
     return with_slice(x, site.cast(source), dim, start, end, step)
 
 
-def with_slice(x: Array, part: Array, dim: int, start: Any, end: Any, step: int) -> Array:
+def with_slice(
+    x: Array, part: Array, dim: int, start: int | Array | None, end: int | Array | None, step: int
+) -> Array:
     """`x` with `part` in place of a slice."""
     axis = axis_of(x, dim)
     if not isinstance(start, int | None):
@@ -162,7 +168,7 @@ def with_slice(x: Array, part: Array, dim: int, start: Any, end: Any, step: int)
 
 
 @lowers("split split_with_sizes split_with_sizes_copy chunk unsafe_split unsafe_chunk")
-def _split(site: Site, x: Array, sizes: Any, dim: int) -> list[Array]:
+def _split(site: Site, x: Array, sizes: int | Sequence[int], dim: int) -> list[Array]:
     axis = axis_of(x, dim)
     ends = list(itertools.accumulate(shape[axis] for shape in site.shapes))
     return jnp.split(x, ends[:-1], axis)

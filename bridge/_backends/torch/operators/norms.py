@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from bridge._backends.torch.operators.table import Array, Site, cast, lowers
+from bridge._backends.torch.schemas import Argument
 
 
 def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
@@ -75,7 +76,7 @@ def _group_norm(
 
 @lowers("native_group_norm")
 def _native_group_norm(
-    site: Site, x: Array, weight: Array | None, bias: Array | None, *settings: int
+    site: Site, x: Array, weight: Array | None, bias: Array | None, *settings: Argument
 ) -> Array | list[Array]:
     *_, groups, epsilon = settings
     return _group_norm(site, x, groups, weight, bias, epsilon)
@@ -128,19 +129,19 @@ def _batch_norm(
 
 @lowers("_native_batch_norm_legit.no_stats")
 def _without_statistics(
-    site: Site, x: Array, weight: Array | None, bias: Array | None, *settings: float
+    site: Site, x: Array, weight: Array | None, bias: Array | None, *settings: Argument
 ) -> Array | list[Array]:
-    return _batch_norm(site, x, weight, bias, None, None, *settings)  # type: ignore[arg-type]
+    return _batch_norm(site, x, weight, bias, None, None, *settings)
 
 
 @lowers("_native_batch_norm_legit_no_training")
-def _without_training(site: Site, x: Array, *args: Array) -> Array | list[Array]:
+def _without_training(site: Site, x: Array, *args: Argument) -> Array | list[Array]:
     weight, bias, mean, variance, momentum, epsilon = args
     return _batch_norm(site, x, weight, bias, mean, variance, False, momentum, epsilon)
 
 
 @lowers("instance_norm")
-def _instance_norm(site: Site, x: Array, *args: Array) -> Array | list[Array]:
+def _instance_norm(site: Site, x: Array, *args: Argument) -> Array | list[Array]:
     weight, bias, mean, variance, is_training, momentum, epsilon, _ = args
     axes, running = tuple(range(1, x.ndim - 1)), (mean, variance)
     return _by_channel(site, x, axes, (weight, bias), running, is_training, momentum, epsilon)

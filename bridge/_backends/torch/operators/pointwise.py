@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,21 +14,22 @@ from jax.scipy import special
 from bridge._backends.torch.operators.table import (
     Array,
     Lowering,
-    Number,
     Site,
     cast,
     lowers,
     with_derivative,
     working_type,
 )
+from bridge._backends.torch.schemas import Argument
 from bridge._backends.torch.tensors import jax_type
+from bridge._core.types import Number
 
 
 def _promoted(names: str, function: Lowering, operands: int = 1) -> None:
     """The first `operands` arguments are brought to the result's type; the rest are settings."""
 
     @lowers(names)
-    def lowering(site: Site, *args: Any, **kwargs: Any) -> Array:
+    def lowering(site: Site, *args: Argument, **kwargs: Argument) -> Array:
         values = [None if x is None else site.widened(x) for x in args[:operands]]
         return function(*values, *args[operands:], **kwargs)
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from bridge._backends.torch.operators.random import dropped
 from bridge._backends.torch.operators.reductions import vector_norm
-from bridge._backends.torch.operators.table import Array, Number, Site, Unsupported, lowers
+from bridge._backends.torch.operators.table import Array, Site, Unsupported, lowers
+from bridge._core.types import Number
 
 # What each of PyTorch's numbered normalisations is called, going forward and going back.
 _FORWARD_NORMS, _INVERSE_NORMS = ("backward", "ortho", "forward"), ("forward", "ortho", "backward")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bridge._backends.torch.operators.table import Array, Site, cast, lowers, working_type
+from bridge._backends.torch.schemas import Argument
 
 
 def _kept(site: Site, rate: float, shape: tuple[int, ...]) -> Array:
@@ -42,7 +43,7 @@ def _with_mask(site: Site, x: Array, rate: float, is_training: bool | None) -> t
 
 
 @lowers("rand rand_like")
-def _uniform(site: Site, *args: Any) -> Array:
+def _uniform(site: Site, *args: object) -> Array:
     return jax.random.uniform(site.key(), site.shape, site.dtype)
 
 
@@ -52,12 +53,14 @@ def _uniform_between(site: Site, x: Array, low: float, high: float) -> Array:
 
 
 @lowers("randn randn_like")
-def _normal(site: Site, *args: Any) -> Array:
+def _normal(site: Site, *args: object) -> Array:
     return jax.random.normal(site.key(), site.shape, working_type(site.dtype))
 
 
 @lowers("normal")
-def _normal_around(site: Site, mean: Any, deviation: Any, size: Any = None) -> Array:
+def _normal_around(
+    site: Site, mean: Array | float, deviation: Array | float, size: Sequence[int] | None = None
+) -> Array:
     return jax.lax.stop_gradient(mean + deviation * _normal(site))
 
 
@@ -72,15 +75,15 @@ def _exponential(site: Site, x: Array, rate: float) -> Array:
 
 
 @lowers("bernoulli")
-def _bernoulli(site: Site, x: Array, chance: Any = None) -> Array:
+def _bernoulli(site: Site, x: Array, chance: Array | float | None = None) -> Array:
     return jax.random.bernoulli(
         site.key(), cast(x if chance is None else chance, np.float32), site.shape
     )
 
 
 @lowers("randint")
-def _integers(site: Site, *args: Any) -> Array:
-    *bounds, _ = args
+def _integers(site: Site, *args: Argument) -> Array:
+    *bounds, _ = args  # The last is the shape.
     low, high = bounds if len(bounds) == 2 else (0, *bounds)
     return jax.random.randint(site.key(), site.shape, low, high)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -117,8 +116,10 @@ def _deviation(site: Site, x: Array, dims: Dims, correction: float | None, keepd
 
 
 @lowers("std_mean.correction")
-def _deviation_and_mean(site: Site, x: Array, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
-    variance, mean = _variance_and_mean(site, x, *args, **kwargs)
+def _deviation_and_mean(
+    site: Site, x: Array, dims: Dims, correction: float | None, keepdim: bool
+) -> tuple[Array, Array]:
+    variance, mean = _variance_and_mean(site, x, dims, correction, keepdim)
     return _root()(variance), mean
 
 
@@ -138,14 +139,16 @@ def vector_norm(x: Array, order: float, axes: tuple[int, ...], keepdims: bool = 
 
 
 @lowers("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype norm.Scalar")
-def _norm(site: Site, x: Array, order: Any, dims: Dims = None, keepdim: bool = False) -> Array:
+def _norm(
+    site: Site, x: Array, order: float | None, dims: Dims = None, keepdim: bool = False
+) -> Array:
     x = x if x.dtype.kind == "c" else site.widened(x)
     return vector_norm(x, 2 if order is None else order, axes_of(x, dims), keepdim)
 
 
 def _along_one_axis(names: str, function: Lowering) -> None:
     @lowers(names)
-    def lowering(site: Site, x: Array, dim: int, *args: Any) -> Array:
+    def lowering(site: Site, x: Array, dim: int, *args: object) -> Array:
         line = jnp.atleast_1d(site.widened(site.cast(x)))
         return function(line, axis=axis_of(x, dim)).reshape(site.shape) if x.size else x
 
@@ -206,10 +209,11 @@ def _top_k(
     site: Site, x: Array, k: int, dim: int, largest: bool, sorted: bool
 ) -> tuple[Array, ...]:
     line = jnp.moveaxis(jnp.atleast_1d(x), dim, -1)
+    found: Sequence[Array]
     if largest and x.dtype.itemsize <= 4:
         found = lax.top_k(line, k if x.ndim else 1)
     else:
-        found = tuple(each[..., : k if x.ndim else 1] for each in _sort(site, line, -1, largest))  # type: ignore[assignment]
+        found = tuple(each[..., : k if x.ndim else 1] for each in _sort(site, line, -1, largest))
     return tuple(jnp.moveaxis(each, -1, dim).reshape(site.shape) for each in found)
 
 

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import torch
 
 from bridge._backends.torch.operators.table import Array, Site, Unsupported, lowers
+from bridge._backends.torch.schemas import Argument
 
 
 def _weights(
-    name: str, old: Sequence[int], new: Sequence[int], axis: int, settings: Sequence[Any]
+    name: str, old: Sequence[int], new: Sequence[int], axis: int, settings: Sequence[Argument]
 ) -> np.ndarray:
     """For each new position along an axis, the share of each old one.
 
     The other axes are cut short. The kernels look at whether those change, so that is kept.
     """
 
-    def shortened(setting: Any) -> Any:
+    def shortened(setting: Argument) -> Argument:
         if not isinstance(setting, list):
             return setting
         stays, grows = (2, 3) if isinstance(setting[0], int) else (1.0, 1.5)  # Sizes, or factors.
@@ -37,7 +37,7 @@ def _weights(
     return responses.movedim(2 + axis, 1).reshape(size, new[axis], -1)[..., 0].T.numpy()
 
 
-def _resize(name: str, site: Site, x: Array, *settings: Any) -> Array:
+def _resize(name: str, site: Site, x: Array, *settings: Argument) -> Array:
     if "nearest" not in name and x.dtype.kind in "iu":  # Its own kernel rounds after each axis.
         raise Unsupported
     sizes = x.shape[2:]

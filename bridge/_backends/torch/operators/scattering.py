@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from bridge._backends.torch.operators.indexing import is_mask
 from bridge._backends.torch.operators.table import (
     Array,
-    Number,
+    Index,
     Site,
     Unsupported,
     along,
@@ -20,6 +19,7 @@ from bridge._backends.torch.operators.table import (
     cast,
     lowers,
 )
+from bridge._core.types import Number
 
 _METHODS = {
     None: "set",
@@ -33,7 +33,7 @@ _METHODS = {
 }
 
 
-def _neutral(method: str, dtype: Any) -> Number:
+def _neutral(method: str, dtype: np.dtype) -> Number:
     if method in ("add", "multiply"):
         return int(method == "multiply")
     if dtype.kind == "b":
@@ -44,7 +44,11 @@ def _neutral(method: str, dtype: Any) -> Number:
 
 
 def _written(
-    x: Array, where: Any, values: Array | Number, reduce: str | None, include_self: bool = True
+    x: Array,
+    where: tuple[Index, ...],
+    values: Array | Number,
+    reduce: str | None,
+    include_self: bool = True,
 ) -> Array:
     x, method = jnp.asarray(x), _METHODS[reduce]
     if not include_self:
@@ -72,7 +76,7 @@ def _scatter_reduce(
     if not index.size:
         return x
     index = jnp.atleast_1d(as_index(index))
-    where: list[Array] = list(np.indices(index.shape, np.int32, sparse=True))
+    where: list[Index] = list(np.indices(index.shape, np.int32, sparse=True))
     where[axis_of(x, dim)] = index
     if not isinstance(source, Number) and source.ndim:
         source = source[tuple(map(slice, index.shape))]
@@ -129,7 +133,7 @@ def _index_put(
             values = site.cast(values.reshape(()) if values.size == 1 else values)
             return jnp.where(mask, x + values if accumulate else values, x)
     lengths = [index.shape[-1] for _, index in given if index.ndim and not is_mask(index)]
-    where: list[Any] = []
+    where: list[Index] = []
     for index in indices:
         if index is None:
             where.append(slice(None))

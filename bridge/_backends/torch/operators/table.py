@@ -9,17 +9,23 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.typing import DTypeLike
 
+from bridge._backends.torch.schemas import Argument
 from bridge._core.jaxprs import with_64_bits
+from bridge._core.types import Number, Shape
 
-Array = Any  # A JAX or NumPy array. Their stubs disagree on too many methods for a union.
-Number = bool | int | float | complex
+# A constant is a NumPy array, but lowerings use only what the two have in common. Their stubs
+# disagree on too many methods for a union.
+Array: TypeAlias = jax.Array
+Index: TypeAlias = int | slice | Array | np.ndarray  # Along one axis.
+# Its arguments and its results are whatever its operator's schema says.
 Lowering = Callable[..., Any]
 F = TypeVar("F", bound=Lowering)
 
@@ -43,15 +49,15 @@ class Site:
         written: New values for the arguments that it changes unannounced, by position.
     """
 
-    shapes: Sequence[tuple[int, ...]]
-    dtype: Any
-    likes: Sequence[Any]
+    shapes: Sequence[Shape]
+    dtype: np.dtype
+    likes: Sequence[Argument]
     key: Callable[[], jax.Array]
     is_read: bool = False
     written: dict[int, Array] = dataclasses.field(default_factory=dict)
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return self.shapes[0]
 
     def cast(self, value: Array | Number) -> Array:
@@ -78,13 +84,13 @@ def lowering_of(operator: torch._ops.OpOverload) -> Lowering | None:
     return _LOWERINGS.get(name) or _LOWERINGS.get(name.rpartition(".")[0])
 
 
-def working_type(dtype: Any) -> Any:
+def working_type(dtype: np.dtype) -> np.dtype:
     """PyTorch computes narrow floats in float32, and rounds once."""
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return np.dtype(np.float32) if is_narrow else dtype
 
 
-def cast(value: Array | Number, dtype: Any) -> Array:
+def cast(value: Array | Number, dtype: DTypeLike) -> Array:
     if isinstance(value, Number):
         with np.errstate(all="ignore"):  # PyTorch wraps or overflows likewise.
             return np.asarray(value).astype(dtype)
@@ -113,7 +119,7 @@ def axes_of(x: Array, dims: int | Sequence[int] | None) -> tuple[int, ...]:
     return tuple(dim % x.ndim for dim in dims) if dims and x.ndim else tuple(range(x.ndim))
 
 
-def along(axis: int, index: Any) -> tuple[Any, ...]:
+def along(axis: int, index: Index) -> tuple[Index, ...]:
     return (*[slice(None)] * axis, index)
 
 
