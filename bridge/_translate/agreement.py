@@ -27,7 +27,7 @@ from bridge._plan import steps as recipes
 from bridge._plan.plan import Plan, entries_of
 from bridge._port.subject import Example as Call
 from bridge._port.subject import subject_of, task_of
-from bridge._translate.building import run_once
+from bridge._translate.compiling import run_once
 from bridge._translate.draft import Example
 from bridge._translate.unread import ported_with_unread
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,23 +12,8 @@ from flax import nnx
 from bridge._core.inside import arrays_of, layout_of, structure_of
 from bridge._core.leaves import is_traced
 from bridge._core.model import Model
-
-
-@functools.cache
-def hasty_options() -> dict[str, Any]:
-    """Those of the compiler's options that save it time, and that this version of it knows."""
-    known = {}
-    wishes = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
-    for name, value in wishes.items():
-        with contextlib.suppress(Exception):
-            jax.jit(lambda x: x + 1, compiler_options={name: value})(0)
-            known[name] = value
-    return known
-
-
-def run_once(function: Callable[..., Any], *args: Any) -> Any:
-    """Compiled as a whole, and with no time spent on making it fast."""
-    return jax.jit(function, compiler_options=hasty_options())(*args)
+from bridge._translate.compiling import run_once
+from bridge._translate.drawing import drawn
 
 
 def with_real_params(init: Callable[[Any], Model], key: Any) -> Model:
@@ -43,7 +26,7 @@ def with_real_params(init: Callable[[Any], Model], key: Any) -> Model:
             i: arrays_of(seen[0])[i] for i in layout_of(seen[0]).by_collection.get("params", ())
         }
 
-    return _filled(run_once(params, key), seen[0])
+    return _filled(drawn(params, key), seen[0])
 
 
 def _filled(found: dict[int, Any], model: Model) -> Model:
@@ -77,7 +60,7 @@ def built(build: Callable[[nnx.Rngs], Any], has_weights: bool) -> Any:
     rest = run_once(others, jax.random.key(0))
     graph, params = seen[0]
     if has_weights:
-        params = run_once(lambda key: nnx.state(build(nnx.Rngs(key)), nnx.Param), quick_key(0))
+        params = drawn(lambda key: nnx.state(build(nnx.Rngs(key)), nnx.Param), quick_key(0))
     return nnx.merge(graph, params, rest)
 
 

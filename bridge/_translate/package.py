@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import ast
 import builtins
-import dataclasses
-import importlib.util
 import inspect
-import logging
 import pathlib
 import re
-import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from bridge._translate import records
-from bridge._translate.draft import Origin, Problem, Untranslatable
+from bridge._translate.bindings import binding, first_name
+from bridge._translate.decorators import without_notes
+from bridge._translate.draft import Origin, Problem
 from bridge._translate.edits import bound_names, global_names, replaced
+from bridge._translate.faults import problem_of
+from bridge._translate.files import File, drop_unused, header_of
 from bridge._translate.libraries import (
     STANDARD_IMPORTS,
     comes_with_flax,
@@ -36,26 +36,6 @@ from bridge._translate.tidy import tidied
 from bridge._translate.values import Unspellable, is_same, spell
 
 _LAST = 10**9
-
-
-@dataclasses.dataclass
-class File:
-    """One written module. Its statements are kept by name, each with its place in the order."""
-
-    stem: str
-    header: str = ""
-    user: Definition | None = None  # Any definition in it.
-    imports: dict[str, str] = dataclasses.field(default_factory=dict)
-    statements: dict[str, tuple[float, str]] = dataclasses.field(default_factory=dict)
-    renamed: set[str] = dataclasses.field(default_factory=set)
-
-    def has(self, name: str) -> bool:
-        return name in self.imports or name in self.statements or name in self.renamed
-
-    def text(self) -> str:
-        body = [text for _, text in sorted(self.statements.values(), key=lambda item: item[0])]
-        imports = "\n".join(["from __future__ import annotations", *self.imports.values()])
-        return "\n".join([self.header, imports, "", *body])
 
 
 class Package:
@@ -145,10 +125,12 @@ class Package:
         top.statements["__all__"] = (-1, f"__all__ = {sorted([*self._exports, 'build'])!r}\n")
         top.statements["build"] = (_LAST, text)
         files = [top, *sorted(self._files.values(), key=lambda file: file.stem)]
+        for key, file in self._files.items():
+            if key.startswith("<") and file.user is None:
+                drop_unused(file, files)
         lines = [line for origin in self.origins.values() for line in origin.lines]
-        is_wide |= (
-            sum(len(line) > 101 for line in lines) > len(lines) // 100
-        )  # As the author has it.
+        # As the author has it.
+        is_wide |= sum(len(line) > 101 for line in lines) > len(lines) // 100
         return tidied(
             {f"{f.stem}.py": f.text() for f in files if f.statements}, 120 if is_wide else 100
         )
@@ -171,10 +153,10 @@ class Package:
                 self._standard(text, file)
             else:
                 text = self._rewrite(definition)
-            text = self._gather(_without_notes(text, definition), definition, file)
-        except Untranslatable as error:
-            self.problems.append(error.problem)
-            text = f"# Not translated: {error.problem.reason}.\n{definition.text}"
+            text = self._gather(without_notes(text, definition), definition, file)
+        except Exception as error:  # The rest of the draft is still of use.
+            self.problems.append(problem_of(error))
+            text = f"# Not translated: {self.problems[-1].reason}.\n{definition.text}"
         self._read |= records.attributes_read(text)
         file.statements[definition.name] = (node.lineno, text)
         lines = definition.source.lines[node.lineno - 1 : node.end_lineno]
@@ -192,14 +174,14 @@ class Package:
                 modules = [getattr(node, "module", None) or alias.name for alias in node.names]
                 if not all(map(is_imported, modules)) or vars(node).get("level"):
                     self._refuse(user, ast.unparse(node), "move this import to the top of its file")
-            if not isinstance(node, ast.Attribute) or _root(node) not in names:
+            if not isinstance(node, ast.Attribute) or first_name(node) not in names:
                 continue
             owner, value = user.resolve(node.value), user.resolve(node)
             if not isinstance(owner, types.ModuleType) or is_imported(owner.__name__):
                 continue
             is_module = isinstance(value, types.ModuleType)
             is_kept = is_module and is_imported(value.__name__)
-            if not is_kept and (file.has(_root(node)) or (is_module and node in inner)):
+            if not is_kept and (file.has(first_name(node)) or (is_module and node in inner)):
                 continue
             if (new := public_name(value)) is None:
                 new = node.attr
@@ -241,7 +223,7 @@ class Package:
         file = self._file(user.source)
         if file.has(alias):
             return
-        found = _binding(name, value, source, namespace)
+        found = binding(name, value, source, namespace)
         if isinstance(found, tuple):
             module, member = found
             top = module.partition(".")[0]
@@ -339,109 +321,9 @@ class Package:
         if key not in self._files:
             stem = path.parent.name if path.stem == "__init__" else path.stem
             stem = stem if is_module and stem.isidentifier() and stem != "__main__" else "model"
-            self._files[key] = File(self._free_stem(stem, key), _header(source))
+            self._files[key] = File(self._free_stem(stem, key), header_of(source))
         return self._files[key]
 
     def _free_stem(self, stem: str, key: str) -> str:
         taken = {"build", *(file.stem for other, file in self._files.items() if other != key)}
         return next(s for s in (stem, *(f"{stem}_{i}" for i in range(2, 999))) if s not in taken)
-
-
-def _root(node: ast.AST) -> str:
-    while isinstance(node, ast.Attribute):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else ""
-
-
-def _header(source: Source) -> str:
-    """The licence and docstring at the top of a file."""
-    first = source.tree.body[0]
-    if ast.get_docstring(source.tree) is not None:
-        lines = source.lines[: first.end_lineno]
-    else:
-        lines = source.lines[: source.first_line(first) - 1]
-        if isinstance(first, ast.Import | ast.ImportFrom):
-            lines = source.lines[: first.lineno - 1]
-    return "".join(line for line in lines if not re.match(r"#!|#.*coding[:=]", line))
-
-
-def _binding(
-    name: str, value: Any, source: Source | None, namespace: Mapping[str, Any]
-) -> Definition | tuple[str, str | None] | None:
-    """The definition to copy for a name, or the library module and member to import."""
-    if isinstance(value, logging.Logger):
-        return None
-    if isinstance(value, types.ModuleType):
-        if not is_imported(value.__name__):
-            return None
-        parent, _, last = value.__name__.rpartition(".")
-        return (parent, last) if parent and last == name else (value.__name__, None)
-    statements = list(source.top_level()) if source else []
-    is_global = getattr(namespace, "maps", [{}])[0].get(name, MISSING) is MISSING
-    for node in reversed(statements if is_global else []):
-        if isinstance(node, ast.ImportFrom):
-            members = [a.name for a in node.names if (a.asname or a.name) == name]
-            if not members:
-                continue
-            relative = "." * node.level + (node.module or "")
-            module = importlib.util.resolve_name(relative, namespace.get("__package__"))
-            if is_imported(module) and not records.is_configuration(value):
-                return module, members[0]
-            if (owner := sys.modules.get(module)) is not None and not public_name(value):
-                return _binding(members[0], value, source_of_module(owner), vars(owner))
-        elif isinstance(node, ast.Assign | ast.AnnAssign) and name in bound_names(node):
-            uses = [n for n in statements if not hasattr(n, "body") and _changes(n, name)]
-            targets = getattr(node, "targets", None) or [node.target]  # type: ignore[union-attr]
-            is_alone = len(uses) == 1 and [ast.unparse(t) for t in targets] == [name]
-            if source and is_alone and source.parents[node] is source.tree:
-                is_computed = any(isinstance(n, ast.Call) for n in ast.walk(node))
-                if not (is_computed and type(value) in (bool, int, float, str)):
-                    return Definition(name, value, source, node, namespace)
-            break
-    is_code = isinstance(value, type) or inspect.isfunction(inspect.unwrap(value))
-    if is_code and not is_library(value.__module__) and not public_name(value):
-        found = definition_of(value)
-        return None if isinstance(found.node, ast.Lambda) else found
-    return None
-
-
-def _changes(node: ast.stmt, name: str) -> bool:
-    """Whether a top-level statement binds `name`, or may change its value in place."""
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        return _root(node.value.func) == name
-    stored = (n for n in ast.walk(node) if isinstance(getattr(n, "ctx", None), ast.Store))
-    return any(_root(getattr(n, "value", n)) == name for n in stored)
-
-
-def _without_notes(text: str, definition: Definition) -> str:
-    """`text` without the decorators that only edit a docstring or enter a name in a registry."""
-    lines = text.splitlines(keepends=True)
-    dropped: set[int] = set()
-    for node in ast.walk(ast.parse(text)):
-        for decorator in getattr(node, "decorator_list", ()):
-            if _is_note(decorator, definition):
-                dropped.update(range(decorator.lineno - 1, decorator.end_lineno))
-    return "".join(line for i, line in enumerate(lines) if i not in dropped)
-
-
-def _is_note(decorator: ast.expr, definition: Definition) -> bool:
-    function = definition.resolve(getattr(decorator, "func", decorator))
-    if function is MISSING or is_library(getattr(function, "__module__", "builtins")):
-        return False
-    text = ast.unparse(decorator)
-    for node in ast.walk(definition.node):
-        if text in map(ast.unparse, getattr(node, "decorator_list", ())):
-            if isinstance(node, ast.ClassDef):
-                return True  # If it did more, verification shows it.
-            value = definition.value
-            value = (
-                vars(value).get(getattr(node, "name", "")) if node is not definition.node else value
-            )
-            while inspect.isfunction(value):
-                home = value.__globals__.get("__name__", "")
-                if value.__code__.co_name == getattr(node, "name", ""):
-                    return True
-                if home.partition(".")[0] not in ("flax", "haiku"):
-                    return False
-                value = getattr(value, "__wrapped__", None)
-    return False

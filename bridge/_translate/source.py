@@ -9,6 +9,7 @@ import inspect
 import linecache
 import sys
 import types
+import weakref
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 from bridge._translate.draft import Problem, Untranslatable
 
 MISSING: Any = object()
+_ALIVE: weakref.WeakSet[Source] = weakref.WeakSet()
 
 
 class Source:
@@ -29,6 +31,7 @@ class Source:
         self.parents = {
             child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)
         }
+        _ALIVE.add(self)
 
     def problem(self, node: ast.AST, reason: str) -> Problem:
         construct = ast.unparse(node).splitlines()[0] if not hasattr(node, "decorator_list") else ""
@@ -96,6 +99,10 @@ def source_at(path: str, namespace: Mapping[str, Any] | None = None) -> Source |
         return _parsed(path, tuple(lines)) if lines else None
     except SyntaxError:
         return None
+
+
+def source_with(node: ast.AST) -> Source | None:
+    return next((source for source in _ALIVE if node in source.parents), None)
 
 
 def source_of_module(module: types.ModuleType) -> Source | None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from bridge._core.errors import BridgeTypeError
+from bridge._core.errors import BridgeError, BridgeTypeError
+from bridge._core.garbage import seldom_collected
 from bridge._core.inside import arrays_of, structure_of
 from bridge._core.progress import Progress
 from bridge._core.registry import require
@@ -65,15 +68,20 @@ def translate(
         old, calls = without_cache(old), [without_mode(old, call) for call in calls]
     for module in ("flax", "libcst", "ruff"):
         require(module, "translate")
+    from bridge._translate.faults import problem_of
     from bridge._translate.loading import whole_model
     from bridge._translate.verify import Verifier
 
     front_end = importlib.import_module(f"bridge._translate.{_FRONT_ENDS[old.backend]}")
-    with Progress("Tracing") as progress:
+    with Progress("Tracing") as progress, seldom_collected(), _unlogged():
         try:
             draft: Draft = front_end.draft(old, calls, progress)
+        except BridgeError:
+            raise
         except Untranslatable as error:
             raise refusal([error.problem], {}) from None
+        except Exception as error:
+            raise refusal([problem_of(error)], {}) from error
         if draft.problems:
             raise refusal(list(dict.fromkeys(draft.problems)), draft.files)
         ported = Verifier(draft, old if draft.old is None else draft.old, progress).run(calls)
@@ -82,6 +90,17 @@ def translate(
         raise refusal([whole_model(draft, r) for r in reasons], draft.files, ported.report)
     announce(ported.report)
     return Translation(dict(draft.files), ported.model, ported.plan, ported.report)
+
+
+@contextlib.contextmanager
+def _unlogged() -> Iterator[None]:
+    """The old model is run dozens of times, and would repeat what it logs in each."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(level)
 
 
 def _example(given: Any) -> Example:

@@ -44,6 +44,8 @@ def spell(value: Any, other: Callable[[Any], str | None]) -> str:
         or kind in (bool, int, float, complex, str, bytes, range, slice)
     ):
         return repr(value)
+    if kind in (tuple, list) and len(value) > 4 and all(is_same(v, value[0]) for v in value):
+        return f"{each(value[:1])} * {len(value)}"
     if kind is tuple:
         return f"({', '.join(map(each, value))}{',' if len(value) == 1 else ''})"
     if kind is list:

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bridge._translate.draft import Untranslatable
 from bridge._translate.hoisting import calls, fitting
 from bridge._translate.hoisting.dialect import Unsupported
 from bridge._translate.hoisting.facts import holds_arrays, is_array
@@ -137,9 +138,9 @@ class Constructor(Body):
     def __init__(self, printer: Printer, widths: Widths) -> None:
         super().__init__(printer)
         self.fitter = widths
-        printer.first.insert(0, self._site)
+        printer.first.insert(0, self.site)
 
-    def _site(self, node: ast.AST) -> str | None:
+    def site(self, node: ast.AST) -> str | None:
         site = self.scope.sites.get(node)
         if site is None:
             return None
@@ -246,7 +247,11 @@ class Constructor(Body):
         if all(is_used for _, is_used in samples):
             return lines
         if self._is_only_applied(name):
-            return []
+            if site.stock is not None and site.stock.new == "nnx.Linear":
+                return []  # Its uses are written as products.
+            made = lines[-1].text.removeprefix(f"self.{name} = ")
+            lines[-1].text = f"self.{name} = {self.printer.helper('without_weights')}({made})"
+            return lines
         conditions = self._conditions_on(name)
         if fitting.varies(samples):
             conditions += fitting.Vocabulary(self.scope, node, samples).conditions()
@@ -301,6 +306,8 @@ def function(printer: Printer) -> Line:
     scope = printer.scope
     if scope.role == "factory" and scope.unit is not None:
         printer.in_constructor = True
+        if scope.unit.fault is not None:
+            raise Untranslatable(scope.unit.fault)
         if scope.unit.lines is None:
             scope.unit.lines = []
             scope.unit.lines = Constructor(printer, Widths(printer, scope.unit)).block(scope.body)

@@ -8,8 +8,10 @@ import re
 
 from bridge._core.modes import MODE_FLAGS
 from bridge._translate.edits import bound_names
+from bridge._translate.faults import problem_of
 from bridge._translate.hoisting import calls, flow
-from bridge._translate.hoisting.body import Constructor, function
+from bridge._translate.hoisting.body import function
+from bridge._translate.hoisting.derived import Derived
 from bridge._translate.hoisting.dialect import Given, Unsupported
 from bridge._translate.hoisting.fitting import needed
 from bridge._translate.hoisting.layout import Layout
@@ -21,6 +23,7 @@ from bridge._translate.hoisting.lines import (
     pruned,
     substituted,
     with_short_updates,
+    without_idle_counters,
 )
 from bridge._translate.hoisting.methods import Method
 from bridge._translate.hoisting.printer import Context, Printer
@@ -77,6 +80,12 @@ class Classes:
     def prepare(self, unit: Unit) -> None:
         if unit.lines is not None:
             return
+        try:
+            self._prepare(unit)
+        except Exception as error:  # The other classes can still be drafted.
+            unit.lines, unit.fault = [], problem_of(error)
+
+    def _prepare(self, unit: Unit) -> None:
         program = self.context.program
         survey_unit(unit)
         if self._settled != len(program.scopes):
@@ -121,16 +130,16 @@ class Classes:
     def _constructor(self, unit: Unit, scope: Scope) -> list[Line]:
         printer = Printer(self.context, scope, in_constructor=True)
         widths = Widths(printer, unit)
-        body = Constructor(printer, widths)
+        derived = Derived(printer, unit)
+        for name in derived.attributes:
+            unit.attributes.pop(name, None)
+        self.parts[unit].added += derived.properties()
+        body = derived.constructor(widths)
         printer.first.insert(0, lambda node: self._base_call(printer, unit, node))
         lines = pruned(body.block(scope.body), set())
         entry = unit.method("__call__")
         if self._tells_width(unit) and not (entry and entry.role == "method"):
-            if (text := widths.output()) is None:
-                scope.refuse(
-                    scope.node, "the width of this module's output cannot be told from its settings"
-                )
-            lines.append(Line(f"self.out_features = {text}"))
+            lines.append(Line(f"self.out_features = {widths.output()}"))
         return lines
 
     def _base_call(self, printer: Printer, unit: Unit, node: ast.AST) -> str | None:
@@ -353,4 +362,5 @@ def polished(lines: list[Line], arguments: list[str], unit: Unit) -> list[Line]:
             line.text, line.width = f"{source} = {source}", source
     lines = pruned(lines, set())
     with_short_updates(lines)
+    without_idle_counters(lines)
     return lines

@@ -17,7 +17,7 @@ from bridge._core.model import Model
 from bridge._core.view import view
 from bridge._explain.report import Check
 from bridge._graph.outputs import error_between
-from bridge._translate.building import hasty_options, run_once
+from bridge._translate.compiling import hasty_options, run_once
 from bridge._translate.draft import Example
 from bridge._translate.options import dressed
 

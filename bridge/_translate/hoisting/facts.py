@@ -8,13 +8,16 @@ import functools
 import types
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from bridge._translate.hoisting.syntax import Function, last_name
 from bridge._translate.source import MISSING
+
+# The width of an array, or its sizes along several axes.
+Size: TypeAlias = int | tuple[int, ...]
 
 
 @dataclasses.dataclass(eq=False)

@@ -23,6 +23,7 @@ from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.program import Program, Unit
 from bridge._translate.hoisting.sites import survey, survey_unit
 from bridge._translate.hoisting.subject import Setting, Subject
+from bridge._translate.hoisting.tracing import is_the_observers
 from bridge._translate.hoisting.varying import Variations
 from bridge._translate.hoisting.writer import Writer
 from bridge._translate.libraries import STANDARD_IMPORTS
@@ -30,7 +31,7 @@ from bridge._translate.loading import first_line
 from bridge._translate.values import Unspellable
 
 _SUBJECTS = {"linen": "LinenSubject", "haiku": "HaikuSubject"}
-_ROUNDS = 5
+_ROUNDS = 8
 
 
 def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
@@ -81,6 +82,8 @@ def _traced(subject: Subject, setting: Setting, example: Example, facts: Facts) 
         subject.trace(setting, example, "eval", facts)
         return subject.trace(setting, example, "train", facts)
     except Exception as error:
+        if is_the_observers(error):
+            raise
         raise BridgeValueError(
             f"The old model does not run on the example: {type(error).__name__}: "
             f"{first_line(error)}. Give arguments that its own apply takes, in both modes."

@@ -26,7 +26,8 @@ from bridge._translate.draft import Example, Untranslatable
 from bridge._translate.hoisting import flow
 from bridge._translate.hoisting.dialect import Dialect, Given, PathOf, Stock
 from bridge._translate.hoisting.facts import Activation, Facts, is_array
-from bridge._translate.hoisting.haiku_layers import STOCKS, adapter
+from bridge._translate.hoisting.haiku_adapters import Adapter
+from bridge._translate.hoisting.haiku_layers import STOCKS
 from bridge._translate.hoisting.haiku_rules import HaikuRules
 from bridge._translate.hoisting.printing import call_text
 from bridge._translate.hoisting.program import Scope, Unit
@@ -116,8 +117,13 @@ class Haiku(Dialect):
     def make(self, stock: Stock, given: Given, write: Callable[[str, str], str]) -> str:
         if not (given.spread or given.callee):
             return stock.make(given)
-        callee, args = given.callee or write(*adapter(stock, given.helper)), dict(given.args)
-        positional = [*given.widths.values(), *(args.pop(n) for n in given.positional if n in args)]
+        adapter, args = Adapter(stock, given.helper), dict(given.args)
+        callee = given.callee or write(adapter.name, adapter.text())
+        positional = list(given.widths.values())
+        for name, expected in zip(given.positional, adapter.positional, strict=False):
+            if name != expected or name not in args:
+                break
+            positional.append(args.pop(name))
         return call_text(callee, positional, args, "rngs=rngs", *(f"**{t}" for t in given.spread))
 
 

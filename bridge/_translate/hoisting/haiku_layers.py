@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
-import re
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import haiku as hk
 
 from bridge._translate.hoisting.dialect import Given, Stock, Unsupported
-from bridge._translate.hoisting.facts import Use
+from bridge._translate.hoisting.facts import Size, Use
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.syntax import atom, literal, negated, operation, snake_case
+from bridge._translate.hoisting.syntax import atom, literal, negated, operation
 
-# An adapter lacks these, so that a dict which has one is refused rather than misread.
-_NOT_ADAPTED = {"output_shape", "embedding_matrix", "lookup_style", "precision"}
+_CHANNELS_LAST = "this NNX layer takes channels last. Transpose the input, and use that format"
 
 
 class _Reader:
@@ -55,16 +53,15 @@ class _Reader:
             return f"({f'{text}, ' * count})".replace(", )", ")" if count > 1 else ",)")
         return f"{self.given.helper('per_axis')}({text}, {count})"
 
+    def channel_axes(self) -> set[int]:
+        if "data_format" not in self.args:
+            return {-1}
+        values = [*self.given.values("data_format"), literal(self.args.pop("data_format"), None)]
+        return {hk.get_channel_index(str(v)) for v in values if v is not None} or {-1}
+
     def channels_last(self) -> None:
-        if "data_format" in self.args:
-            values = [
-                *self.given.values("data_format"),
-                literal(self.args.pop("data_format"), None),
-            ]
-            if any(v is not None and hk.get_channel_index(str(v)) != -1 for v in values):
-                raise Unsupported(
-                    "NNX layers take channels last. Transpose the input, and use that format"
-                )
+        if self.channel_axes() != {-1}:
+            raise Unsupported(_CHANNELS_LAST)
 
     def affine(self, has_offset: bool = True) -> None:
         self.take("eps", "epsilon", "1e-5")
@@ -117,7 +114,11 @@ def _convolution(count: int | None, kind: str) -> Callable[[Given], str]:
                 )
         else:
             reader.take("mask", "mask")
-        reader.channels_last()
+        channels = reader.channel_axes()
+        if channels == {1} and not given.callee:
+            reader.new = given.helper(f"ChannelsFirst{reader.new.removeprefix('nnx.')}")
+        elif channels != {-1}:
+            raise Unsupported(_CHANNELS_LAST)
         reader.weights()
         return reader.text(reader.width, out, kernel)
 
@@ -237,41 +238,20 @@ def _param_axis(use: Use) -> dict[str, Any]:
     return {"in_features": use.input.shape[axes[0] if isinstance(axes, tuple) and axes else -1]}
 
 
-def _convolutions() -> list[Stock]:
-    found = []
+def _channels(use: Use) -> dict[str, Size]:
+    return {"in_features": use.input.shape[hk.get_channel_index(use.module.data_format)]}
+
+
+def _convolutions() -> Iterator[Stock]:
+    stock = functools.partial(Stock, measure=_channels, arrays={"output_channels": "out_features"})
     for count, size in ((1, "1D"), (2, "2D"), (3, "3D"), (None, "ND")):
         plain, transposed = getattr(hk, f"Conv{size}"), getattr(hk, f"Conv{size}Transpose")
-        arrays = {"output_channels": "out_features"}
-        found.append(
-            Stock(
-                plain,
-                "nnx.Conv",
-                "conv",
-                _convolution(count, "plain"),
-                "output_channels",
-                arrays=arrays,
-            )
-        )
-        found.append(
-            Stock(
-                transposed,
-                "nnx.ConvTranspose",
-                "conv_transpose",
-                _convolution(count, "transposed"),
-                "output_channels",
-                arrays=arrays,
-            )
-        )
+        yield stock(plain, "nnx.Conv", "conv", _convolution(count, "plain"), "output_channels")
+        make = _convolution(count, "transposed")
+        yield stock(transposed, "nnx.ConvTranspose", "conv_transpose", make, "output_channels")
         if count is not None:
-            found.append(
-                Stock(
-                    getattr(hk, f"DepthwiseConv{size}"),
-                    "nnx.Conv",
-                    "depthwise",
-                    _convolution(count, "depthwise"),
-                )
-            )
-    return found
+            depthwise = getattr(hk, f"DepthwiseConv{size}")
+            yield stock(depthwise, "nnx.Conv", "depthwise", _convolution(count, "depthwise"))
 
 
 _STOCKS = [
@@ -325,29 +305,3 @@ _STOCKS = [
     ),
 ]
 STOCKS = {stock.cls: stock for stock in _STOCKS}
-
-
-def adapter(stock: Stock, helper: Callable[[str], str]) -> tuple[str, str]:
-    """A function that takes Haiku's arguments, for where they come in a dict or by `partial`."""
-    parameters = list(inspect.signature(stock.cls.__init__).parameters.values())[1:]  # type: ignore[misc]
-    left_out = _NOT_ADAPTED | ({"axis"} if stock.cls in (hk.BatchNorm, hk.GroupNorm) else set())
-    signature, names = ["in_features"] if stock.needs_width else [], []
-    for p in parameters:
-        if (p.name in left_out or p.kind is p.KEYWORD_ONLY) and "*" not in signature:
-            signature.append("*")
-        if p.name not in left_out:
-            names.append(p.name)
-            signature.append(p.name if p.default is p.empty else f"{p.name}={p.default!r}")
-    signature += ["rngs: nnx.Rngs"] if "*" in signature else ["*", "rngs: nnx.Rngs"]
-    name = "make_" + re.sub(r"(\d)_d", r"\1d", snake_case(stock.cls.__name__))
-    made = stock.make(Given({n: n for n in names}, helper, widths={"in_features": "in_features"}))
-    lines = [
-        f"def {name}({', '.join(signature)}):",
-        f'    """`{stock.new}`, from the options that the model\'s configuration uses."""',
-    ]
-    if "data_format" in names:
-        lines += [
-            '    if not data_format.endswith(("C", "channels_last")):',
-            '        raise ValueError(f"NNX layers take channels last, not {data_format}.")',
-        ]
-    return name, "\n".join([*lines, f"    return {made}", ""])

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 
 from bridge._translate.hoisting import transforms
 from bridge._translate.hoisting.dialect import Unsupported
-from bridge._translate.hoisting.haiku_layers import STOCKS, adapter
+from bridge._translate.hoisting.haiku_adapters import Adapter
+from bridge._translate.hoisting.haiku_layers import STOCKS
 from bridge._translate.hoisting.layout import state_attribute
 from bridge._translate.hoisting.printer import Context, Printer
 from bridge._translate.hoisting.printing import call_text
@@ -100,8 +101,8 @@ class HaikuRules:
             return context.helper(name, user)
 
         if isinstance(value, type) and value in STOCKS:
-            name, text = adapter(STOCKS[value], helper)
-            return context.helper(name, user, text)
+            adapter = Adapter(STOCKS[value], helper)
+            return context.helper(adapter.name, user, adapter.text())
         if _is_stock_initializer(type(value)):
             names = list(inspect.signature(type(value)).parameters)
             return initializer(

@@ -1,6 +1,14 @@
 """Small classes and functions that a written package gets where NNX has no stock form."""
 
+_CHANNELS_FIRST = '''\
+class ChannelsFirst{0}(nnx.{0}):
+    """For inputs whose channels come right after the batch."""
+
+    def __call__(self, inputs):
+        return jnp.moveaxis(super().__call__(jnp.moveaxis(inputs, 1, -1)), -1, 1)
+'''
 HELPERS = {
+    **{f"ChannelsFirst{name}": _CHANNELS_FIRST.format(name) for name in ("Conv", "ConvTranspose")},
     "State": '''\
 class State(nnx.Variable):
     """State that a call updates, and that no optimizer trains."""
@@ -25,6 +33,30 @@ def remat_class(cls, **options):
 def remat_layer(layer, **options):
     """A function that calls `layer`, and recomputes its activations in the backward pass."""
     return partial(remat_method(type(layer).__call__, **options), layer)
+''',
+    "without_weights": '''\
+def without_weights(layer):
+    """`layer`, to be run only by way of `with_weights`."""
+    for name, value in list(vars(layer).items()):
+        if isinstance(value, nnx.Param):
+            setattr(layer, name, nnx.data(None))
+    return layer
+''',
+    "with_weights": '''\
+def with_weights(layer, **weights):
+    """A copy of `layer` that has these weights."""
+    layer = nnx.clone(layer)
+    for name, value in weights.items():
+        setattr(layer, name, nnx.Param(value))
+    return layer
+''',
+    "renamed": '''\
+def renamed(options, **names):
+    """Options by their `names` in NNX. One that is `None` keeps its default."""
+    if not options.pop("data_format", "C").endswith(("C", "channels_last")):
+        raise ValueError("NNX layers take channels last.")
+    options.pop("name", None)
+    return {names.get(key, key): value for key, value in options.items() if value is not None}
 ''',
     "clear_cache": '''\
 def clear_cache(model: nnx.Module):

@@ -64,6 +64,8 @@ def _stock(cls: type, new: str, attribute: str, **options: Any) -> Stock:
     def make(given: Given) -> str:
         return _make(stock, given)
 
+    if options.get("out") == "features" and "arrays" not in options:
+        options["arrays"] = {"features": options.get("width_attribute", "out_features")}
     stock = Stock(cls, new, attribute, options.pop("make", make), **options)
     return stock
 

@@ -332,7 +332,7 @@ def _read_by_name(printer: Printer, node: ast.Subscript) -> str | None:
 
 
 def _with_other_weights(printer: Printer, call: ast.Call, layer: ast.expr) -> str | None:
-    """`dense.apply({"params": {"kernel": w}}, x)`, the way to tie weights, is a product."""
+    """`dense.apply({"params": {"kernel": w}}, x)`, the way to tie or normalise weights."""
     sites = used_sites(printer.scope, layer)
     if not sites:
         return None
@@ -343,8 +343,13 @@ def _with_other_weights(printer: Printer, call: ast.Call, layer: ast.expr) -> st
             dict(zip(map(literal, weights.keys), weights.values, strict=True)) if is_dict else {}
         )
         weights = named.get("params")
-    if sites[0].cls is not nn.Dense or "kernel" not in named:
-        raise Unsupported("an NNX layer cannot be run on other weights. Compute with them directly")
+    is_flat = all(isinstance(n, str) and not isinstance(v, ast.Dict) for n, v in named.items())
+    if sites[0].stock is None or not named or not is_flat or "params" in named or call.keywords:
+        raise Unsupported("only a stock layer can be run on other weights, each given by its name")
+    if sites[0].cls is not nn.Dense:
+        given = {str(name): printer(value) for name, value in named.items()}
+        copy = call_text(printer.helper("with_weights"), [printer(layer)], given)
+        return f"{copy}({printer(call.args[1])})"
     dtype = arguments(sites[0]).named.get("dtype")
     texts = [
         printer(call.args[1]),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
+import itertools
+import operator
 import re
 from collections.abc import Callable, Iterator
 
@@ -77,7 +79,8 @@ def as_text(lines: list[Line], depth: int = 0) -> str:
     """Only a statement's first line is indented: the rest are inside brackets or a string."""
     margin, parts = "    " * depth, []
     for line in lines:
-        parts += [f"{margin}{comment}\n" if comment else "\n" for comment in line.above]
+        above = line.above if parts else itertools.dropwhile(operator.not_, line.above)
+        parts += [f"{margin}{comment}\n" if comment else "\n" for comment in above]
         beside = f"  {line.beside}" if line.beside else ""
         if line.body is None:
             is_block = line.text.startswith(("try:", "match ", "class "))
@@ -199,6 +202,15 @@ def substituted(line: Line, values: dict[str, str], stores: bool = False) -> str
                 edits.append((node, values[node.id] if is_free else atom(values[node.id])))
     text = replaced(text, edits)
     return text if line.body is None else text.removesuffix(": pass")
+
+
+def without_idle_counters(lines: list[Line]) -> None:
+    """`enumerate` goes where its counter only served to name the layers."""
+    text = as_text(lines)
+    for line in every(lines):
+        found = re.fullmatch(r"for (\w+), (.+?) in enumerate\(([\w.]+)\)", line.text)
+        if found and len(re.findall(rf"\b{found[1]}\b", text)) == text.count(f"for {found[1]}, "):
+            line.text = f"for {found[2]} in {found[3]}"
 
 
 def with_short_updates(lines: list[Line]) -> None:

@@ -55,6 +55,7 @@ class Unit:
         carried: By argument that is a factory, the flags that its layers must be called with.
         attributes: The names taken on `self`, and for the parameters and state, their kind.
         lines: What its methods add to `__init__`.
+        fault: Why it cannot be written at all.
     """
 
     name: str
@@ -69,6 +70,7 @@ class Unit:
     attributes: dict[str, str] = dataclasses.field(default_factory=dict)
     lines: list[Line] | None = None
     uses_rngs: bool = False
+    fault: Problem | None = None
 
     def lineage(self) -> Iterator[Unit]:
         unit: Unit | None = self

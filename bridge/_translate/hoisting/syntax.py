@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 Function = ast.FunctionDef | ast.Lambda
@@ -149,10 +149,14 @@ def bind(call: ast.Call, names: list[str], skip: int = 0) -> Arguments:
     return Arguments(named, positional, rest, [k.value for k in call.keywords if not k.arg])
 
 
-def positional_names(function: object) -> list[str]:
+def constructor_of(cls: type) -> Callable[..., None]:
+    return next(vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base))
+
+
+def positional_names(function: Callable[..., object]) -> list[str]:
     """Of a function or a class, without `self`."""
-    target = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
-    found = inspect.signature(target).parameters.values()  # type: ignore[arg-type]
+    target = constructor_of(function) if isinstance(function, type) else function
+    found = inspect.signature(target).parameters.values()
     names = [p.name for p in found if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return names[1:] if isinstance(function, type) or names[:1] == ["self"] else names
 

@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import sys
+import traceback
 import types
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
@@ -242,6 +243,12 @@ class Tracer:
             step.made[node] = made
             step.activation.made.append(made)
         return value
+
+
+def is_the_observers(error: Exception) -> bool:
+    """Whether an error in a trace arose from watching the model, and not from running it."""
+    frames = [f for f, _ in traceback.walk_tb(error.__traceback__) if f.f_globals is globals()]
+    return bool(frames) and frames[-1].f_code.co_name not in ("trace", "_intercept")
 
 
 def _named(module: Any, method: str, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,15 @@ from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.printing import call_text
 from bridge._translate.hoisting.program import Scope, Site
-from bridge._translate.hoisting.syntax import bind, literal, unused_name
+from bridge._translate.hoisting.syntax import (
+    bind,
+    is_name,
+    last_name,
+    literal,
+    mutated,
+    parameters,
+    unused_name,
+)
 from bridge._translate.source import MISSING
 
 SHARED = "nnx.StateAxes({nnx.Param: None, ...: nnx.Carry})"
@@ -26,12 +34,25 @@ _NAMES = {
 
 
 class Transform:
-    """One call of a transform, read in the scope where it stands."""
+    """One call of a transform, read in the scope where it stands.
+
+    Attributes:
+        remat: A `remat` of the scanned class, which moves to the function for one step.
+    """
 
     def __init__(self, scope: Scope, kind: str, call: ast.expr) -> None:
         assert isinstance(call, ast.Call)
         self.scope, self.kind = scope, kind
-        self.args = bind(call, _NAMES[kind].split()).named
+        found = bind(call, _NAMES[kind].split())
+        self.args = found.named
+        for node in found.spread:
+            self.args |= _entries(scope, node)
+        self.remat: ast.Call | None = None
+        target = _only_value(scope, self.args["target"]) if "target" in self.args else None
+        if isinstance(target, ast.Call) and scope.kind_of(target) == "remat" and kind == "scan":
+            inner = bind(target, ["target"]).named
+            if last_name(target) != "partial" and "methods" not in inner:
+                self.remat, self.args["target"] = target, inner["target"]
         for other in ("num_layers", "axis_size"):
             if other in self.args:
                 self.args["length"] = self.args[other]
@@ -82,6 +103,24 @@ class Transform:
         if self.kind == "stack" and not self.value("with_per_layer_inputs", False):
             return "nnx.Carry"
         return axes if self.kind == "vmap" else f"(nnx.Carry, {axes})"
+
+
+def _only_value(scope: Scope, node: ast.expr) -> ast.expr:
+    """What a local name stands for, if it is given nothing else."""
+    values = scope.assigned.get(node.id, []) if isinstance(node, ast.Name) else []
+    is_given = ast.unparse(node) in [arg.arg for arg in parameters(scope.node)]
+    return values[0] if len(values) == 1 and not is_given else node
+
+
+def _entries(scope: Scope, spread: ast.expr) -> dict[str, ast.expr]:
+    node = _only_value(scope, spread)
+    if ast.unparse(spread) not in mutated(scope.node):
+        if isinstance(node, ast.Dict) and all(isinstance(literal(key), str) for key in node.keys):
+            return {str(literal(k)): v for k, v in zip(node.keys, node.values, strict=True)}
+        is_dict = isinstance(node, ast.Call) and is_name(node.func, "dict") and not node.args
+        if is_dict and isinstance(node, ast.Call) and not bind(node, []).spread:
+            return bind(node, []).named
+    raise Unsupported("spell out the arguments that ** passes to this transform")
 
 
 def of_site(site: Site) -> Transform | None:
@@ -136,20 +175,17 @@ def called(
             names.append(inner[-1])
             axes.append(str(axis))
             given.append(text)
-    callee = one
-    for kind, call in site.transforms:
-        if kind == "remat" and isinstance(call, ast.Call):
-            callee = call_text(printer.helper("remat_layer"), [one], remat_options(printer, call))
+    remats = [*(call for kind, call in site.transforms if kind == "remat"), transform.remat]
+    marks = [call_text("nnx.remat", [], remat_options(printer, call)) for call in remats if call]
     options = {
         "in_axes": f"({', '.join(axes)})" if axes[1:] else axes[0],
         "out_axes": transform.out_axes(printer),
     }
     function = "nnx.vmap" if transform.kind == "vmap" else "nnx.scan"
     decorator = call_text(function, [], options | transform.options(printer))
-    header = f"@{decorator}\ndef {step}({', '.join(names)})"
-    printer.before.append(
-        Line(header, [Line(f"return {callee}({', '.join([*inner, *keywords])})")])
-    )
+    header = "".join(f"@{mark.removesuffix('()')}\n" for mark in [decorator, *marks])
+    header += f"def {step}({', '.join(names)})"
+    printer.before.append(Line(header, [Line(f"return {one}({', '.join([*inner, *keywords])})")]))
     return f"{step}({', '.join(given)})"
 
 

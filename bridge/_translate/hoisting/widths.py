@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -25,6 +26,7 @@ from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.program import Site, Unit
 from bridge._translate.hoisting.sites import arguments
 from bridge._translate.hoisting.syntax import (
+    last_name,
     own_attribute,
     parameters,
     reads,
@@ -114,15 +116,29 @@ class Widths:
         values: dict[Hashable, Any] = {}
         for step, value in samples:
             if not fitting.equal(values.setdefault(step.activation.key, value), value):
-                raise Unsupported(
-                    f"{name} has several values here, and none of the model's settings explains "
-                    "them. Compute it from those, without an array's shape"
-                )
+                return self._one_for_each(key, name, samples)
         if isinstance(key, Site) and name == "in_features":
             targets = targets_of(self.scope.statement_of(key.node))
             owner = key.attribute or (own_attribute(targets[0]) if targets else None) or "hidden"
             name = f"{owner.strip('_')}_in_features"
         return needed(self.unit, (key, name), name, values).name
+
+    def _one_for_each(self, key: Hashable, name: str, samples: Samples) -> str:
+        """For a value that changes along a loop, as an image's size does, the caller gives all."""
+        runs = [list(run) for _, run in itertools.groupby(samples, lambda s: s[0].activation)]
+        turns = [(step, i) for run in runs for i, (step, _) in enumerate(run)]
+        node = key.node if isinstance(key, Site) else samples[0][0].node
+        counter = matching(turns, Vocabulary(self.scope, node, turns).integers())
+        index = counter.text() if counter else None
+        if index is None and isinstance(key, Site) and self.holders.get(key, "").endswith("[-1]"):
+            index = f"len(self.{key.attribute})"
+        if index is None:
+            raise Unsupported(
+                f"{name} has several values here, and none of the model's settings explains "
+                "them. Compute it from those, without an array's shape"
+            )
+        values = {run[0][0].activation.key: tuple(value for _, value in run) for run in runs}
+        return f"{needed(self.unit, (key, name), f'{name}_per_layer', values).name}[{index}]"
 
     def authors(self, node: ast.expr) -> Term:
         """One of the author's expressions, as it would come out at another place."""
@@ -414,14 +430,16 @@ class Widths:
                 return (matching(samples, words.convincing(samples)) or term).text()
         return needed(self.unit, ("__call__", ""), "in_features", {}).name
 
-    def output(self) -> str | None:
+    def output(self) -> str:
         """The width of the module's output, as the end of its constructor can tell it."""
         samples = []
         for activation in self.scope.activations:
             uses = [u for u in self.facts.uses.get(activation.key, ()) if u.method == "__call__"]
             samples += [(activation.steps[-1], first_width(use.output)) for use in uses[:1]]
         if not samples:
-            return None
+            reason = "no example calls this module, so the width of its output cannot be told"
+            self.scope.refuse(self.scope.node, reason)
+            return "None"
         sites = [s for s in reversed(self.scope.sites.values()) if s.kind == "layer"]
         words = Vocabulary(self.scope, self.scope.body[-1], samples)
         terms = [
@@ -432,8 +450,35 @@ class Widths:
         term = matching(samples, terms) or fitting.piecewise(
             samples, words.conditions(), lambda part: matching(part, terms)
         )
+        term = term or matching(samples, self._told_at_the_end(sites))
         term = term or fitting.combined(samples, terms)
-        return term.text() if term else None
+        return term.text() if term else self.argument(self.scope.node, "out_features", samples)
+
+    def _told_at_the_end(self, sites: list[Site]) -> Iterator[Term]:
+        """The `out_features` of each of the model's own layers, or of the last in a list."""
+        by_holder: dict[str, list[Site]] = {}
+        for site in (s for s in sites if s.stock is None and all(u.cls for u in s.units)):
+            statement = self.scope.statement_of(site.node)
+            value = getattr(statement, "value", statement)
+            is_added = isinstance(value, ast.Call) and last_name(value) == "append"
+            for target in [vars(value)["func"].value] if is_added else targets_of(statement):
+                is_item = is_added or isinstance(value, ast.List | ast.ListComp)
+                if own_attribute(target) and self.scope.source.parents[site.node] in (
+                    (value,) if is_item else (statement,)
+                ):
+                    holder = ast.unparse(target) + ("[-1]" if is_item else "")
+                    by_holder.setdefault(holder, []).append(site)
+        for holder, makers in by_holder.items():
+            nodes = {site.node for site in makers}
+            term = Term(f"{holder}.out_features".format, functools.partial(self._last_width, nodes))
+            for site in makers:
+                term = self.telling(site, term)
+            yield term
+
+    def _last_width(self, nodes: set[ast.expr], step: Step) -> object:
+        made = [m for m in step.activation.made if m.node in nodes]
+        use = self.facts.first_use(made[-1]) if made else None
+        return first_width(use.output) if use else MISSING
 
 
 def _first_use_under(widths: Widths, activation: Activation) -> Use | None:

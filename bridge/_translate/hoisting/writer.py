@@ -12,6 +12,7 @@ from typing import Any
 from flax import nnx
 
 from bridge._core.modes import MODE_FLAGS
+from bridge._translate.draft import Untranslatable
 from bridge._translate.hoisting import calls, flow
 from bridge._translate.hoisting.body import Body, function
 from bridge._translate.hoisting.classes import Classes, forwarded, polished
@@ -46,6 +47,8 @@ from bridge._translate.package import Package
 from bridge._translate.source import MISSING, Definition
 from bridge._translate.values import Unspellable, is_same
 
+# In a docstring, with the lines that continue it.
+_NAME_ENTRY = re.compile(r'^( +)name: [^"\n]*\n(?:\1 +[^"\n]+\n)*', re.MULTILINE)
 _NO_ARGUMENTS = ast.arguments([], [], None, [], [], None, [])
 
 
@@ -134,6 +137,8 @@ class Writer:
 
     def _class(self, unit: Unit) -> Line:
         self.classes.prepare(unit)
+        if unit.fault is not None:
+            raise Untranslatable(unit.fault)
         methods = self.classes.parts[unit].methods
         node = unit.definition.node
         if unit.cls is None or not isinstance(node, ast.ClassDef):
@@ -265,6 +270,8 @@ class Writer:
             except Unsupported as error:
                 printer.scope.refuse(unit.definition.node, str(error))
         text = lines[:1] if own and ast.get_docstring(ast.Module(own[0].body, [])) else []
+        if text and "name" not in [p.name for p in given]:
+            text = [dataclasses.replace(text[0], text=_NAME_ENTRY.sub("", text[0].text))]
         lines = polished(lines[len(text) :], [p.name for p in given], unit)
         if fields or unit.cls is None:
             start = [*self._stores(unit, printer, given, as_text([*lines, *methods])), *start]
