@@ -48,7 +48,7 @@ def _plain(activation: Callable[[Array], Array], weights: Weights, carry: Carry,
 
 
 def _carry(state: Array | Sequence[Array]) -> Carry:
-    return tuple(state) if isinstance(state, list | tuple) else (state,)
+    return tuple(state) if isinstance(state, Sequence) else (state,)
 
 
 def _cell(step: Step, site: Site, x: Array, state: Array, *weights: Array) -> Array | Carry:
