@@ -43,8 +43,8 @@ def _opened(path: str, options: Namespace) -> Checkpoint:
 
 
 def _chosen(checkpoint: Checkpoint, globs: list[str] | None) -> dict[str, Stored]:
-    items = list(checkpoint.stored.items())
-    return dict(items[i] for i in select(checkpoint.layout, items, where=globs))
+    names, items = list(checkpoint.stored), list(checkpoint.stored.values())
+    return {names[i]: items[i] for i in select(checkpoint.layout, items, where=globs)}
 
 
 def _is_number(item: Stored) -> bool:

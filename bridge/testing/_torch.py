@@ -54,7 +54,7 @@ def _example(blank: nn.Module) -> Example:
     def gradients(weights: Weights, x: jax.Array, train: bool) -> list[np.ndarray]:
         y, module = forward(weights, x, train)
         loss_of(y).backward()
-        found = {name: each.grad.numpy() for name, each in module.named_parameters()}
+        found = {n: p.grad.numpy() for n, p in module.named_parameters() if p.grad is not None}
         floats = {name: w for name, w in sorted(weights.items()) if w.dtype.kind == "f"}
         return [found.get(name, np.zeros_like(w)) for name, w in floats.items()]
 

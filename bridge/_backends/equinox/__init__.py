@@ -240,7 +240,7 @@ class EquinoxBackend(Backend):
         return statistics
 
     def _rule(self, kind: type) -> Rule | None:
-        rules = {
+        rules: dict[type, Rule] = {
             eqx.nn.StateIndex: _walk_index,
             eqx.nn.BatchNorm: _walk_batch_norm,
             eqx.nn.Shared: _walk_shared,
@@ -261,10 +261,10 @@ class EquinoxBackend(Backend):
         return obj._bridge_guest(*rest) if hasattr(type(obj), "_bridge_guest") else None
 
 
-def _bound(module: eqx.Module, method: str | None) -> Callable[..., Any]:
+def _bound(module: NativeModel, method: str | None) -> Callable[..., Any]:
     function = entry_point(module, method)
     # A module's own signature is that of its constructor.
-    return function.__call__ if function is module else function
+    return entry_point(module, "__call__") if function is module else function
 
 
 def _is_pair(obj: object) -> bool:

@@ -58,7 +58,7 @@ class _Initial:
     def __init__(self, value: Leaf) -> None:
         self._value = value
 
-    def __jax_array__(self) -> jax.Array:
+    def __jax_array__(self) -> Leaf:
         return _strong(self._value)
 
 
@@ -66,7 +66,7 @@ class _AsGiven(eqx.Module):
     """The value of `inference` until a mode is set. `inference_mode` cannot replace a `None`."""
 
 
-def _strong(value: Leaf) -> jax.Array:
+def _strong(value: Leaf) -> Leaf:
     """`State.set` refuses a value whose weak typing differs from the old one's."""
     return value if is_key(value) else jnp.asarray(value, dtype_of(value))
 
@@ -96,7 +96,11 @@ class EquinoxWrapper(eqx.nn.StatefulLayer):
         for i, keys in _places(self.guest).items():
             leaf = find(self.weights, keys)
             try:
-                arrays[i] = state.get(leaf) if isinstance(leaf, eqx.nn.StateIndex) else leaf
+                arrays[i] = (
+                    state.get(leaf)
+                    if state is not None and isinstance(leaf, eqx.nn.StateIndex)
+                    else leaf
+                )
             except KeyError:
                 raise BridgeValueError(
                     f"The State has no entry for {self.guest.names[i]!r}. Use the one that wrap "
@@ -123,7 +127,7 @@ class EquinoxWrapper(eqx.nn.StatefulLayer):
             state = state.set(find(self.weights, _places(self.guest)[i]), _strong(value))
         return output, state
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
+    def __call__(self, *args: object, **kwargs: Any) -> Any:
         return self._run(None, *args, **kwargs)
 
     def method(self, name: str) -> Callable[..., Any]:

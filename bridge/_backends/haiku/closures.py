@@ -6,6 +6,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
+from typing import Any
 
 import haiku as hk
 import jax
@@ -19,7 +20,7 @@ _NEEDS_TRANSFORM = (hk.get_parameter, hk.get_state, hk.set_state, hk.next_rng_ke
 @functools.lru_cache(maxsize=32)
 def method_signatures(init: Callable[..., object]) -> list[inspect.Signature]:
     """The signatures of a `multi_transform`'s methods, which its `apply` functions drop."""
-    function: object = init
+    function: Any = init  # Whatever each closure holds.
     while getattr(function, "__module__", "").startswith("haiku._src."):
         function = inspect.getclosurevars(function).nonlocals.get("f")
         function = getattr(function, "init", function)

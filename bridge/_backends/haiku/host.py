@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import haiku as hk
+import jax
 
 from bridge._core.errors import BridgeAttributeError, BridgeValueError
 from bridge._core.inside import arrays_of
@@ -14,7 +15,7 @@ from bridge._core.leaves import dtype_of, shape_of
 from bridge._core.model import Model
 from bridge._core.path import parse_leniently, write
 from bridge._core.protocol import Place
-from bridge._core.types import Leaf, RandomKeys
+from bridge._core.types import Leaf, PyTree, RandomKeys
 from bridge._core.wrap import Guest
 
 _REMEDY = "Give apply a key, or wrap model.eval()."
@@ -37,7 +38,7 @@ class HaikuWrapper(hk.Module):
             self._arrays()
 
     def _arrays(self) -> dict[int, Leaf]:
-        arrays = {}
+        arrays: dict[int, Leaf] = {}
         for i in self._guest.stored:
             name, value = self._guest.names[i], self._carried[i]
             get = (
@@ -80,7 +81,7 @@ class HaikuWrapper(hk.Module):
                 hk.set_state(write(path, collection), value)
         return output
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
+    def __call__(self, *args: object, **kwargs: Any) -> Any:
         return self._run(None, *args, **kwargs)
 
     def method(self, name: str) -> Callable[..., Any]:
@@ -93,7 +94,7 @@ class HaikuWrapper(hk.Module):
         raise BridgeAttributeError(f"The wrapped model has no method {name!r}.")
 
 
-def _constant(value: Leaf, shape: object, dtype: object) -> Leaf:
+def _constant(value: PyTree, shape: object, dtype: object) -> jax.Array:
     return value
 
 

@@ -70,7 +70,7 @@ def _through_fields(
     module: Module, call: Call, signature: Signature, flags: Mapping[str, object]
 ) -> tuple[Module, Call]:
     """Pass each flag that is also a set field through the field, since Linen refuses both."""
-    doubled = {
+    doubled: dict[str, Any] = {
         name: value
         for name, value in flags.items()
         if name in module.__dataclass_fields__ and getattr(module, name) is not None
@@ -146,7 +146,7 @@ def _apply(
         return getattr(bound, call.method or "__call__")(*call.args, **call.kwargs)
 
     while True:
-        rngs = {name: key for name in names if (key := _stream_key(call, name)) is not None}
+        rngs: PyTree = {name: key for name in names if (key := _stream_key(call, name)) is not None}
         denied = ("params", *forbidden, *sorted(read_only))
         mutable: CollectionFilter = DenyList((*denied, *_ON_REQUEST))
         if call.mutable is not None:

@@ -35,7 +35,7 @@ _NODES = (nnx.Pytree, nnx.Variable, nnx.State, *hijax.TYPES)
 
 def _lend_keys(variables: parts.Variables, call: Call) -> Saved:
     """Reseed the stored streams for one call. Returns what to put back."""
-    stored = []
+    stored: Saved = []
     for path, variable in variables.items():
         if not isinstance(variable, nnx.RngKey | nnx.RngCount):
             continue
@@ -45,7 +45,7 @@ def _lend_keys(variables: parts.Variables, call: Call) -> Saved:
         old = graphs.raw_value(variable)
         stored.append((variable, old))
         if isinstance(variable, nnx.RngKey):
-            key = key if is_key(key) else jax.random.wrap_key_data(key)
+            key = key if is_key(key) else jax.random.wrap_key_data(jnp.asarray(key))
             key = jax.random.fold_in(key, zlib.crc32(write(map(as_key, path)).encode()))
             graphs.set_raw_value(variable, jax.random.split(key, old.shape) if old.shape else key)
         else:
@@ -117,7 +117,9 @@ class NnxBackend(Backend):
             stored = _lend_keys(before, call)
             signature = signature_of(function)
             if "rngs" in signature.parameters and not call.gives(signature, "rngs"):
-                streams = call.key if isinstance(call.key, Mapping) else {"default": call.key}
+                streams: PyTree = (
+                    call.key if isinstance(call.key, Mapping) else {"default": call.key}
+                )
                 kwargs = {**kwargs, "rngs": nnx.Rngs(**streams)}
         lent = {id(variable) for variable, _ in stored}
         # A stream that key= does not name must not advance, or its draws would ignore the key.
@@ -177,8 +179,9 @@ class NnxBackend(Backend):
             (node,) = self.set_mode((node,), walker.notes["mode"])
         walker.embedded.append((self, node))
         inner = parts.split(node)
-        static = inner.static
-        return walker.embed(inner, path, lambda arrays: self.merge(static, arrays)[0])
+        graph = inner.static
+        assert isinstance(graph, parts.Graph)
+        return walker.embed(inner, path, lambda arrays: graph.build(arrays)[0])
 
     def _write_back(self, old: NativeModel, new: NativeModel) -> None:
         before, changed = parts.variables_of(old), []
@@ -228,7 +231,7 @@ def _reparametrised(module: NativeModel, variables: parts.Variables) -> Saved:
         getattr(nnx, name) for name in ("WeightNorm", "SpectralNorm") if hasattr(nnx, name)
     )
     owners = [path for path, node in nnx.iter_graph(module) if isinstance(node, kinds)]
-    stored = [
+    stored: Saved = [
         (variable, graphs.raw_value(variable))
         for path, variable in wrapped
         if any(path[: len(owner)] == owner for owner in owners)

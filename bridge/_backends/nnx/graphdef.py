@@ -183,11 +183,11 @@ def with_abstract_leaves(
 
 def remove(root: NativeModel, path: Keys) -> None:
     """Delete an attribute without a trace, so that the module equals one that never had it."""
-    owner = root
+    owner: NativeModel = root
     for key in path[:-1]:
         indexed = isinstance(key, int) or isinstance(owner, dict)
         owner = owner[key] if indexed else getattr(owner, str(key))
-    del vars(owner)[path[-1]]
-    flags = vars(owner).get(_DATA_FLAGS)
+    del owner.__dict__[path[-1]]
+    flags = owner.__dict__.get(_DATA_FLAGS)
     if flags is not None:
-        vars(owner)[_DATA_FLAGS] = type(flags)({k: v for k, v in flags.items() if k != path[-1]})
+        owner.__dict__[_DATA_FLAGS] = type(flags)({k: v for k, v in flags.items() if k != path[-1]})

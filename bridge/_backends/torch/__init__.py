@@ -107,11 +107,12 @@ class TorchBackend(Backend):
     ) -> Builder:
         if "mode" in walker.notes:
             module = in_mode(stand_in(module), walker.notes["mode"])
-        parts = self.split(module)
+        module = stand_in(module)
+        parts, shell = self.split(module), module._shell
 
         def rebuild(arrays: list[Leaf]) -> torch.nn.Module | StandIn:
-            native = self.merge(parts.static, arrays)
-            return self.unwrap(native) if unwrapping.get() else native[0]
+            model = StandIn(shell, arrays)
+            return module_of(model) if unwrapping.get() else model
 
         return walker.embed(parts, path, rebuild)
 

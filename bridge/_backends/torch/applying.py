@@ -108,7 +108,9 @@ class Application:
         def look(array: Array) -> Array:
             is_same_type = like_of(base).dtype == like.dtype  # Then it may be given positions.
             dtype = array.dtype if is_same_type else None
-            return self._evaluate({**arrays, base: array}, dtype)[position]
+            seen = self._evaluate({**arrays, base: array}, dtype)[position]
+            assert seen is not None
+            return seen
 
         update = update_for(self._operator, self._bound(arrays.__getitem__)[0], like_of(base), like)
         return View(self._cells[base], value, look, update)
@@ -148,7 +150,7 @@ class Application:
         with integers.context(is_wide):
             found = self._lowered(site, args, kwargs, arrays)
             finished = [self._finished(*each) for each in zip(found, shapes, types, strict=True)]
-        if first == torch.int64:
+        if first == torch.int64 and finished[0] is not None:
             setting.bounds.note(finished[0], bound)
         for position, new in site.written.items():
             cell = self._bound(self._cells.__getitem__)[0][position]

@@ -64,7 +64,7 @@ class _Trace:
 class Result(NamedTuple):
     trace: _Trace
     outputs: list[Array]
-    written: dict[int, Array]  # By position among the stored arrays.
+    written: dict[int, Leaf]  # By position among the stored arrays.
     residuals: dict[int, Array]
 
 
@@ -93,7 +93,7 @@ class Runner:
                 arrays[i] = arrays_of(self._specs)[i]
             else:
                 impl = jax.random.key_impl(jnp.zeros((), self._key_types[i]))
-                arrays[i] = jax.random.wrap_key_data(arrays[i], impl=impl)
+                arrays[i] = jax.random.wrap_key_data(jnp.asarray(arrays[i]), impl=impl)
         return self.guest.model(arrays, mode)
 
     def _call(self, request: Request, arrays: list[Array]) -> Result:
@@ -132,5 +132,6 @@ class Runner:
 def storable(array: Leaf) -> Leaf:
     if not is_key(array):
         return array
-    to_data = jax.random.key_data
-    return jax.eval_shape(to_data, array) if is_abstract(array) else to_data(array)
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return jax.eval_shape(jax.random.key_data, array)
+    return jax.random.key_data(array)

@@ -19,7 +19,7 @@ from bridge._core.inside import arrays_of
 from bridge._core.leaves import dtype_of, is_array, is_inexact
 from bridge._core.model import Model
 from bridge._core.path import Key
-from bridge._core.types import Array, PyTree, RandomKeys
+from bridge._core.types import Array, Leaf, PyTree, RandomKeys
 from bridge._core.wrap import nest
 
 Names = tuple[str, ...]  # The attributes that lead to a tensor.
@@ -153,7 +153,7 @@ class TorchWrapper(torch.nn.Module):
         result = runner.compiled(request._replace(is_seeded=True), [*arrays, seed])
         return jax.block_until_ready(result), [*inputs, seed]
 
-    def _store(self, stored: list[torch.Tensor], written: dict[int, Array]) -> None:
+    def _store(self, stored: list[torch.Tensor], written: dict[int, Leaf]) -> None:
         # All are copied first, since one may be another's old memory.
         new = {
             i: tensors.to_tensor(a, stored[i].dtype, stored[i].device) for i, a in written.items()

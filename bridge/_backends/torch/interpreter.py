@@ -19,7 +19,7 @@ from bridge._backends.torch.applying import Application, Setting, Value
 from bridge._backends.torch.lines import at, caller_at
 from bridge._backends.torch.memory import Cell, read
 from bridge._backends.torch.operators import Unsupported
-from bridge._backends.torch.operators.table import Array
+from bridge._backends.torch.operators.table import Array, constant
 from bridge._backends.torch.schemas import VMAP_END, VMAP_START, Operator, mapped
 from bridge._core.errors import BridgeError, BridgeValueError
 
@@ -53,7 +53,9 @@ class Interpreter:
         values: Values = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in graph.graph.find_nodes(op="get_attr"):
             found = operator.attrgetter(node.target)(graph)
-            values[node] = Cell(tensors.to_constant(found)) if torch.is_tensor(found) else found
+            if torch.is_tensor(found):
+                found = Cell(constant(tensors.to_constant(found)))
+            values[node] = found
         self._run_nodes((each for each in graph.graph.nodes if each.op == "call_function"), values)
         return mapped(values.__getitem__, graph.graph.output_node().args[0])
 

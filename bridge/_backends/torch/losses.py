@@ -9,6 +9,7 @@ import torch
 
 from bridge._backends.torch.exporting import read_by_the_next_call
 from bridge._backends.torch.running import Observed, Request
+from bridge._backends.torch.schemas import Argument
 from bridge._backends.torch.shell import Shell
 from bridge._core.errors import BridgeWarning, listing
 
@@ -57,6 +58,7 @@ def _remembered(
     for node in graph.nodes:
         if not from_data.isdisjoint(node.all_input_nodes):
             from_data.add(node)
-    kept = graph.output_node().args[0][-len(observed.kept) :]  # type: ignore[index]
-    suspects = [i for i in names if kept[i] in from_data]  # type: ignore[index]
+    results: Argument = graph.output_node().args[0]
+    kept = results[-len(observed.kept) :]
+    suspects = [i for i in names if kept[i] in from_data]
     return [names[i] for i in read_by_the_next_call(shell, request, suspects)] if suspects else []

@@ -18,7 +18,7 @@ import torch
 from bridge._backends.torch.operators import Unsupported
 from bridge._backends.torch.operators.indexing import is_mask
 from bridge._backends.torch.operators.moving import RESHAPING
-from bridge._backends.torch.operators.table import Array, as_index
+from bridge._backends.torch.operators.table import Array, as_index, constant
 from bridge._backends.torch.schemas import Argument, Operator, name_of
 from bridge._core.types import Shape
 
@@ -79,7 +79,7 @@ class Padding:
 
     def _is_real(self, like: torch.Tensor) -> Array:
         """Broadcasts against the padded array."""
-        shape, result = self.shape(like), np.asarray(True)
+        shape, result = self.shape(like), constant(np.asarray(True))
         for axis, size in self.real_sizes(like).items():
             result = result & (jax.lax.broadcasted_iota(np.int32, shape, axis) < size)
         return result

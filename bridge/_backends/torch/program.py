@@ -11,11 +11,12 @@ import torch
 from torch.export.graph_signature import InputKind
 
 from bridge._backends.torch import integers, tensors
-from bridge._backends.torch.applying import Keys, Setting
+from bridge._backends.torch.applying import Keys, Setting, Value
 from bridge._backends.torch.exporting import export
 from bridge._backends.torch.interpreter import Interpreter
 from bridge._backends.torch.losses import warn_of_losses, warn_of_lost_state
 from bridge._backends.torch.memory import Cell, read
+from bridge._backends.torch.operators import table
 from bridge._backends.torch.operators.table import Array, cast
 from bridge._backends.torch.padding import Padding
 from bridge._backends.torch.running import Request, Run
@@ -62,14 +63,14 @@ class Program:
         self._compiled = jax.jit(self._interpret, static_argnums=3)
         warn_of_losses(shell, request, self._observed, self._graph.graph)
 
-    def _literal(self, value: object) -> np.ndarray:
+    def _literal(self, value: object) -> Array:
         if type(value) is not torch.Tensor or value.is_meta:
             raise BridgeValueError(
                 f"{type(self._shell.hollow()[0]).__name__} does not export: it makes a tensor "
                 "in a way that torch.export does not follow, such as torch.autograd.grad. Take "
                 "that step out of the module, and write it in JAX."
             )
-        return tensors.to_constant(value).copy()
+        return table.constant(tensors.to_constant(value).copy())
 
     def __call__(
         self, weights: Sequence[Array], data: Sequence[Array], key: jax.Array | None
@@ -102,7 +103,8 @@ class Program:
             w if slot.requires_grad else jax.lax.stop_gradient(w)
             for slot, w in zip(slots, weights, strict=True)
         ]
-        cells = [Cell(x) for x in (*given, *self._constants(), *data)]
+        inputs: list[Value] = [*given, *self._constants(), *data]  # None is for one never read.
+        cells = list(map(Cell, inputs))
         interpreter = Interpreter(Setting(Keys(key), padding := Padding(), is_read))
         results = read(interpreter.run(self._graph, [*map(Cell, self._lifted), *cells]))
         count, first_kept = (
@@ -134,7 +136,7 @@ class Program:
             overflows,
         )
 
-    def _constants(self) -> list[Array]:
+    def _constants(self) -> list[Array | None]:
         constants, inputs = self._shell.constants, self._inputs[len(self._shell.slots) :]
         pairs = zip(constants, inputs, strict=False)
         if unknown := [c.slot.name for c, node in pairs if c.values is None and node.users]:
@@ -143,7 +145,10 @@ class Program:
                 "device and not in the state_dict. Put only the weights on meta, as "
                 "accelerate.init_empty_weights() does, or assign that tensor its values."
             )
-        return [None if c.values is None else tensors.as_constant(c.values) for c in constants]
+        return [
+            None if c.values is None else table.constant(tensors.as_constant(c.values))
+            for c in constants
+        ]
 
     def _eager(
         self, results: Sequence[jax.ShapeDtypeStruct], weights: list[Array], data: list[Array]

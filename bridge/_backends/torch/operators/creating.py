@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from jax import lax
 
-from bridge._backends.torch.operators.table import Array, Site, cast, lowers
+from bridge._backends.torch.operators.table import Array, Site, constant, lowers
 from bridge._backends.torch.schemas import Argument
 from bridge._core.types import Number
 
@@ -41,7 +41,8 @@ def _arange(site: Site, *bounds: Argument) -> Array:
     step = bounds[2] if len(bounds) > 2 else 1
     is_known = isinstance(start, Number) and isinstance(step, Number)
     if is_known and site.dtype.kind not in "iu" and (start % 1 or step % 1):
-        return (start + step * np.arange(site.shape[0])).astype(site.dtype)  # Rounded once.
+        exact = start + step * np.arange(site.shape[0])
+        return constant(exact.astype(site.dtype))  # Rounded once.
     steps = lax.iota(site.widened(0).dtype, site.shape[0])
     if not (isinstance(step, Number) and step == 1):
         steps = steps * site.widened(step)
@@ -55,9 +56,8 @@ def _iota(site: Site, length: int, start: int, step: int, requires_grad: bool) -
 
 @lowers("linspace.default")
 def _linspace(site: Site, start: Number, end: Number, steps: int) -> Array:
-    if site.dtype.kind in "iu":
-        start, end = cast(start, site.dtype), cast(end, site.dtype)
-    return np.linspace(start, end, steps).astype(site.dtype)
+    first, last = (site.cast(start), site.cast(end)) if site.dtype.kind in "iu" else (start, end)
+    return constant(np.linspace(first, last, steps).astype(site.dtype))
 
 
 @lowers("item _local_scalar_dense")

@@ -16,6 +16,7 @@ from bridge._backends.torch.operators.table import (
     as_index,
     axis_of,
     cast,
+    constant,
     lowers,
     with_derivative,
 )
@@ -143,7 +144,7 @@ def _embedding_bag(
     else:
         pooled = jnp.where(sizes > 0, jax.ops.segment_max(rows, bags, count), 0)
     # The other results only serve PyTorch's backward pass.
-    return [pooled, *(np.zeros(shape, np.int32) for shape in site.shapes[1:])]
+    return [pooled, *(constant(np.zeros(shape, np.int32)) for shape in site.shapes[1:])]
 
 
 @lowers("one_hot")

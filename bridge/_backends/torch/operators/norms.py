@@ -95,7 +95,8 @@ def _by_channel(
     """Normalise over `axes`, which count with the channels last."""
     x = jnp.moveaxis(site.widened(x), 1, -1)
     if not is_training:
-        mean, variance = (lax.stop_gradient(site.widened(each)) for each in running)
+        stored = (site.widened(each) for each in running if each is not None)
+        mean, variance = map(lax.stop_gradient, stored)
     else:
         mean, variance = _moments(x, axes)
         count = math.prod(x.shape[axis] for axis in axes)

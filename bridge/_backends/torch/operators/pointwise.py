@@ -182,8 +182,9 @@ def _comparison(name: str, function: Lowering) -> None:
     @lowers(name)
     def lowering(site: Site, a: Array, b: Array | Number) -> Array:
         # A traced Python number promotes as any other of its kind.
-        kinds = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
-        dtype = jax_type(torch.result_type(*(kinds.get(type(x), x) for x in site.likes)))
+        kinds: dict[type, Number] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+        likes: list[Argument] = [kinds.get(type(x), x) for x in site.likes]
+        dtype = jax_type(torch.result_type(*likes))
         return function(cast(a, dtype), cast(b, dtype))
 
 

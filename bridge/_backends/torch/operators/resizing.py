@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from bridge._backends.torch.operators.table import Array, Site, Unsupported, lowers
+from bridge._backends.torch.operators.table import Array, Site, Unsupported, constant, lowers
 from bridge._backends.torch.schemas import Argument
 
 
@@ -49,7 +49,8 @@ def _resize(name: str, site: Site, x: Array, *settings: Argument) -> Array:
         times = len(weights) // x.shape[axis]
         if not (shares == 1).all():
             shape = (*shares.shape, *[1] * (x.ndim - axis - 1))
-            parts = site.widened(jnp.take(x, sources, axis)) * site.widened(shares.reshape(shape))
+            factors = constant(shares.reshape(shape))
+            parts = site.widened(jnp.take(x, sources, axis)) * site.widened(factors)
             x = jnp.sum(parts, axis + 1)
         elif np.array_equal(sources[:, 0], np.repeat(np.arange(x.shape[axis]), times)):
             x = jnp.repeat(x, times, axis) if times > 1 else x

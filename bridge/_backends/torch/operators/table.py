@@ -90,10 +90,15 @@ def working_type(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if is_narrow else dtype
 
 
+def constant(values: np.ndarray) -> Array:
+    """Left in NumPy, so that its values are known while the program is traced."""
+    return values  # type: ignore[return-value]
+
+
 def cast(value: Array | Number, dtype: DTypeLike) -> Array:
     if isinstance(value, Number):
         with np.errstate(all="ignore"):  # PyTorch wraps or overflows likewise.
-            return np.asarray(value).astype(dtype)
+            return constant(np.asarray(value).astype(dtype))
     if value.dtype == dtype and not getattr(value, "weak_type", False):
         return value
     if value.dtype.kind == "c" and np.dtype(dtype).kind not in "cb":
