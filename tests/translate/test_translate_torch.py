@@ -15,13 +15,13 @@ pytest.importorskip("libcst")
 
 import torch.nn.functional as F
 from torch import nn
-from torch_models import gpt, images, resnet, sequences
+from torch_models import gpt, images, library, resnet, sequences
 
 import bridge
 from bridge._translate import pytorch
 from bridge._translate.draft import Example
 from bridge._translate.loading import imported
-from bridge._translate.pytorch.arguments import arguments_of
+from bridge._translate.pytorch.recipes.arguments import arguments_of
 
 pytestmark = pytest.mark.filterwarnings("error::bridge.BridgeWarning")
 
@@ -77,6 +77,10 @@ class Spatial(nn.Module):
         a, b = x.chunk(2, 1)
         return (
             F.max_pool2d(x, 3, 2, ceil_mode=True),
+            F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+            F.avg_pool2d(x, 4, 3, 1, ceil_mode=True, count_include_pad=False),
+            F.unfold(x, (2, 3), dilation=2, padding=1, stride=(1, 2)),
+            x.unfold(2, 3, 2),
             F.adaptive_avg_pool2d(x, (3, 2)),
             F.interpolate(x, size=(9, 5)),
             F.interpolate(x, scale_factor=1.5, mode="bilinear"),
@@ -175,11 +179,80 @@ def test_a_refusal_names_the_line_and_has_the_draft(cls, reason):
     assert f"class {cls.__name__}(nnx.Module)" in "".join(caught.value.files.values())
 
 
-def test_a_layer_that_was_replaced_later_is_refused():
+@pytest.mark.slow
+def test_layers_that_were_replaced_later_are_replaced_in_build():
     old = made(Small, 5)
-    old.head = nn.Linear(5, 7)
-    with pytest.raises(bridge.TranslationError, match="head"):
+    old.head = nn.Sequential(nn.Tanh(), nn.Linear(5, 7))
+    result = bridge.translate(old.eval(), floats(2, 3, 6))
+    assert_agrees(result.model.unwrap(), old, floats(4, 3, 9))
+    assert "model.head = nnx.Sequential(" in result.files["__init__.py"]
+    assert any("sets them afterwards: head" in note for note in result.report.notes)
+
+
+def test_a_weight_that_was_added_later_is_refused():
+    old = made(Small, 5)
+    old.extra = nn.Parameter(floats(3))
+    with pytest.raises(bridge.TranslationError, match="extra"):
         bridge.translate(old, floats(2, 3, 6))
+
+
+def test_a_librarys_maker_gives_the_arguments_and_stops_at_the_constructor():
+    old = getattr(library, "wide_" + "net")(classes=3)
+    library.MADE.clear()
+    text = drafted(old, floats(2, 3, 8, 8)).files["__init__.py"]
+    assert 'Stage(width=6, depth=2, kind="gated")' in text
+    assert "classes=3" in text
+    assert not library.MADE
+
+
+def test_named_layers_keep_their_order_when_nnx_copies_them():
+    old = made(library.Named, 11)
+    new = nnx.clone(imported(drafted(old, floats(2, 3)).files).build(nnx.Rngs(0)))
+    assert list(new) == list(old)
+    assert len(new["layer2"].layers) == len(old["layer2"])
+
+
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, power):
+        ctx.save_for_backward(x)
+        ctx.power = power
+        return x**power
+
+    @staticmethod
+    def backward(ctx, given):
+        (x,) = ctx.saved_tensors
+        return given * x * ctx.power / 2, None
+
+
+class OwnGradient(nn.Module):
+    def forward(self, x):
+        return Halved.apply(x, 3).sum()
+
+
+def test_an_authors_backward_is_drafted_as_a_custom_gradient():
+    x = floats(2, 3).requires_grad_()
+    new = imported(drafted(OwnGradient(), x).files).build(nnx.Rngs(0))
+    (wanted,) = torch.autograd.grad(OwnGradient()(x), x)
+    np.testing.assert_allclose(jax.jit(jax.grad(new))(x.detach().numpy()), wanted, rtol=1e-5)
+
+
+class Optioned(nn.Module):
+    def __init__(self, reduction="sum"):
+        super().__init__()
+        self.reduction = reduction
+
+    def forward(self, x):
+        return F.mse_loss(x, x.flip(0), reduction=self.reduction)
+
+
+def test_an_option_that_is_fixed_at_its_value_is_asserted():
+    draft = drafted(Optioned(), floats(2, 3))
+    package = imported(draft.files)
+    assert_agrees(package.build(nnx.Rngs(0)), Optioned(), floats(2, 3))
+    assert any("assert self.reduction ==" in note for note in draft.notes)
+    with pytest.raises(AssertionError, match="reduction=sum"):
+        package.Optioned("mean", rngs=nnx.Rngs(0))(np.ones((2, 3)))
 
 
 LLAMA = types.SimpleNamespace(
@@ -196,7 +269,7 @@ LLAMA = types.SimpleNamespace(
     ],
 )
 def test_the_constructors_arguments_are_found(cls, args):
-    assert tuple(arguments_of(made(cls, *args)).arguments.values()) == args
+    assert tuple(arguments_of(made(cls, *args)).values()) == args
 
 
 def test_the_old_model_is_left_as_it_was_and_the_text_is_repeatable():

@@ -11,17 +11,18 @@ _Item = TypeVar("_Item")
 _GROUP = re.compile(r"\([^()]*\)|[^\s()]+")
 
 
-def literal(node: ast.AST | None) -> Any:
-    """None if it is not a literal."""
+def literal(node: object) -> Any:
+    """The value of a node, or None if it is not a literal."""
     try:
-        return ast.literal_eval(node) if node is not None else None  # type: ignore[arg-type]
+        return ast.literal_eval(node) if isinstance(node, ast.expr) else None
     except (ValueError, TypeError):
         return None
 
 
 def as_axes(value: object) -> list[int] | None:
-    items: list[Any] = list(value) if isinstance(value, tuple | list) else [value]
-    return items if items and all(type(each) is int for each in items) else None
+    items = list(value) if isinstance(value, tuple | list) else [value]
+    numbers = [each for each in items if type(each) is int]
+    return numbers if numbers and len(numbers) == len(items) else None
 
 
 def moved(items: Sequence[_Item]) -> list[_Item]:

@@ -55,6 +55,18 @@ def super_init(writer: Writer, node: ast.Call) -> str:
     return with_arguments(text, *(f"**{writer.head(each)}" for each in spread)) if spread else text
 
 
+def is_padded(node: ast.ClassDef) -> bool:
+    """Whether a subclass of `Embedding` gives its base a `padding_idx`."""
+    calls = [n for n in ast.walk(node) if isinstance(n, ast.Call)]
+    made = [each for each in calls if ast.unparse(each.func).endswith(").__init__")]
+    given = [
+        a
+        for c in made
+        for a in (*c.args[2:3], *(k.value for k in c.keywords if k.arg == "padding_idx"))
+    ]
+    return any(ast.unparse(each) != "None" for each in given)
+
+
 def _as_base_call(writer: Writer, made: Code, kind: str, head: str) -> str:
     """The call of a helper that sets PyTorch's defaults, with those written out."""
     node = parsed(made)
@@ -74,9 +86,8 @@ def _as_base_call(writer: Writer, made: Code, kind: str, head: str) -> str:
             kind, {}
         )
     elif kind == "Embed":
-        if len(args) > 2:
-            raise Refused("a subclass of Embedding with `padding_idx` has no translation")
-        defaults = {"embedding_init": "nnx.initializers.normal(1.0)"}
+        # With a third argument, the base is `PaddedEmbed`.
+        defaults = {} if len(args) > 2 else {"embedding_init": "nnx.initializers.normal(1.0)"}
     elif kind.endswith("Norm") and kind != "RMSNorm":
         defaults = {"momentum": "0.9"} if kind == "BatchNorm" else {"epsilon": "1e-5"}
         defaults["use_fast_variance"] = "False"

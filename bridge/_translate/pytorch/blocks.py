@@ -6,21 +6,25 @@ import abc
 import ast
 import contextlib
 import io
+import itertools
 import re
 import tokenize
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import libcst as cst
 import torch
 
+from bridge._translate.loading import first_line
 from bridge._translate.pytorch import plumbing, statements
+from bridge._translate.pytorch.code import Refused
 from bridge._translate.pytorch.context import Context
 from bridge._translate.pytorch.expressions import Expressions
 from bridge._translate.pytorch.stock import is_stock, stock_name
 from bridge._translate.source import Definition
 
 Statement = cst.SimpleStatementLine | cst.BaseCompoundStatement
+_Clause = TypeVar("_Clause", cst.ExceptHandler, cst.Finally, cst.Else, cst.MatchCase)
 
 _CONTEXTS = {
     f"torch.{n}"
@@ -51,6 +55,11 @@ def _comments(text: str) -> list[str]:
     return found
 
 
+def with_lines(suite: cst.BaseSuite, lines: list[Statement]) -> cst.BaseSuite:
+    block = suite if isinstance(suite, cst.IndentedBlock) else cst.IndentedBlock([])
+    return block.with_changes(body=lines or [parse_statement("pass")])
+
+
 def _with_leading(block: list[Statement], lines: Sequence[cst.EmptyLine]) -> list[Statement]:
     if not block or not lines:
         return block
@@ -63,24 +72,35 @@ class Blocks(abc.ABC):
         self.writer = Expressions(context, definition.source)
 
     @abc.abstractmethod
-    def _definition(self, node: Any, old: Any) -> list[Statement]:
-        """The new form of a `def` or a `class`."""
+    def _method(self, node: ast.FunctionDef, old: cst.FunctionDef) -> list[Statement]:
+        """The new form of a `def`, which may be left out."""
 
-    def _block(self, nodes: Sequence[ast.stmt], lines: Sequence[Any]) -> list[Statement]:
+    @abc.abstractmethod
+    def _class(self, node: ast.ClassDef, old: cst.ClassDef) -> cst.ClassDef:
+        """The new form of a `class`."""
+
+    def _block(self, nodes: Sequence[ast.stmt], lines: Sequence[Statement]) -> list[Statement]:
         pending, written = iter(nodes), list[Statement]()
         carried: list[cst.EmptyLine] = []
         for line in lines:
             leading = [*carried, *getattr(line, "leading_lines", ())]
-            if isinstance(line, cst.BaseCompoundStatement):
-                new = self._compound(next(pending), line.with_changes(leading_lines=()))
-            else:
-                new = self._simple([next(pending) for _ in line.body], line)
+            count = len(line.body) if isinstance(line, cst.SimpleStatementLine) else 1
+            own = list(itertools.islice(pending, count))
+            try:
+                if isinstance(line, cst.BaseCompoundStatement):
+                    new = self._compound(own[0], line.with_changes(leading_lines=()))
+                else:
+                    new = self._simple(own, line)
+            except Exception as error:  # A form that no rule foresaw is refused like any other.
+                said = f"{type(error).__name__}: {first_line(error)}"
+                self.context.refuse(own[0], f"rewriting this fails with {said}")
+                new = [parse_statement(ast.unparse(each)) for each in own]
             is_method = isinstance(line, cst.FunctionDef)
             carried = [] if new or is_method else [each for each in leading if each.comment]
             written += _with_leading(new, leading)
         return written
 
-    def _simple(self, nodes: list[ast.stmt], line: Any) -> list[Statement]:
+    def _simple(self, nodes: list[ast.stmt], line: cst.SimpleStatementLine) -> list[Statement]:
         old = [self.writer.original(node) for node in nodes]
         texts = [
             text
@@ -116,79 +136,79 @@ class Blocks(abc.ABC):
         names = {
             n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
         }
-        return names == {"__constants__"} or (
+        return names in ({"__constants__"}, {"_version"}) or (
             plumbing.is_pretrained(owner) and not names & self.program.used
         )
 
-    def _body(
-        self, nodes: Sequence[ast.stmt], suite: Any, first: Sequence[str] = ()
-    ) -> cst.IndentedBlock:
-        is_inline = isinstance(suite, cst.SimpleStatementSuite)
-        body = self._block(nodes, [suite] if is_inline else suite.body)
-        start = int(
-            bool(nodes)
-            and isinstance(getattr(nodes[0], "value", None), ast.Constant)
-            and isinstance(nodes[0], ast.Expr)
-        )
+    def _lines(
+        self, nodes: Sequence[ast.stmt], suite: cst.BaseSuite, first: Sequence[str] = ()
+    ) -> list[Statement]:
+        """The new statements of a block, with `first` after its docstring."""
+        if isinstance(suite, cst.SimpleStatementSuite):
+            line = cst.SimpleStatementLine(suite.body, (), suite.trailing_whitespace)
+            body = self._block(nodes, [line])
+        else:
+            body = self._block(nodes, [each for each in suite.body if isinstance(each, Statement)])
+        start = int(isinstance(nodes[0], ast.Expr) and isinstance(nodes[0].value, ast.Constant))
         body[start:start] = map(parse_statement, first)
-        body = body or [parse_statement("pass")]
-        return cst.IndentedBlock(body) if is_inline else suite.with_changes(body=body)
+        return body
 
-    def _compound(self, node: Any, old: Any) -> list[Statement]:
+    def _body(
+        self, nodes: Sequence[ast.stmt], suite: cst.BaseSuite, first: Sequence[str] = ()
+    ) -> cst.BaseSuite:
+        return with_lines(suite, self._lines(nodes, suite, first))
+
+    def _compound(self, node: ast.stmt, old: cst.BaseCompoundStatement) -> list[Statement]:
         writer = self.writer
-        match node:
-            case ast.FunctionDef() | ast.ClassDef():
-                return self._definition(node, old)
-            case ast.If():
+        match node, old:
+            case ast.FunctionDef(), cst.FunctionDef():
+                return self._method(node, old)
+            case ast.ClassDef(), cst.ClassDef():
+                return [self._class(node, old)]
+            case ast.If(), cst.If():
                 return self._if(node, old)
-            case ast.With():
-                items: list[Any] = [
-                    stock_name(self.program.resolve(getattr(i.context_expr, "func", i)))
-                    for i in node.items
-                ]
-                if all(each in _CONTEXTS for each in items):
-                    return list(self._body(node.body, old.body).body)  # type: ignore[arg-type]
-                pairs: Any = zip(old.items, node.items, strict=True)
-                old = old.with_changes(
-                    items=[
-                        a.with_changes(item=parse_expression(writer.text(b.context_expr)))
-                        for a, b in pairs
-                    ]
-                )
-            case ast.For(target=ast.Name(id=name)) if self._is_plain_walk(node):
-                walk = f"nnx.iter_modules({writer.text(vars(node.iter)['func'].value)})"
-                old = old.with_changes(
-                    target=parse_expression(f"_, {name}"), iter=parse_expression(walk)
-                )
-            case ast.For():
+            case ast.With(), cst.With():
+                return self._with(node, old)
+            case ast.For(
+                target=ast.Name(id=name), iter=ast.Call(func=ast.Attribute(value=root))
+            ), cst.For() if self._is_plain_walk(node):
+                walk = parse_expression(f"nnx.iter_modules({writer.text(root)})")
+                old = old.with_changes(target=parse_expression(f"_, {name}"), iter=walk)
+            case ast.For(), cst.For():
                 old = old.with_changes(iter=parse_expression(writer.sequence(node.iter)))
-            case ast.While():
+            case ast.While(), cst.While():
                 writer.check_test(node.test)
                 old = old.with_changes(test=parse_expression(writer.text(node.test)))
-            case ast.Try():
-                pairs = zip(old.handlers, node.handlers, strict=True)
+            case ast.Try(), cst.Try():
+                handlers = zip(old.handlers, node.handlers, strict=True)
                 old = old.with_changes(
-                    handlers=[a.with_changes(body=self._body(b.body, a.body)) for a, b in pairs]
+                    handlers=[self._clause(a, b.body) for a, b in handlers],
+                    finalbody=old.finalbody and self._clause(old.finalbody, node.finalbody),
                 )
-                if node.finalbody:
-                    old = old.with_changes(
-                        finalbody=old.finalbody.with_changes(
-                            body=self._body(node.finalbody, old.finalbody.body)
-                        )
-                    )
-            case ast.Match():
-                pairs = zip(old.cases, node.cases, strict=True)
-                cases = [a.with_changes(body=self._body(b.body, a.body)) for a, b in pairs]
-                return [
-                    old.with_changes(
-                        subject=parse_expression(writer.text(node.subject)), cases=cases
-                    )
+            case ast.Match(), cst.Match():
+                cases = [
+                    self._clause(a, b.body) for a, b in zip(old.cases, node.cases, strict=True)
                 ]
-        if getattr(node, "orelse", None):
-            old = old.with_changes(
-                orelse=old.orelse.with_changes(body=self._body(node.orelse, old.orelse.body))
-            )
+                subject = parse_expression(writer.text(node.subject))
+                return [old.with_changes(subject=subject, cases=cases)]
+            case _:
+                raise Refused("it has no translation to NNX")
+        if old.orelse:
+            old = old.with_changes(orelse=self._clause(old.orelse, node.orelse))
         return [old.with_changes(body=self._body(node.body, old.body))]
+
+    def _clause(self, old: _Clause, nodes: Sequence[ast.stmt]) -> _Clause:
+        return old.with_changes(body=self._body(nodes, old.body))
+
+    def _with(self, node: ast.With, old: cst.With) -> list[Statement]:
+        made = [getattr(each.context_expr, "func", each) for each in node.items]
+        if all(stock_name(self.program.resolve(each)) in _CONTEXTS for each in made):
+            return self._lines(node.body, old.body)
+        items = [
+            a.with_changes(item=parse_expression(self.writer.text(b.context_expr)))
+            for a, b in zip(old.items, node.items, strict=True)
+        ]
+        return [old.with_changes(items=items, body=self._body(node.body, old.body))]
 
     def _is_plain_walk(self, node: ast.For) -> bool:
         """Whether this loops over `modules()`, in an order that does not matter."""
@@ -198,14 +218,14 @@ class Blocks(abc.ABC):
         classes = [v for v in values if isinstance(v, type) and issubclass(v, torch.nn.Module)]
         return len(set(map(is_stock, classes))) == 1
 
-    def _if(self, node: ast.If, old: Any) -> list[Statement]:
+    def _if(self, node: ast.If, old: cst.If) -> list[Statement]:
         def otherwise() -> list[Statement]:
             if isinstance(old.orelse, cst.If):
-                return self._if(node.orelse[0], old.orelse)  # type: ignore[arg-type]
-            return list(self._body(node.orelse, old.orelse.body).body) if old.orelse else []  # type: ignore[arg-type]
+                return self._compound(node.orelse[0], old.orelse)
+            return self._lines(node.orelse, old.orelse.body) if old.orelse else []
 
         if (answer := self.program.folded(node.test)) is not None:
-            return list(self._body(node.body, old.body).body) if answer else otherwise()  # type: ignore[arg-type]
+            return self._lines(node.body, old.body) if answer else otherwise()
         self.writer.check_test(node.test)
         test, body = parse_expression(self.writer.text(node.test)), self._body(node.body, old.body)
         rest = otherwise()

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ast
 import copy
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
 from bridge._translate.pytorch import axes, plumbing, weights
 from bridge._translate.pytorch.bases import super_init
 from bridge._translate.pytorch.code import Refused, as_tuple, call, with_arguments
-from bridge._translate.pytorch.kinds import Layer, Many, has, layers_in
+from bridge._translate.pytorch.kinds import Layer, Many, arrays_in, has, layers_in
+from bridge._translate.pytorch.names import Function
 from bridge._translate.pytorch.operators import operator_text
-from bridge._translate.pytorch.program import Function
 from bridge._translate.pytorch.stock import is_stock, stock_name
 from bridge._translate.pytorch.tables.layers import FUNCTIONS
 
@@ -51,8 +52,15 @@ def call_text(writer: Writer, node: ast.Call, picked: int | None = None) -> str:
     if any(isinstance(each, Function) for each in callees) and not writer.context.is_running(node):
         # A function that initialises a weight must be given the variable.
         writer.raw.update(weights.bare(each) for each in node.args)
-    if getattr(function, "attr", "") == "forward" and layers_in(inference.values(function.value)):  # type: ignore[attr-defined]
-        given[function] = writer.text(function.value)  # type: ignore[attr-defined]
+    elif any(isinstance(each, Function) for each in callees):
+        # It cannot tell a buffer from an array, as it can a parameter.
+        for each in (*node.args, *(keyword.value for keyword in node.keywords)):
+            is_parameter = any(a.weight is not None for a in arrays_in(inference.values(each)))
+            if weights.is_variable(inference, each) and not is_parameter:
+                given[each] = writer.code(each)
+    match function:
+        case ast.Attribute(value=layer, attr="forward") if layers_in(inference.values(layer)):
+            given[function] = writer.text(layer)
     if getattr(callee, "__module__", "") == "einops.einops":
         given |= {each: writer.code(each) for each in node.args[:1]}
         if node in writer.layouts.operands:
@@ -67,7 +75,7 @@ def call_text(writer: Writer, node: ast.Call, picked: int | None = None) -> str:
     return text
 
 
-def _takes_rngs(writer: Writer, node: ast.Call, callee: Any) -> bool:
+def _takes_rngs(writer: Writer, node: ast.Call, callee: object) -> bool:
     if isinstance(callee, type) and stock_name(callee) in FUNCTIONS:
         return False
     if isinstance(callee, type) and issubclass(callee, torch.nn.Module):
@@ -75,7 +83,7 @@ def _takes_rngs(writer: Writer, node: ast.Call, callee: Any) -> bool:
     return writer.context.takes_rngs(callee)
 
 
-def _share_signature(writer: Writer, callees: list[Any]) -> None:
+def _share_signature(writer: Writer, callees: Sequence[object]) -> None:
     """All that one call may reach must take what it passes."""
     for each in callees:
         if isinstance(each, Function) and not writer.program.scopes(each):
@@ -89,7 +97,7 @@ def _share_signature(writer: Writer, callees: list[Any]) -> None:
             writer.context.needs.made_alike.add(each)
 
 
-def _check_reachable(writer: Writer, node: ast.Call, callees: list[Any]) -> None:
+def _check_reachable(writer: Writer, node: ast.Call, callees: Sequence[object]) -> None:
     for each in callees:
         if isinstance(each, Layer) and writer.context.is_running(node):
             is_recurrent = issubclass(each.cls, torch.nn.RNNBase)
@@ -101,18 +109,17 @@ def _check_reachable(writer: Writer, node: ast.Call, callees: list[Any]) -> None
             ]
             if is_recurrent and kinds:
                 raise Refused("a packed sequence's shape depends on values, which jit forbids")
-    owner = writer.program.resolve(getattr(node.func, "value", node))
-    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
-        raise Refused("a torch.autograd.Function has no translation. Write it with operators")
 
 
-def _builtin(writer: Writer, node: ast.Call, callee: Any) -> str | None:
+def _builtin(writer: Writer, node: ast.Call, callee: object) -> str | None:
     inference, args = writer.inference, node.args
     if any(callee is each for each in _LOOPING):
         return writer.spliced(node, {each: writer.sequence(each) for each in args})
     if callee is isinstance and len(args) == 2:
         if writer.program.resolve(args[1]) is torch.nn.Identity:
             return f"{writer.head(args[0])} is jax.nn.identity"
+        if writer.program.resolve(args[1]) is torch.nn.Module and _is_function(writer, args[0]):
+            return call("callable", writer.text(args[0]))
         if isinstance(args[1], ast.Tuple):
             classes = list(
                 dict.fromkeys(
@@ -135,6 +142,13 @@ def _builtin(writer: Writer, node: ast.Call, callee: Any) -> str | None:
     return None
 
 
+def _is_function(writer: Writer, node: ast.expr) -> bool:
+    """Whether it was a layer that becomes a function, and never anything else that is called."""
+    values = writer.inference.values(node)
+    is_layer = any(stock_name(each.cls) in FUNCTIONS for each in layers_in(values))
+    return is_layer and not any(map(callable, values))
+
+
 def _of_module(writer: Writer, node: ast.Call, function: ast.Attribute) -> str | None:
     layers, name = layers_in(writer.inference.values(function.value)), function.attr
     if not layers or any(writer.program.member(each.cls, name) for each in layers):
@@ -151,6 +165,8 @@ def _of_module(writer: Writer, node: ast.Call, function: ast.Attribute) -> str |
     if name == "children":
         pairs = f"nnx.iter_children({writer.text(function.value)})"
         return f"(m for _, m in {pairs} if isinstance(m, nnx.Module))"
+    if name == "named_children":
+        return call(writer.context.helper(name), writer.text(function.value))
     if name == "named_modules":
         pairs = f"nnx.iter_modules({writer.text(function.value)})"
         return f'((".".join(map(str, path)), module) for path, module in {pairs})'

@@ -34,7 +34,9 @@ class Refused(Exception):
 
 def parsed(text: str) -> ast.expr:
     """Starred expressions too."""
-    return ast.parse(f"f(\n{text}\n)", mode="eval").body.args[0]  # type: ignore[attr-defined,no-any-return]
+    holder = ast.parse(f"f(\n{text}\n)", mode="eval").body
+    assert isinstance(holder, ast.Call)
+    return holder.args[0]
 
 
 def precedence(node: ast.AST) -> int:
@@ -127,6 +129,14 @@ class Code(str):
 
     def refuse(self) -> NoReturn:
         raise Refused(f"`{self.name}={self}` has no translation to NNX", self.name)
+
+
+def default(value: object) -> Code:
+    """The default of a rule's parameter, which is PyTorch's."""
+    return Code(repr(value))
+
+
+NONE, FALSE, TRUE = default(None), default(False), default(True)
 
 
 def call(function: str, *args: str | None, **kwargs: str | None) -> str:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
 import itertools
+import os
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -15,8 +17,9 @@ from bridge._translate.edits import bound_names
 from bridge._translate.libraries import is_library
 from bridge._translate.pytorch import helpers, plumbing
 from bridge._translate.pytorch.inference import Inference
+from bridge._translate.pytorch.kinds import has, layers_in
 from bridge._translate.pytorch.layout import Layouts
-from bridge._translate.pytorch.program import Function
+from bridge._translate.pytorch.names import Function
 from bridge._translate.pytorch.stock import is_stock, stock_base
 
 
@@ -57,23 +60,37 @@ class Context:
         self.helpers: dict[str, str] = {}
         self.written: dict[ast.AST, tuple[str, list[Problem], dict[str, str]]] = {}
         self.dropped: set[ast.AST] = set()
-        self.left_out: dict[ast.AST, Problem] = {}
+        self.left_out: dict[ast.FunctionDef, Problem] = {}
+        self.notes: dict[ast.AST, str] = {}
         self.calls = [
             n for p in self.program.parts() for n in self.program.live(p) if isinstance(n, ast.Call)
         ]
+        # A cache is also the caller's, who may ask how long it is.
+        self._read = {*self.program.used, "get_seq_length"}
         nodes = self.program.definitions
         self._taken = {d.name for d in nodes.values()}
         for node in nodes:
-            methods = (
-                {each.name for each in getattr(node, "body", ()) if hasattr(each, "name")}
-                if isinstance(node, ast.ClassDef)
-                else set()
-            )
-            inner = node.body if methods else [node]  # type: ignore[attr-defined]
+            body = node.body if isinstance(node, ast.ClassDef) else []
+            inner: Sequence[ast.AST] = body if has(body, ast.FunctionDef) else [node]
             self._taken.update(*map(bound_names, inner))
+
+    @functools.cached_property
+    def loops_over_dicts(self) -> bool:
+        """Whether the order of a `ModuleDict` matters."""
+        views = [c.func for c in self.calls if isinstance(c.func, ast.Attribute)]
+        walked = [each.value for each in views if each.attr in ("items", "values", "keys")]
+        nodes = (n for part in self.program.parts() for n in self.program.live(part))
+        walked += [each.iter for each in nodes if isinstance(each, ast.For | ast.comprehension)]
+        layers = (layer for each in walked for layer in layers_in(self.inference.values(each)))
+        return any(issubclass(each.cls, torch.nn.ModuleDict) for each in layers)
 
     def refuse(self, node: ast.AST, reason: str) -> None:
         self.problems.append(self.program.definition(node).source.problem(node, reason))
+
+    def note(self, node: ast.AST, remark: str) -> None:
+        """For the report, if the node is written."""
+        place = self.program.definition(node).source.problem(node, remark)
+        self.notes[node] = f"{dataclasses.replace(place, file=os.path.basename(place.file))}."
 
     def free_name(self, name: str) -> str:
         """For a helper, whose own name the author may have used."""
@@ -82,9 +99,9 @@ class Context:
         return self.free_name(f"Stock{name}" if name[0].isupper() else f"{name}_fn")
 
     def helper(self, name: str) -> str:
-        for each in helpers.needed(name):
+        for each in helpers.needed(name, self._read):
             if (new := self.free_name(each)) not in self.helpers:
-                self.helpers[new] = helpers.renamed(each, self.free_name)
+                self.helpers[new] = helpers.renamed(each, self._read, self.free_name)
         return self.free_name(name)
 
     def is_written(self, value: object) -> bool:
@@ -130,7 +147,9 @@ class Context:
             self.needs.keeps_rngs.add(self.program.owner(method) or torch.nn.Module)
             return f"{method.args.args[0].arg}.rngs"
         if scopes:
-            self.needs.takes_rngs.add(scopes[-1])
+            # A function that is returned makes its layers later, for another caller.
+            returned = (f for f in scopes if isinstance(self.program.parent(f), ast.Return))
+            self.needs.takes_rngs.add(next(returned, scopes[-1]))
         else:
             self.refuse(
                 node, "a layer or a draw outside any function has no rngs. Move it into one"

@@ -12,16 +12,13 @@ import torch
 from bridge._translate.pytorch import axes, calls, helpers, plumbing, references, weights
 from bridge._translate.pytorch.code import Code, Refused, grouped
 from bridge._translate.pytorch.kinds import Array, Many, arrays_in, has, layers_in, rank_of
-from bridge._translate.pytorch.stock import is_stock
+from bridge._translate.pytorch.members import Members
+from bridge._translate.pytorch.stock import is_own_gradient, is_stock
 from bridge._translate.pytorch.tables.initializers import Kernel
-from bridge._translate.pytorch.writer import Writer
 from bridge._translate.source import MISSING
 
-_KEPT_ATTRIBUTES = {"shape", "dtype", "ndim", "T", "mT", "real", "imag"}
-_PAIRS = ("max", "min", "sort", "topk")
 
-
-class Expressions(Writer):
+class Expressions(Members):
     def text(self, node: ast.expr) -> str:
         """In the layout of what it flows into."""
         if node in self.given:
@@ -44,7 +41,8 @@ class Expressions(Writer):
     def code(self, node: ast.expr) -> Code:
         """As an operator's argument."""
         text, kind = self.text(node), Code
-        if weights.bare(node) in self.raw:
+        is_passed = isinstance(node, ast.Name) and not self.context.is_running(node)
+        if is_passed or weights.bare(node) in self.raw:
             kind = Kernel if weights.is_kernel(self.inference, weights.bare(node)) else Code
         if self._is_unwrapped(node, text):
             text += "[...]"
@@ -67,6 +65,13 @@ class Expressions(Writer):
         if value is not MISSING:
             if helper := plumbing.helper_for(value):
                 return self.context.helper(helper) if helper in helpers.texts() else helper
+            if isinstance(node, ast.Attribute) and is_own_gradient(
+                self.program.resolve(node.value)
+            ):
+                return self.spliced(node)
+            if text := references.named_tuple(value):
+                self.context.helpers[value.__name__] = text
+                return str(value.__name__)
             if is_stock(value) or (
                 isinstance(node, ast.Attribute) and is_stock(self.program.resolve(node.value))
             ):
@@ -82,6 +87,8 @@ class Expressions(Writer):
                 return self._subscript(node)
             case ast.Lambda():
                 return self._lambda(node)
+            case ast.Compare(comparators=[rate]) if self._is_chance(node):
+                return f"{self.code(rate):+} > 0 and {self.spliced(node)}"
             case ast.JoinedStr():
                 return self._formatted(node)
             case ast.IfExp() if (answer := self.program.folded(node.test)) is not None:
@@ -118,8 +125,19 @@ class Expressions(Writer):
     def _is_in_module(self, node: ast.expr) -> bool:
         return isinstance(self.program.resolve(getattr(node, "value", node)), types.ModuleType)
 
+    def _is_chance(self, test: ast.expr) -> bool:
+        """Whether this is `torch.rand([]) < rate`, with a rate of 0 in every run."""
+        if not isinstance(test, ast.Compare) or not isinstance(test.ops[0], ast.Lt):
+            return False
+        draws = map(self.inference.operator, self.inference.assigned(test.left))
+        rates = self.inference.seen(test.comparators[0])
+        is_off = bool(rates) and all(type(each) in (int, float) and not each for each in rates)
+        return is_off and {each and each.name for each in draws} == {"torch.rand"}
+
     def check_test(self, test: ast.expr) -> None:
-        if has(self.inference.seen(test), Array) and self.context.is_running(test):
+        if self._is_chance(test):
+            self.context.note(test, "with a rate above 0, training cannot run under jit")
+        elif has(self.inference.seen(test), Array) and self.context.is_running(test):
             reason = "Python reads a tensor's value here, which jit forbids. Use torch.where"
             self.context.refuse(test, reason)
 
@@ -176,97 +194,6 @@ class Expressions(Writer):
             if is_plain and not self.context.is_running(node)
             else text
         )
-
-    def weight(self, node: ast.Attribute) -> weights.Weight:
-        classes = [each.cls for each in layers_in(self.inference.values(node.value))]
-        names = {weights.renamed(cls, node.attr) for cls in classes}
-        if names == {None}:
-            raise Refused(f"NNX's layer has no `{node.attr}`. Keep the value in the module")
-        names.discard(None)
-        if node.attr != "weight":
-            return weights.Weight(f"{self.head(node.value)}.{min(names, default=node.attr)}")  # type: ignore[type-var]
-        turns = set(map(weights.transpositions, classes))
-        text = f"{self.head(node.value)}.{names.pop()}" if len(names) == 1 else None
-        text = text or f"{self.context.helper('weight_of')}({self.text(node.value)})"
-        return weights.Weight(text, *(turns.pop() if len(turns) == 1 else ("", "")))
-
-    def _attribute(self, node: ast.Attribute) -> str:
-        values, name = self.inference.values(node.value), node.attr
-        layers = layers_in(values)
-        if name == "type" and getattr(node.value, "attr", "") == "device":
-            return '"cpu"'
-        if name in ("values", "indices") and self.is_pair(node.value):
-            return self.picked(node.value, int(name == "indices"))
-        if name == "device" and (
-            has(values, Array) or not values or not has(self.inference.seen(node), str)
-        ):
-            return "None"
-        if has(values, Array) and not layers:
-            if name == "data":
-                text = self.text(node.value)
-                return (
-                    f"jax.lax.stop_gradient({text})"
-                    if self.context.is_running(node) and node.value not in self.raw
-                    else text
-                )
-            if name not in _KEPT_ATTRIBUTES and hasattr(torch.Tensor, name):
-                raise Refused(f"a tensor's `{name}` has no translation to NNX")
-        elif name == "training" and (layers or not values):
-            self.context.needs.keeps_mode.update(each.cls for each in layers)
-            return f"not {self.head(node.value)}.deterministic"
-        elif name == "forward" and (layers or self.inference.is_super(node.value)):
-            return f"{self.head(node.value)}.__call__"
-        elif layers:
-            return self._of_layer(node)
-        elif name == "weight" and not values:
-            return self.weight(node).text
-        return self.spliced(node)
-
-    def _of_layer(self, node: ast.Attribute) -> str:
-        layers, name = layers_in(self.inference.values(node.value)), node.attr
-        for layer in layers:
-            if (
-                isinstance(layer.instance, torch.nn.Sequential)
-                and name in layer.instance._modules
-                and (
-                    not self.inference.stores(layer.cls, name)
-                    or self.inference.registered(self.inference.stores(layer.cls, name)[0])
-                )
-            ):
-                position = list(layer.instance._modules).index(name)
-                return f"{self.head(node.value)}.layers[{position}]"
-        is_overridden = any(self.program.member(each.cls, name) for each in layers)
-        if (
-            name in vars(torch.nn.Module)
-            and name not in ("train", "eval")
-            and not name.startswith("__")
-            and not is_overridden
-        ):
-            raise Refused(f"a module's `{name}` has no translation to NNX")
-        if name == "padding_idx" and all(
-            issubclass(each.cls, torch.nn.Embedding) for each in layers
-        ):
-            return f'getattr({self.text(node.value)}, "padding_idx", None)'
-        weight, parent = self.weight(node), self.program.parent(node)
-        is_stored = node in self.raw or isinstance(node.ctx, ast.Store)
-        is_alike = isinstance(parent, ast.Compare) or getattr(parent, "attr", "") in (
-            "dtype",
-            "ndim",
-        )
-        return weight.text if is_stored or is_alike else weight.text + weight.to_old
-
-    def is_pair(self, node: ast.expr) -> bool:
-        kinds = [each.kind for each in self.inference.values(node) if isinstance(each, Many)]
-        operator = self.inference.operator(node)
-        is_call = operator is not None and operator.name.partition(".")[2] in _PAIRS
-        return any(kind.__module__ == "torch.return_types" for kind in kinds) or (
-            is_call and not self.inference.seen(node)
-        )
-
-    def picked(self, node: ast.expr, position: int) -> str:
-        if isinstance(node, ast.Call) and self.inference.operator(node):
-            return calls.call_text(self, node, position)
-        return f"{self.head(node)}[{position}]"
 
     def _subscript(self, node: ast.Subscript) -> str:
         values, index = self.inference.values(node.value), node.slice

@@ -7,21 +7,29 @@ import functools
 import inspect
 import itertools
 import types
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
+from bridge._translate.pytorch import plumbing
 from bridge._translate.pytorch.kinds import Array, Layer, Many, arrays_in, has, layers_in, rank_of
-from bridge._translate.pytorch.program import Function, Program
+from bridge._translate.pytorch.names import Function
+from bridge._translate.pytorch.program import Program
 from bridge._translate.pytorch.recording import Facts
 from bridge._translate.pytorch.rules import Layout, rule_for
-from bridge._translate.pytorch.stock import is_stock, stock_base, stock_name
+from bridge._translate.pytorch.stock import (
+    CONTAINERS,
+    is_own_gradient,
+    is_stock,
+    stock_base,
+    stock_name,
+)
 from bridge._translate.source import MISSING
 
 _NOT_TENSORS = {"size", "dim", "numel", "item", "tolist", "finfo", "iinfo", "device", "Size"}
 _SEVERAL = {"chunk", "split", "unbind", "topk", "sort", "meshgrid"}
 _OTHERS_METHODS = {name for kind in (list, dict, set, str) for name in vars(kind)}
-CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 
 
 class Operator(NamedTuple):
@@ -34,14 +42,14 @@ class Operator(NamedTuple):
 class Inference:
     def __init__(self, program: Program, facts: Facts) -> None:
         self.program, self.facts = program, facts
-        self._known: dict[ast.AST, list[Any]] = {}
+        self._known: dict[ast.AST, list[object]] = {}
         self.stores = functools.cache(self._stores)
         self._walk = functools.cache(lambda node: list(ast.walk(node)))
 
-    def seen(self, node: ast.AST) -> list[Any]:
+    def seen(self, node: ast.AST) -> list[object]:
         return list(self.facts.values.get(node, {}).values())
 
-    def values(self, node: ast.AST) -> list[Any]:
+    def values(self, node: ast.AST) -> list[object]:
         if node not in self._known:
             self._known[node] = []  # A variable may be defined by itself.
             self._known[node] = self.seen(node) or self._implied(node)
@@ -52,6 +60,8 @@ class Inference:
 
     def operator(self, node: ast.AST) -> Operator | None:
         if not isinstance(node, ast.Call):
+            return None
+        if is_own_gradient(self.program.resolve(getattr(node.func, "value", node))):
             return None
         if (name := stock_name(self.program.resolve(node.func))) is not None:
             return Operator(name, node.args)
@@ -66,7 +76,7 @@ class Inference:
             return Operator(f"Tensor.{name}", [receiver, *node.args])
         return None
 
-    def callees(self, call: ast.Call) -> list[Any]:
+    def callees(self, call: ast.Call) -> Sequence[object]:
         """Layers, classes, nodes of the program's functions, and other values."""
         function, program = call.func, self.program
         if isinstance(function, ast.Attribute) and self.is_super(function.value):
@@ -75,8 +85,8 @@ class Inference:
             if method is None and function.attr == "forward":
                 return [Layer(stock_base(owner))]
             return [method] if method else []
-        if getattr(function, "attr", "") == "forward":
-            return layers_in(self.values(function.value)) or self.nodes(self.values(function))  # type: ignore[attr-defined]
+        if isinstance(function, ast.Attribute) and function.attr == "forward":
+            return layers_in(self.values(function.value)) or self.nodes(self.values(function))
         values = self.values(function)
         if self.seen(function):  # Another configuration may put something else there.
             sites = {getattr(each, "site", None) for each in values}
@@ -84,13 +94,20 @@ class Inference:
             values = [*values, *(v for v in implied if getattr(v, "site", 0) not in sites)]
         return self.nodes(values)
 
-    def nodes(self, values: list[Any]) -> list[Any]:
+    def nodes(self, values: list[object]) -> list[object]:
         found = []
         for value in values:
             while isinstance(value, functools.partial):
                 value = value.func
             found.append(self.program.node_of(value) or value)
         return [each for each in found if callable(each) or isinstance(each, Layer | Function)]
+
+    def assigned(self, node: ast.expr) -> list[ast.expr]:
+        """What its function assigns to a variable. Any other expression stands for itself."""
+        if not isinstance(node, ast.Name) or (scope := self.program.scope_of(node)) is None:
+            return [node]
+        stores = (each for each in self._walk(scope) if isinstance(each, ast.Assign))
+        return [each.value for each in stores if ast.unparse(each.targets[0]) == node.id]
 
     def is_super(self, node: ast.AST) -> bool:
         return isinstance(node, ast.Call) and self.program.resolve(node.func) is super
@@ -101,7 +118,7 @@ class Inference:
             method and method.args.args and getattr(node, "id", 0) == method.args.args[0].arg
         )
 
-    def parts(self, layer: Layer) -> list[list[Any]]:
+    def parts(self, layer: Layer) -> list[list[object]]:
         """For each child of a container, its values."""
         if layer.instance is not None:
             return [
@@ -109,7 +126,7 @@ class Inference:
             ]
         if layer.site is None or not is_stock(layer.cls):
             return []
-        found: list[list[Any]] = []
+        found: list[list[object]] = []
         for each in layer.site.args:
             values = self.values(each.value if isinstance(each, ast.Starred) else each)
             items = [[item] for many in values if isinstance(many, Many) for item in many.items]
@@ -122,7 +139,10 @@ class Inference:
         for node in (n for each in self.program.classes(cls) for n in self._walk(each)):
             if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
                 targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                if any(getattr(t, "attr", 0) == name and self.is_self(t.value) for t in targets):  # type: ignore[attr-defined]
+                owners = [
+                    t.value for t in targets if isinstance(t, ast.Attribute) and t.attr == name
+                ]
+                if any(map(self.is_self, owners)):
                     found.append(node.value)
             elif isinstance(node, ast.Call) and self.registered(node) == name:
                 found.append(node)
@@ -135,7 +155,7 @@ class Inference:
             return getattr(node.args[0], "value", None)
         return None
 
-    def _implied(self, node: ast.AST) -> list[Any]:
+    def _implied(self, node: ast.AST) -> list[object]:
         if (value := self.program.resolve(node)) is not MISSING:
             return [self.facts.summary(value)]
         match node:
@@ -159,6 +179,8 @@ class Inference:
                 return [Many(list, tuple(v for e in node.elts for v in self.values(e)[:1]))]
             case ast.ListComp():
                 return [Many(list, tuple(self.values(node.elt)))]
+            case ast.Subscript() if plumbing.is_activations(self.program.resolve(node.value)):
+                return [Layer(torch.nn.ReLU)]  # Any of them works on each element.
             case ast.Subscript():
                 return self._items(self.values(node.value), node.slice)
             case ast.BinOp() | ast.UnaryOp() | ast.Compare():
@@ -172,7 +194,7 @@ class Inference:
                 return _combined(operands)
         return []
 
-    def _items(self, values: list[Any], index: ast.expr | None) -> list[Any]:
+    def _items(self, values: list[object], index: ast.expr | None) -> list[object]:
         if has(values, Array):
             return [Array()]
         if isinstance(index, ast.Slice):
@@ -181,12 +203,12 @@ class Inference:
         found = [v for layer in containers for part in self.parts(layer) for v in part]
         return found + [item for each in values if isinstance(each, Many) for item in each.items]
 
-    def _variable(self, name: ast.Name) -> list[Any]:
+    def _variable(self, name: ast.Name) -> list[object]:
         if self.is_self(name):
             return [Layer(self.program.owner(name) or object)]
         if narrowed := self._narrowed(name):
             return narrowed
-        scope, found = self.program.scope_of(name), []
+        scope, found = self.program.scope_of(name), list[object]()
         for node in self._walk(scope) if scope else ():
             parent = self.program.parent(node)
             if isinstance(node, ast.FunctionDef) and node.name == name.id and node is not scope:
@@ -205,7 +227,7 @@ class Inference:
         # A variable that held a tensor of one rank may hold another here.
         return [each for each in found if each is not None] if any(found) or has(found, int) else []
 
-    def _parameter(self, node: ast.arg) -> list[Any]:
+    def _parameter(self, node: ast.arg) -> list[object]:
         if node.annotation is not None and "Tensor" in (text := ast.unparse(node.annotation)):
             return (
                 [Many(tuple, (Array(),))]
@@ -221,15 +243,16 @@ class Inference:
         }.get(node)
         return self.values(default) if default else []
 
-    def _narrowed(self, name: ast.Name) -> list[Any]:
+    def _narrowed(self, name: ast.Name) -> list[object]:
         """The classes of the `if isinstance(name, ...)` that this is under."""
         chain = [name, *self.program.ancestors(name)]
         for child, parent in itertools.pairwise(chain):
             if isinstance(parent, ast.If) and child not in parent.orelse:
                 for test in ast.walk(parent.test):
-                    is_test = isinstance(test, ast.Call) and ast.unparse(test.func) == "isinstance"
-                    if is_test and ast.unparse(test.args[0]) == name.id and test not in chain:  # type: ignore[attr-defined]
-                        classes = map(self.program.resolve, ast.walk(test.args[1]))  # type: ignore[attr-defined]
+                    if not isinstance(test, ast.Call) or ast.unparse(test.func) != "isinstance":
+                        continue
+                    if ast.unparse(test.args[0]) == name.id and test not in chain:
+                        classes = map(self.program.resolve, ast.walk(test.args[1]))
                         return [
                             Array() if cls is torch.Tensor else Layer(cls)
                             for cls in classes
@@ -238,7 +261,7 @@ class Inference:
                         ]
         return []
 
-    def _member(self, base: Any, name: str) -> list[Any]:
+    def _member(self, base: object, name: str) -> list[object]:
         if isinstance(base, Array):
             known = {"shape": Many(tuple, (1,)), "dtype": torch.float32, "ndim": 1, "data": base}
             known["device"] = torch.device("cpu")
@@ -260,7 +283,7 @@ class Inference:
                 found += self.values(node.args[1])
         return found
 
-    def _result(self, call: ast.Call) -> list[Any]:
+    def _result(self, call: ast.Call) -> list[object]:
         if (operator := self.operator(call)) is not None:
             space, _, name = operator.name.partition(".")
             if name == "Parameter":
@@ -273,7 +296,7 @@ class Inference:
             keeps_rank = rule is not None and rule.layout in (Layout.POINTWISE, Layout.LAST)
             result = _combined([self.values(e) for e in operator.args[:1]]) if keeps_rank else []
             return [Many(tuple, (Array(),))] if name in _SEVERAL else result or [Array()]
-        found: list[Any] = []
+        found: list[object] = []
         for callee in self.callees(call):
             if isinstance(callee, type) and issubclass(callee, torch.nn.Module):
                 found.append(Layer(callee, call))
@@ -285,7 +308,7 @@ class Inference:
                 found.append(Array())
         return found
 
-    def _output(self, layer: Layer) -> list[Any]:
+    def _output(self, layer: Layer) -> list[object]:
         if layer.instance in self.facts.passed:
             return [self.facts.passed[layer.instance][1]]
         if forward := self.program.member(layer.cls, "forward"):
@@ -294,17 +317,17 @@ class Inference:
         is_spatial = name[-2:] in ("1d", "2d", "3d") and name != "BatchNorm1d"
         return [Array(int(name[-2]) + 2 if is_spatial else None)]
 
-    def _returned(self, function: Function) -> list[Any]:
+    def _returned(self, function: Function) -> list[object]:
         if isinstance(function, ast.Lambda):
             return self.values(function.body)
         returns = [n.value for n in self._walk(function) if isinstance(n, ast.Return) and n.value]
         return [value for each in returns for value in self.values(each)]
 
 
-def _combined(operands: list[list[Any]]) -> list[Any]:
+def _combined(operands: list[list[object]]) -> list[object]:
     """The result of a pointwise operator."""
     tensors = [each for each in operands if has(each, Array)]
     if not tensors:
         return [each for each in operands[0] if all(operands)] if operands else []
     ranks = [rank_of(arrays_in(each)) for each in tensors]
-    return [Array(None if None in ranks or not all(operands) else max(ranks))]  # type: ignore[type-var]
+    return [Array(None if None in ranks or not all(operands) else max(r or 0 for r in ranks))]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import sys
 import threading
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+
+import torch
 
 from bridge._translate.edits import bound_names
 from bridge._translate.source import Source
@@ -52,7 +54,7 @@ class _Watching(ast.NodeTransformer):
         call = ast.Call(function, [ast.Constant(self.numbers[node]), *args], [])
         return ast.copy_location(call, node)
 
-    def visit(self, node: ast.AST) -> Any:
+    def visit(self, node: ast.AST) -> ast.AST | list[ast.stmt]:
         if isinstance(node, ast.pattern | ast.arg):
             return node
         outer = self.locals
@@ -115,7 +117,8 @@ def watched(
                     tree = ast.parse(source.text)
                     numbers = {node: len(nodes) + i for i, node in enumerate(ast.walk(tree))}
                     nodes.extend(ast.walk(source.tree))
-                    tree = ast.fix_missing_locations(_Watching(numbers).visit(tree))
+                    _Watching(numbers).visit(tree)
+                    ast.fix_missing_locations(tree)
                     code = _holding(compile(tree, source.path, "exec", dont_inherit=True), recorder)
                     compiled[source] = {_place(each): each for each in _codes(code)}
                 new = compiled[source].get(_place(function.__code__))
@@ -125,3 +128,16 @@ def watched(
         finally:
             for function, code in originals.items():
                 function.__code__ = code
+
+
+@contextlib.contextmanager
+def unscripted(model: torch.nn.Module) -> Iterator[None]:
+    """In the model's files, each name of a `torch.jit.script` function means its Python source."""
+    homes = {sys.modules.get(type(each).__module__) for each in model.modules()}
+    with _lock, contextlib.ExitStack() as undo:
+        for names in (vars(home) for home in homes if home):
+            for name, value in list(names.items()):
+                if type(value) is torch.jit.ScriptFunction:
+                    undo.callback(names.__setitem__, name, value)
+                    names[name] = getattr(value, "_torchdynamo_inline", value)
+        yield

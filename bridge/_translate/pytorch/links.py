@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from typing import Any
 
 import torch
 
@@ -11,7 +10,7 @@ from bridge._translate.pytorch import axes, plumbing
 from bridge._translate.pytorch.cut import FIRST, FIXED, LAST, Graph, Node
 from bridge._translate.pytorch.inference import Inference
 from bridge._translate.pytorch.kinds import Array, Layer, Many, arrays_in, has
-from bridge._translate.pytorch.program import Function
+from bridge._translate.pytorch.names import Function
 from bridge._translate.pytorch.rules import Layout, rule_for
 from bridge._translate.pytorch.stock import is_stock, stock_base, stock_name
 from bridge._translate.pytorch.tables.layers import FUNCTIONS
@@ -41,11 +40,11 @@ class Links:
         is_from, is_to = self.graph.is_last(source), self.graph.is_last(target)
         return None if is_from == is_to else (1, -1) if is_to else (-1, 1)
 
-    def _cost(self, values: list[Any], count: int) -> int:
+    def _cost(self, values: list[object], count: int) -> int:
         """0 if these values are alike in both layouts."""
         arrays = list(arrays_in(values))
         if values and all(isinstance(v, Array) and (v.rank is None or v.rank > 2) for v in values):
-            is_small = all(v.shape and max(v.shape[2:]) == 1 for v in values)
+            is_small = all(v.shape and max(v.shape[2:]) == 1 for v in arrays)
             return min(count or 1, 1000) * (_COST // 2 if is_small else _COST)
         if any(each.rank is None or each.rank > 2 for each in arrays):
             return (
@@ -58,7 +57,7 @@ class Links:
         )
         return FIXED if is_open and not arrays else 0
 
-    def _enter(self, call: ast.Call, callee: Any) -> None:
+    def _enter(self, call: ast.Call, callee: object) -> None:
         """Link a call's arguments and result with those of one thing that it may call."""
         given = [*call.args, *(keyword.value for keyword in call.keywords)]
         function = (
@@ -84,7 +83,7 @@ class Links:
             for target in [by_name.get(keyword.arg, arguments.kwarg)] if keyword.arg else rest:
                 self.graph.link(("given", keyword.value), ("in", target))
 
-    def _through(self, callee: Any) -> tuple[Node, Node]:
+    def _through(self, callee: object) -> tuple[Node, Node]:
         """The nodes of a layer's or function's first argument and of its result."""
         if isinstance(callee, Layer):
             if callee not in self._ends:
@@ -116,7 +115,7 @@ class Links:
         name = f"nn.{stock_base(layer.cls).__name__}"
         found = rule_for(name)
         layout = found.layout if found else Layout.FIRST
-        passed = self.inference.facts.passed.get(layer.instance)  # type: ignore[arg-type]
+        passed = None if layer.instance is None else self.inference.facts.passed.get(layer.instance)
         is_either = name == "nn.BatchNorm1d" and not passed
         if layout is Layout.POINTWISE or is_either or plumbing.is_activation(layer.cls):
             return (object(),) * 2

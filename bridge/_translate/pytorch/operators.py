@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import ast
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from bridge._translate.edits import bound_names
 from bridge._translate.pytorch import axes, references
 from bridge._translate.pytorch.code import Code, Refused, call, parsed, with_arguments
 from bridge._translate.pytorch.inference import Operator
 from bridge._translate.pytorch.kinds import Array, Many, has, layers_in, rank_of
-from bridge._translate.pytorch.program import Function
-from bridge._translate.pytorch.rules import PLACEMENT, RULES, Layout, apply, bind, rule_for
+from bridge._translate.pytorch.names import Function
+from bridge._translate.pytorch.rules import PLACEMENT, RULES, Layout, apply_guarded, bind, rule_for
 from bridge._translate.pytorch.sites import CallSite, as_function
 from bridge._translate.pytorch.tables.layers import FUNCTIONS, KEPT
 
@@ -28,7 +28,8 @@ def operator_text(writer: Writer, node: ast.Call, operator: Operator, picked: in
     space, _, name = operator.name.partition(".")
     layouts = writer.layouts
     if space == "nn" and name in _CONTAINERS:
-        head = f"nnx.{_CONTAINERS[name]}"
+        head = references.class_name(writer.context, writer.program.resolve(node.func))
+        head = head or f"nnx.{_CONTAINERS[name]}"
         return (
             sequential(writer, node, head)
             if name == "Sequential"
@@ -77,8 +78,7 @@ def operator_text(writer: Writer, node: ast.Call, operator: Operator, picked: in
 def _only_places(writer: Writer, node: ast.Call) -> bool:
     """Whether `**` passes only a device, and a type that is None."""
     spread = [writer.inference.values(k.value) for k in node.keywords if not k.arg]
-    keys = {key for values in spread for each in values for key in getattr(each, "keys", ())}
-    return bool(keys) and keys <= {"device", "dtype"} and not has(node.args, ast.Starred)
+    return all(map(references.placement, spread)) and not has(node.args, ast.Starred)
 
 
 def by_rule(
@@ -88,15 +88,19 @@ def by_rule(
     if found is None:
         raise Refused("it has no translation to NNX")
     keywords = [k for k in node.keywords if k.arg or not (is_base or _only_places(writer, node))]
+    if "dtype" not in found.signature.parameters:
+        is_unset = {k for k in keywords if not any(writer.inference.values(k.value))}
+        keywords = [k for k in keywords if k.arg != "dtype" or k not in is_unset]
     bound = bind(found, operator.args, keywords)
-    given: dict[str, Any] = {
+    given: dict[str, Code | list[Code]] = {
         name: [*map(writer.code, each)] if isinstance(each, tuple) else writer.code(each)
         for name, each in bound.items()
     }
     site = CallSite(writer.context, node, writer.before)
     site.picked, site.can_name = picked, operator.name not in FUNCTIONS
     if site.is_last and "dim" in found.signature.parameters and not operator.name.startswith("nn."):
-        rank = rank_of(writer.inference.values(bound["input"])) or 0
+        operand = given["input"]
+        rank = rank_of(operand.values if isinstance(operand, Code) else ()) or 0
         old = (
             axes.literal(bound["dim"])
             if "dim" in bound
@@ -108,7 +112,10 @@ def by_rule(
         given |= {k.arg: writer.code(k.value) for k in keywords if k.arg == "requires_grad"}
     if operator.name in FUNCTIONS and found.layout is not Layout.LAST:
         site.is_last = False
-    text = site.finished(apply(found, site, given))
+    text, guards = apply_guarded(found, site, given)
+    text = site.finished(text)
+    for guard in guards:
+        site.require(guard)
     if operator.name in FUNCTIONS:
         scopes = writer.program.scopes(node)
         return as_function(text, _rebound(scopes[0]) if scopes else set())

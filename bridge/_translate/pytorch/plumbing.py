@@ -8,10 +8,11 @@ from __future__ import annotations
 import copy
 import inspect
 import sys
-from typing import Any
+from typing import TypeVar
 
 import torch
 
+_Value = TypeVar("_Value")
 _HELPERS = {
     "modeling_utils": ("PreTrainedModel",),
     "activations": ("ACT2FN", "get_activation"),
@@ -28,12 +29,12 @@ _KERNEL = "eager"
 _PLAIN_BASES = {"GenerationMixin", "GradientCheckpointingLayer", "ModuleUtilsMixin"}
 
 
-def _is_theirs(value: Any) -> bool:
+def _is_theirs(value: object) -> bool:
     home = getattr(value, "__module__", None)
     return isinstance(home, str) and home.startswith("transformers.") and ".models." not in home
 
 
-def helper_for(value: Any) -> str | None:
+def helper_for(value: object) -> str | None:
     for module, names in _HELPERS.items():
         held = getattr(sys.modules.get(f"transformers.{module}"), "__dict__", {})
         for name in names:
@@ -42,19 +43,21 @@ def helper_for(value: Any) -> str | None:
     return "nnx.Module" if is_plain_base(value) else None
 
 
-def is_plain_base(value: Any) -> bool:
+def is_plain_base(value: object) -> bool:
     """A base class that adds nothing to what a call computes."""
     return isinstance(value, type) and _is_theirs(value) and value.__name__ in _PLAIN_BASES
 
 
-def is_note(decorator: Any) -> bool:
+def is_note(decorator: object) -> bool:
     """A decorator for documents, deprecations or other kernels."""
     return _is_theirs(decorator)
 
 
-def is_never(function: Any) -> bool:
+def is_never(function: object) -> bool:
     """A question about what is installed or tracing, such as `is_flash_attn_available()`."""
-    if not (inspect.isfunction(inspect.unwrap(function)) and _is_theirs(function)):
+    if not (callable(function) and _is_theirs(function)):
+        return False
+    if not inspect.isfunction(function := inspect.unwrap(function)):
         return False
     is_plain = "import_utils" in function.__module__ or not inspect.signature(function).parameters
     return function.__name__.startswith("is_") and is_plain
@@ -72,15 +75,18 @@ def settings(model: torch.nn.Module) -> dict[str, object]:
     """By attribute, the choices of a kernel that do not change the function."""
     if not any(map(_is_pretrained, model.modules())):
         return {}
-    kernels = dict.fromkeys(("_attn_implementation", "attn_implementation"), _KERNEL)
-    return {**kernels, "gradient_checkpointing": False, "model_parallel": False}
+    kernels: dict[str, object] = dict.fromkeys(
+        ("_attn_implementation", "attn_implementation"), _KERNEL
+    )
+    flags = ("gradient_checkpointing", "model_parallel", "is_compileable")
+    return kernels | dict.fromkeys(flags, False)
 
 
-def with_plain_kernel(value: Any) -> Any:
+def with_plain_kernel(value: _Value) -> _Value:
     if not hasattr(value, "_attn_implementation") or isinstance(value, torch.nn.Module):
         return value
     value = copy.deepcopy(value)
-    value._attn_implementation = _KERNEL  # noqa: SLF001  (Transformers has no public setter.)
+    setattr(value, "_attn_implementation", _KERNEL)  # noqa: B010  (It has no public setter.)
     return value
 
 
@@ -92,3 +98,7 @@ def called(model: torch.nn.Module) -> set[str]:
 
 def is_activation(cls: type) -> bool:
     return cls.__module__ == "transformers.activations"
+
+
+def is_activations(table: object) -> bool:
+    return helper_for(table) == "ACT2FN"

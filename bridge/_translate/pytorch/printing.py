@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from typing import Any
 
 import libcst as cst
 import torch
@@ -11,8 +10,16 @@ from libcst import matchers
 
 from bridge._translate.edits import bound_names, global_names
 from bridge._translate.pytorch import plumbing, references, statements
-from bridge._translate.pytorch.blocks import Blocks, Statement, parse_expression, parse_statement
+from bridge._translate.pytorch.bases import is_padded
+from bridge._translate.pytorch.blocks import (
+    Blocks,
+    Statement,
+    parse_expression,
+    parse_statement,
+    with_lines,
+)
 from bridge._translate.pytorch.links import parameters
+from bridge._translate.pytorch.names import is_overload
 from bridge._translate.pytorch.stock import is_stock
 from bridge._translate.source import MISSING
 
@@ -21,26 +28,29 @@ _ABOUT_PYTORCH = {"extra_repr", "__repr__", "__setstate__", "_load_from_state_di
 
 class Printer(Blocks):
     def text(self) -> str:
-        node: Any = self.definition.node
+        node = self.definition.node
         if isinstance(node, ast.Lambda):
             return f"({self.writer.text(node)})"
         module = cst.parse_module(self.definition.text)
         body = self._block([node], module.body)
         return module.with_changes(body=body).code
 
-    def _definition(self, node: Any, old: Any) -> list[Statement]:
-        if isinstance(node, ast.ClassDef):
-            return [self._class(node, old)]
+    def _method(self, node: ast.FunctionDef, old: cst.FunctionDef) -> list[Statement]:
         return self._optional(node, old) if self._is_optional(node) else [self._function(node, old)]
 
     def _is_optional(self, node: ast.FunctionDef) -> bool:
         return isinstance(self.program.parent(node), ast.ClassDef) and self.program.is_unused(node)
 
-    def _optional(self, node: ast.FunctionDef, old: Any) -> list[Statement]:
+    def _optional(self, node: ast.FunctionDef, old: cst.FunctionDef) -> list[Statement]:
         """A method that the model does not call is kept if it needs nothing more."""
         context = self.context
         is_plumbing = plumbing.is_pretrained(self.program.owner(node) or object)
-        if node in context.left_out or node.name in _ABOUT_PYTORCH or is_plumbing:
+        if (
+            node in context.left_out
+            or node.name in _ABOUT_PYTORCH
+            or is_plumbing
+            or is_overload(node)
+        ):
             context.dropped.add(node)
             return []
         problems, helpers, context.problems = context.problems, dict(context.helpers), []
@@ -64,7 +74,9 @@ class Printer(Blocks):
             context.left_out[node], context.helpers = found[0], helpers
         return [] if found else [new]
 
-    def _decorators(self, node: ast.FunctionDef | ast.ClassDef, old: Any) -> list[cst.Decorator]:
+    def _decorators(
+        self, node: ast.FunctionDef | ast.ClassDef, old: cst.FunctionDef | cst.ClassDef
+    ) -> list[cst.Decorator]:
         values = [self.program.resolve(getattr(each, "func", each)) for each in node.decorator_list]
         kept = []
         for each, value in zip(old.decorators, values, strict=True):
@@ -84,7 +96,7 @@ class Printer(Blocks):
             else old
         )
 
-    def _function(self, node: ast.FunctionDef, old: Any) -> cst.FunctionDef:
+    def _function(self, node: ast.FunctionDef, old: cst.FunctionDef) -> cst.FunctionDef:
         layouts, given, owner = self.context.layouts, node.args, self.program.owner(node) or object
         is_method = isinstance(self.program.parent(node), ast.ClassDef) and issubclass(
             owner, torch.nn.Module
@@ -100,13 +112,13 @@ class Printer(Blocks):
             old.body,
             [*first, *(self._kept(owner, given.args[0].arg) if is_constructor else ())],
         )
-        defaults = dict(
+        defaults: dict[ast.arg, ast.expr | None] = dict(
             zip(reversed([*given.posonlyargs, *given.args]), reversed(given.defaults), strict=False)
         )
-        defaults |= dict(zip(given.kwonlyargs, given.kw_defaults, strict=True))  # type: ignore[arg-type]
+        defaults |= dict(zip(given.kwonlyargs, given.kw_defaults, strict=True))
         by_name = {each.arg: each for each in parameters(node)}
 
-        def changed(each: Any) -> Any:
+        def changed(each: object) -> object:
             if not isinstance(each, cst.Param):
                 return each
             return self._parameter(
@@ -156,7 +168,7 @@ class Printer(Blocks):
             lines.append(f"{name}.deterministic = False  # train() and eval() set it")
         return lines
 
-    def _class(self, node: ast.ClassDef, old: Any) -> cst.ClassDef:
+    def _class(self, node: ast.ClassDef, old: cst.ClassDef) -> cst.ClassDef:
         cls, bases = self.program.owner(node) or object, []
         for each in node.bases:
             value = self.program.resolve(each)
@@ -165,6 +177,8 @@ class Printer(Blocks):
                 if is_stock(value)
                 else self.writer.text(each)
             )
+            if value is torch.nn.Embedding and is_padded(node):
+                text = self.context.helper("PaddedEmbed")
             if text is None:
                 self.context.refuse(
                     each, "a subclass of this has no translation. Hold the layer as an attribute"
@@ -177,21 +191,18 @@ class Printer(Blocks):
             for b in cls.__bases__
         )
         bases = [each for each in dict.fromkeys(bases) if not (has_other and each == "nnx.Module")]
-        body, first = self._body(node.body, old.body), []
+        lines, first = self._lines(node.body, old.body), []
         if issubclass(cls, torch.nn.Module) and "__init__" not in vars(cls):
             first = self._constructor(cls)
-        old_items: Any = body.body
-        items: list[Any] = [
-            each for each in old_items if cst.Module([each]).code.strip() != "pass" or not first
-        ]
+        items = [each for each in lines if cst.Module([each]).code.strip() != "pass" or not first]
         start = next(
             (i for i, each in enumerate(items) if isinstance(each, cst.FunctionDef)), len(items)
         )
         items[start:start] = first
         items += map(parse_statement, self.writer.methods.values())
-        return old.with_changes(  # type: ignore[no-any-return]
+        return old.with_changes(
             bases=[cst.Arg(parse_expression(each)) for each in bases],
-            body=body.with_changes(body=items),
+            body=with_lines(old.body, items),
             decorators=self._decorators(node, old),
         )
 
@@ -235,7 +246,9 @@ class _Unassigning(cst.CSTTransformer):
     def __init__(self, names: set[str]) -> None:
         self.names = names
 
-    def leave_SimpleStatementLine(self, original: Any, line: Any) -> Any:
+    def leave_SimpleStatementLine(
+        self, original: cst.SimpleStatementLine, line: cst.SimpleStatementLine
+    ) -> cst.SimpleStatementLine | cst.RemovalSentinel:
         first = line.body[0]
         if len(line.body) > 1 or not isinstance(first, cst.Assign) or len(first.targets) > 1:
             return line
@@ -249,4 +262,4 @@ def _without_unread(old: ast.FunctionDef, new: cst.FunctionDef) -> cst.FunctionD
     """Without the variables, such as `device`, whose only uses are gone."""
     unread = _names_read(old) - _names_read(ast.parse(cst.Module([new]).code))
     unread &= bound_names(old)
-    return new.visit(_Unassigning(unread)) if unread else new  # type: ignore[return-value]
+    return cst.ensure_type(new.visit(_Unassigning(unread)), cst.FunctionDef) if unread else new

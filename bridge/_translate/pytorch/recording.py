@@ -12,7 +12,7 @@ import contextlib
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -111,7 +111,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 self._statement
             )
 
-    def see(self, number: int, value: Any) -> Any:
+    def see(self, number: int, value: object) -> object:
         if threading.get_ident() != self._thread:
             return value
         node, facts = self.nodes[number], self.facts
@@ -125,13 +125,13 @@ class Recorder(torch.overrides.TorchFunctionMode):
         facts.counts[node] += 1
         return value
 
-    def own(self, number: int, value: Any) -> Any:
+    def own(self, number: int, value: object) -> object:
         if threading.get_ident() == self._thread and self._is_copied(value):
             value = self._copy(value)
             self._owned = id(value.untyped_storage())
         return value
 
-    def _is_copied(self, value: object) -> bool:
+    def _is_copied(self, value: object) -> TypeGuard[torch.Tensor]:
         if type(value) is not torch.Tensor or self.facts.is_building:
             return False
         storage = id(value.untyped_storage())
@@ -141,7 +141,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self._stale.setdefault(id(tensor.untyped_storage()), []).append((tensor, self._statement))
         return tensor.clone()
 
-    def _check(self, node: ast.AST, value: Any) -> None:
+    def _check(self, node: ast.AST, value: torch.Tensor | Sequence[object]) -> None:
         parent = self._parent(node)
         if getattr(parent, "attr", "") in ("shape", "size", "dim", "ndim", "dtype", "device"):
             return
@@ -157,11 +157,11 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(
         self,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         writes = is_in_place(name) or name in _IN_PLACE_OPERATORS or kwargs.get("inplace")
         if writes and name not in _KEEP_VALUES and args and self._is_copied(args[0]):

@@ -6,12 +6,14 @@ import ast
 import functools
 import inspect
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
-from bridge._translate.pytorch.code import Code, Refused
-from bridge._translate.pytorch.rules import PLACEMENT, Layout, Rule, apply, rule_for
+from bridge._translate.pytorch.code import Code, Refused, call
+from bridge._translate.pytorch.kinds import Many
+from bridge._translate.pytorch.rules import PLACEMENT, Layout, Rule, apply, apply_guarded, rule_for
 from bridge._translate.pytorch.sites import CallSite, as_function
 from bridge._translate.pytorch.stock import stock_base, stock_name
 from bridge._translate.pytorch.tables.layers import CLASSES, FUNCTIONS, KEPT
@@ -21,20 +23,22 @@ if TYPE_CHECKING:
     from bridge._translate.pytorch.context import Context
     from bridge._translate.pytorch.writer import Writer
 
-_TYPES = {torch.dtype: "jnp.dtype", torch.Size: "tuple", torch.device: "Any"}
+_TYPES: dict[type, str] = {torch.dtype: "jnp.dtype", torch.Size: "tuple", torch.device: "Any"}
 
 
-def class_name(context: Context, cls: Any) -> str | None:
+def class_name(context: Context, cls: object) -> str | None:
     """The class that stands for this one in an annotation, a base or `isinstance`."""
     name = getattr(cls, "__name__", "")
     if isinstance(cls, type) and name.endswith("Tensor"):
         return "jax.Array"
-    if f"nn.{name}" in KEPT:
+    if cls is torch.autograd.Function:
+        return context.helper("Function")
+    if f"nn.{name}" in KEPT or (cls is torch.nn.ModuleDict and context.loops_over_dicts):
         return context.helper(name)
-    return CLASSES.get(name) or _TYPES.get(cls)
+    return CLASSES.get(name) or (_TYPES.get(cls) if isinstance(cls, type) else None)
 
 
-def reference(writer: Writer, node: ast.expr, value: Any) -> str:
+def reference(writer: Writer, node: ast.expr, value: object) -> str:
     around = next(
         (n for n in writer.program.ancestors(node) if not isinstance(n, ast.Tuple | ast.BinOp)),
         None,
@@ -51,7 +55,7 @@ def reference(writer: Writer, node: ast.expr, value: Any) -> str:
     return spelled(writer.context, value, node)
 
 
-def spelled(context: Context, value: Any, node: ast.AST) -> str:
+def spelled(context: Context, value: object, node: ast.AST) -> str:
     if isinstance(value, torch.dtype) and value in DTYPES:
         return DTYPES[value]
     if isinstance(value, torch.device) or value is None:
@@ -62,8 +66,10 @@ def spelled(context: Context, value: Any, node: ast.AST) -> str:
     if name in KEPT:
         return context.helper(name[3:])
     if (found := rule_for(name)) is None:
+        if known := class_name(context, value):  # As in an alias of types.
+            return known
         raise Refused("it has no translation to NNX")
-    if name.startswith("nn."):
+    if isinstance(value, type) and name.startswith("nn."):
         return factory(context, value, node)
     if found.layout is Layout.LAST or name.startswith("init."):
         raise Refused("call this function by its name, so that its arguments can be translated")
@@ -81,29 +87,52 @@ def spelled(context: Context, value: Any, node: ast.AST) -> str:
     return f"lambda {head}: {text}" if options else as_function(f"lambda {head}: {text}", set())
 
 
-def _uses(context: Context, value: Any) -> tuple[list[list[Any]], dict[str, list[Any]]]:
+def _uses(context: Context, value: object) -> tuple[list[list[object]], dict[str, list[object]]]:
     """The values of the arguments that it is given, by position and by name, where it is passed."""
-    inference, positions, names = context.inference, list[list[Any]](), dict[str, list[Any]]()
-    for call in context.calls:
-        args = call.args
-        if context.program.resolve(call.func) is functools.partial:
+    inference, positions, names = context.inference, list[list[object]](), dict[str, list[object]]()
+    for use in context.calls:
+        args = use.args
+        if context.program.resolve(use.func) is functools.partial:
             is_use, args = any(v is value for v in inference.values(args[0])), args[1:]
-        elif inference.is_super(getattr(call.func, "value", call)):
-            is_use = is_spread(call) and stock_base(context.program.owner(call) or object) is value
-        elif inference.operator(call):
-            is_use = context.program.resolve(call.func) is value and is_spread(call)
+        elif inference.is_super(getattr(use.func, "value", use)):
+            is_use = is_spread(use) and stock_base(context.program.owner(use) or object) is value
+        elif inference.operator(use):
+            is_use = context.program.resolve(use.func) is value and is_spread(use)
         else:
-            is_use = any(each is value for each in inference.callees(call))
-        for held in inference.seen(call.func) if is_use else ():
+            is_use = any(each is value for each in inference.callees(use))
+        for held in inference.seen(use.func) if is_use else ():
             if isinstance(held, functools.partial):
                 names |= {name: [each] for name, each in held.keywords.items()}
         for i, each in enumerate(args if is_use else ()):
             count = 9 if isinstance(each, ast.Starred) else i + 1
             positions += [[] for _ in range(count - len(positions))]
             positions[i] += [] if isinstance(each, ast.Starred) else inference.values(each)
-        for keyword in call.keywords if is_use else ():
-            names.setdefault(keyword.arg or "**", []).extend(inference.values(keyword.value))
+        for keyword in use.keywords if is_use else ():
+            values = inference.values(keyword.value)
+            if keyword.arg is None and (keys := placement(values)):
+                names |= {key: [None] for key in keys}
+            else:
+                names.setdefault(keyword.arg or "**", []).extend(values)
     return positions, names
+
+
+def placement(values: Sequence[object]) -> set[str]:
+    """The keys of a dict for `**`, if it passes only a device, and a type that is None."""
+    pairs = [p for v in values if isinstance(v, Many) for p in zip(v.keys, v.items, strict=False)]
+    is_all = all(key == "device" or (key == "dtype" and item is None) for key, item in pairs)
+    return {str(key) for key, _ in pairs} if is_all else set()
+
+
+def named_tuple(value: object) -> str | None:
+    """The statement for a class that `collections.namedtuple` made, which has none to copy."""
+    if not isinstance(value, type) or value.__bases__ != (tuple,):
+        return None
+    if "_fields" not in vars(value) or hasattr(value, "__orig_bases__"):
+        return None
+    name, defaults = value.__name__, tuple(vars(value)["_field_defaults"].values())
+    given = repr(name), repr(" ".join(vars(value)["_fields"]))
+    made = call("collections.namedtuple", *given, defaults=repr(defaults) if defaults else None)
+    return f"{name} = {made}\n"
 
 
 def is_spread(call: ast.Call) -> bool:
@@ -147,9 +176,8 @@ def _factory_text(context: Context, name: str, found: Rule, cls: type, node: ast
         try:
             site = CallSite(context, node, None)
             site.is_last = found.layout is Layout.LAST
-            text = apply(
-                found, site, {p.name: Code.of(p.name, values.get(p.name, ())) for p in kept}
-            )
+            given = {p.name: Code.of(p.name, values.get(p.name, ())) for p in kept}
+            text, guards = apply_guarded(found, site, given)
             break
         except Refused as error:  # The factory goes without that option, so passing it is an error.
             fewer = [p for p in kept if p.name != error.argument or p.default is p.empty]
@@ -166,9 +194,9 @@ def _factory_text(context: Context, name: str, found: Rule, cls: type, node: ast
             else f"{each.name}={each.default!r}"
         )
     head += ["*"] if is_in_order else []
-    head += [
-        f"{each}=None" for each in sorted(PLACEMENT.intersection(names) - {p.name for p in kept})
-    ]
+    ignored = {*PLACEMENT, "dtype"}.intersection(names) - {p.name for p in kept}
+    head += [f"{each}=None" for each in sorted(ignored)]
     is_function = f"nn.{cls.__name__}" in FUNCTIONS
     head.append("rngs=None" if is_function else "rngs")
-    return f"def {name}({', '.join(head)}):\n    return {as_function(text, set())}\n"
+    body = [f"\n    {line}" for line in (*guards, f"return {as_function(text, set())}")]
+    return f"def {name}({', '.join(head)}):{''.join(body)}\n"

@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 import dataclasses
 import enum
+import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
-from bridge._translate.pytorch.code import Code, Refused
+from bridge._translate.pytorch.code import Code, Refused, default
+from bridge._translate.source import MISSING
 
 
 class Layout(enum.Enum):
@@ -52,15 +54,26 @@ class Rule:
     write: Callable[..., str]
     layout: Layout = Layout.FIRST
 
-    @property
+    @functools.cached_property
     def signature(self) -> inspect.Signature:
-        signature = inspect.signature(self.write)
-        return signature.replace(parameters=list(signature.parameters.values())[1:])
+        """That of PyTorch's function."""
+        _, *parameters = inspect.signature(self.write).parameters.values()
+        return inspect.Signature(
+            [
+                p.replace(default=p.default.literal) if isinstance(p.default, Code) else p
+                for p in parameters
+            ]
+        )
 
+
+# By parameter. `*args` has several.
+Bound = dict[str, ast.expr | tuple[ast.expr, ...]]
+Given = Mapping[str, Code | list[Code]]
 
 RULES: dict[str, Rule] = {}
 _Write = TypeVar("_Write", bound=Callable[..., str])
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "tensor": "input", "tensors": "input"}
+_SPELLINGS |= {"batch1": "a", "mat1": "a", "batch2": "b", "mat2": "b"}
 # They say where a tensor is kept, not what it holds.
 PLACEMENT = {"device", "requires_grad", "memory_format", "pin_memory", "non_blocking", "inplace"}
 
@@ -82,7 +95,7 @@ def rule_for(name: str) -> Rule | None:
     return RULES.get(bare) or RULES.get(bare.removesuffix("_"))
 
 
-def bind(found: Rule, args: Sequence[ast.expr], keywords: Sequence[ast.keyword]) -> dict[str, Any]:
+def bind(found: Rule, args: Sequence[ast.expr], keywords: Sequence[ast.keyword]) -> Bound:
     """The node, or the tuple of nodes, that each parameter is given."""
     parameters, kwargs = found.signature.parameters, {}
     for keyword in keywords:
@@ -102,18 +115,44 @@ def bind(found: Rule, args: Sequence[ast.expr], keywords: Sequence[ast.keyword])
     return dict(bound)
 
 
-def apply(found: Rule, site: Site, given: dict[str, Any]) -> str:
+def apply(found: Rule, site: Site, given: Given) -> str:
     """Call a rule with code for each parameter, also for those that have their default."""
     args: list[Code] = []
     kwargs: dict[str, Code] = {}
     for name, parameter in found.signature.parameters.items():
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            args += given.get(name, ())
+        absent: Code | list[Code] = (
+            [] if parameter.kind is parameter.VAR_POSITIONAL else default(parameter.default)
+        )
+        if isinstance(code := given.get(name, absent), list):
+            args += code
             continue
-        code = given[name] if name in given else Code(repr(parameter.default))
         code.name = name
         if parameter.kind is parameter.KEYWORD_ONLY:
             kwargs[name] = code
         else:
             args.append(code)
     return found.write(site, *args, **kwargs)
+
+
+def apply_guarded(found: Rule, site: Site, given: Given) -> tuple[str, list[str]]:
+    """The text, and an `assert` for each option that had to be fixed at its only known value."""
+    given, guards = dict(given), list[str]()
+    while True:
+        try:
+            return apply(found, site, given), guards
+        except Refused as error:
+            code = given.get(error.argument)
+            if not isinstance(code, Code) or code.literal is not MISSING:
+                raise
+            is_plain = all(isinstance(each, int | float | str | None) for each in code.values)
+            if not is_plain or len(set(code.values)) != 1:
+                raise
+            value = code.values[0]
+            given[error.argument] = Code(repr(value))
+            test = (
+                {True: f"{code:?}", False: f"not {code:+}"}.get(value)
+                if isinstance(value, bool)
+                else None
+            )
+            test = test or f"{code:+} {'is' if value is None else '=='} {value!r}"
+            guards.append(f"assert {test}, {f'only {error.argument}={value} was translated'!r}")

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from bridge._translate.edits import bound_names, replaced
-from bridge._translate.pytorch.code import Code, call, parsed
+from bridge._translate.pytorch.code import Code, Refused, call, parsed
 from bridge._translate.pytorch.kinds import has
 
 if TYPE_CHECKING:
     from bridge._translate.pytorch.context import Context
 
-_LAZY = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.DictComp)
+_SIMPLE = (ast.Assign, ast.Return, ast.Expr, ast.AugAssign)
+_SCOPED = (ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.DictComp)
+_LAZY = (ast.IfExp, ast.BoolOp, *_SCOPED)
 
 
 class CallSite:
@@ -49,17 +51,29 @@ class CallSite:
                 return type(code).of(line.partition(" ")[0], code.values, code.node)
         used = {line.partition(" ")[0] for line in self._before} | set(self._bound)
         name = next(each for each in self._context.variables(self._node, name) if each not in used)
-        around = []
-        for node in self._context.program.ancestors(self._node):
-            around.append(node)
-            if isinstance(node, ast.stmt):
-                break
-        is_simple = isinstance(around[-1], ast.Assign | ast.Return | ast.Expr | ast.AugAssign)
-        if is_simple and not has(around, _LAZY):
+        around = self._around()
+        if isinstance(around[-1], _SIMPLE) and not has(around, _LAZY):
             self._before.append(f"{name} = ({code}\n)" if "\n" in code else f"{name} = {code}")
         else:
             self._bound[name] = code
         return type(code).of(name, code.values, code.node)
+
+    def require(self, guard: str) -> None:
+        """Have an `assert` run before this statement."""
+        around = self._around()
+        if self._before is None or not isinstance(around[-1], _SIMPLE) or has(around, _SCOPED):
+            raise Refused(guard.rpartition(", ")[2].strip("'\""))
+        self._before += [] if guard in self._before else [guard]
+        self._context.note(self._node, f"the new code has `{guard}`")
+
+    def _around(self) -> list[ast.AST]:
+        """The nodes that hold this one, up to its statement."""
+        found = []
+        for node in self._context.program.ancestors(self._node):
+            found.append(node)
+            if isinstance(node, ast.stmt):
+                break
+        return found
 
     def finished(self, text: str) -> str:
         # A variable passes attributes and indices on to its array.

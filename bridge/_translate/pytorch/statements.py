@@ -7,12 +7,13 @@ import ast
 import torch
 
 from bridge._translate.pytorch import axes, plumbing, references, weights, writes
-from bridge._translate.pytorch.code import Refused, call
+from bridge._translate.pytorch.code import Refused, call, grouped
 from bridge._translate.pytorch.expressions import Expressions
 from bridge._translate.pytorch.kinds import Array, Layer, Many, arrays_in, has, layers_in
-from bridge._translate.pytorch.stock import is_stock
+from bridge._translate.pytorch.stock import is_stock, stock_base
 from bridge._translate.source import MISSING
 
+_WITHOUT_CONSTRUCTOR = (torch.nn.Module, torch.nn.ModuleDict)
 _NO_EFFECT = (
     "warn_if_padding_and_no_attention_mask",
     "flatten_parameters",
@@ -26,8 +27,9 @@ def rewritten(writer: Expressions, node: ast.stmt) -> list[str]:
     writer.before = []
     if (read := writer.context.facts.aliased.get(node)) is not None:
         reason = (
-            f"this writes in place, and line {read.lineno} then reads the result through the alias "  # type: ignore[attr-defined]
-            f"`{ast.unparse(read)}`. Arrays in JAX have no aliases: assign to that name too"
+            f"this writes in place, and line {vars(read)['lineno']} then reads the result "
+            f"through the alias `{ast.unparse(read)}`. Arrays in JAX have no aliases: assign to "
+            "that name too"
         )
         writer.context.refuse(node, reason)
     try:
@@ -136,8 +138,8 @@ def _assignment(writer: Expressions, target: ast.expr, value: ast.expr) -> list[
     ):
         return []
     names = getattr(target, "elts", [])
-    if writer.layouts.shape_of(value) is not None and writer.layouts.is_last(value):
-        tensor = writer.head(writer.layouts.shape_of(value))  # type: ignore[arg-type]
+    if (measured := writer.layouts.shape_of(value)) and writer.layouts.is_last(value):
+        tensor = writer.head(measured)
         return [f"{', '.join(map(writer.text, axes.moved(names)))} = {tensor}.shape"]
     if len(names) == 2 and writer.is_pair(value) and "_" in map(ast.unparse, names):
         position = int(ast.unparse(names[0]) == "_")
@@ -151,6 +153,9 @@ def _assignment(writer: Expressions, target: ast.expr, value: ast.expr) -> list[
     if is_without_gradients(writer, statement) and any(arrays_in(inference.values(value))):
         return [f"{writer.text(target)} = jax.lax.stop_gradient({writer.code(value)})"]
     if isinstance(target, ast.Attribute) and inference.is_self(target.value):
+        is_sequential = issubclass(writer.program.owner(target) or object, torch.nn.Sequential)
+        if is_sequential and has(inference.values(value), Layer):
+            return [f"{writer.text(target.value)}.layers.append({writer.text(value)})"]
         if _needs_marking(writer, target, value):
             return [f"{writer.text(target)} = nnx.data({writer.text(value)})"]
     elif (
@@ -212,11 +217,15 @@ def _effect(writer: Expressions, node: ast.Call) -> list[str] | None:
     name = getattr(function, "attr", getattr(function, "id", ""))
     if name in _NO_EFFECT:
         return []
+    if writer.program.resolve(function) is vars(torch)["_assert"]:
+        writer.check_test(node.args[0])
+        return [f"assert {', '.join(grouped(writer.text(each), 1) for each in node.args)}"]
     if not isinstance(function, ast.Attribute):
         return None
     if name == "__init__" and inference.is_super(function.value):
         made = writer.text(node)
-        return [] if made == "super().__init__()" and _is_in_module(writer, node) else [made]  # type: ignore[arg-type]
+        is_plain = stock_base(writer.program.owner(node) or object) in _WITHOUT_CONSTRUCTOR
+        return [] if made == "super().__init__()" and is_plain else [made]
     layers = layers_in(inference.values(function.value))
     if not layers or any(writer.program.member(each.cls, name) for each in layers):
         return None
@@ -234,6 +243,8 @@ def _effect(writer: Expressions, node: ast.Call) -> list[str] | None:
         return [f"{owner}.layers.append({writer.text(given['value'])})"]
     if name not in ("register_buffer", "register_parameter", "add_module"):
         return None
+    if name == "add_module" and has(node.args, ast.Starred):
+        return [call("setattr", owner, *map(writer.text, node.args))]
     value, key = writer.code(given["value"]), axes.literal(given["name"])
     text: str = value
     if name == "register_buffer" and weights.is_saved(node):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import Any
 
 import torch
 
@@ -17,10 +16,11 @@ _NAMESPACES = {
     "special": torch.special,
     "fft": torch.fft,
 }
+CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 _FRAMEWORK = ("torch.", "einops.layers.")
 
 
-def is_stock(value: Any) -> bool:
+def is_stock(value: object) -> bool:
     if isinstance(value, types.ModuleType):
         home = value.__name__
     elif isinstance(value, type) or callable(value):
@@ -46,7 +46,7 @@ def _names() -> dict[int, str]:
     return names
 
 
-def stock_name(value: Any) -> str | None:
+def stock_name(value: object) -> str | None:
     """Such as `F.relu`, `torch.cat` or `nn.Linear`."""
     if id(value) in _names():
         return _names()[id(value)]
@@ -59,3 +59,9 @@ def stock_name(value: Any) -> str | None:
 def stock_base(cls: type) -> type:
     """The nearest class of PyTorch's that `cls` is or extends."""
     return next((base for base in cls.__mro__ if is_stock(base)), object)
+
+
+def is_own_gradient(value: object) -> bool:
+    """Whether this is the author's class of a function with a `backward`."""
+    is_function = isinstance(value, type) and issubclass(value, torch.autograd.Function)
+    return is_function and not is_stock(value)

@@ -6,18 +6,17 @@ import ast
 import copy
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 from bridge._translate import records
-from bridge._translate.pytorch.building import Recipe
-from bridge._translate.pytorch.guesses import is_own, parameters_of
 from bridge._translate.pytorch.program import Program
+from bridge._translate.pytorch.recipes.building import Recipe
+from bridge._translate.pytorch.recipes.guesses import is_own, parameters_of
 from bridge._translate.pytorch.recording import Facts
 
 Setting = tuple[str, ...]  # An argument, or a field of one.
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def _fields(value: object) -> dict[str, object]:
     is_record = dataclasses.is_dataclass(value) or records.is_configuration(type(value))
     if (
         isinstance(value, type | Recipe)
@@ -28,7 +27,7 @@ def _fields(value: Any) -> dict[str, Any]:
     return {name: each for name, each in vars(value).items() if not name.startswith("_")}
 
 
-def settings(recipe: Recipe, read: set[str]) -> Iterator[tuple[Setting, Any]]:
+def settings(recipe: Recipe, read: set[str]) -> Iterator[tuple[Setting, object]]:
     """Of a configuration object, only the fields whose names are in `read`."""
     defaults = {
         n: p.default for n, p in parameters_of(recipe.cls).items() if p.default is not p.empty
@@ -45,13 +44,13 @@ def settings(recipe: Recipe, read: set[str]) -> Iterator[tuple[Setting, Any]]:
         )
 
 
-def changed(recipe: Recipe, setting: Setting, value: Any) -> Recipe:
+def changed(recipe: Recipe, setting: Setting, value: object) -> Recipe:
     name, *field = setting
     if field:
         holder = copy.copy(recipe.arguments.get(name, parameters_of(recipe.cls)[name].default))
         object.__setattr__(holder, field[0], value)
         value = holder
-    return Recipe(recipe.cls, {**recipe.arguments, name: value})
+    return Recipe(recipe.cls, {**recipe.arguments, name: value}, recipe.changes)
 
 
 def others(recipe: Recipe, program: Program, facts: Facts) -> Iterator[Recipe]:
@@ -81,7 +80,7 @@ def _words(value: str, facts: Facts) -> list[str]:
     return sorted({word for word in words if isinstance(word, str)} - {value})
 
 
-def resized(recipe: Recipe, read: set[str]) -> Iterator[tuple[Setting, Any]]:
+def resized(recipe: Recipe, read: set[str]) -> Iterator[tuple[Setting, object]]:
     """Another value for each size. A large one is halved, so that the test stays quick."""
 
     def other(size: int) -> int:
@@ -90,5 +89,9 @@ def resized(recipe: Recipe, read: set[str]) -> Iterator[tuple[Setting, Any]]:
     for setting, value in settings(recipe, read):
         if type(value) is int and value > 0:
             yield setting, other(value)
-        elif type(value) in (list, tuple) and value and all(type(each) is int for each in value):
+        elif (
+            (type(value) is list or type(value) is tuple)
+            and value
+            and all(type(each) is int for each in value)
+        ):
             yield setting, type(value)([*value[:-1], other(value[-1])])

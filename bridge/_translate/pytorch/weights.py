@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,15 +13,9 @@ from bridge._translate.pytorch.stock import stock_base
 
 nn = torch.nn
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
-_CONV = (
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-)
+_CONV = (*CONVS, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _NORMS = (*BATCH_NORMS, *_INSTANCE_NORMS, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _RENAMED: dict[type | tuple[type, ...], dict[str, str]] = {
     nn.Linear: {"weight": "kernel"},
@@ -70,12 +64,14 @@ def transpositions(cls: type) -> tuple[str, str]:
 def bare(node: ast.expr) -> ast.expr:
     """Without `.data` and `.detach()`."""
     while True:
-        if isinstance(node, ast.Attribute) and node.attr == "data":
-            node = node.value
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "detach":
-            node = node.func.value  # type: ignore[attr-defined]
-        else:
-            return node
+        match node:
+            case (
+                ast.Attribute(value=inner, attr="data")
+                | ast.Call(func=ast.Attribute(value=inner, attr="detach"))
+            ):
+                node = inner
+            case _:
+                return node
 
 
 def is_variable(inference: Inference, node: ast.expr) -> bool:
@@ -86,6 +82,8 @@ def is_variable(inference: Inference, node: ast.expr) -> bool:
         return True
     if not isinstance(node, ast.Attribute):
         return False
+    if node.attr in ("weight", "bias") and not (values or inference.values(node.value)):
+        return True  # Of a layer that no run showed.
     for layer in layers_in(inference.values(node.value)):
         if (module := layer.instance) is not None and (
             node.attr in module._parameters
@@ -94,18 +92,30 @@ def is_variable(inference: Inference, node: ast.expr) -> bool:
             return True
         for stored in inference.stores(layer.cls, node.attr):
             name = getattr(getattr(stored, "func", None), "attr", "")
-            if name in ("register_buffer", "Buffer") and is_saved(stored):
+            if (
+                isinstance(stored, ast.Call)
+                and name in ("register_buffer", "Buffer")
+                and is_saved(stored)
+            ):
                 return True
     return False
 
 
-def is_saved(buffer: Any) -> bool:
+def is_saved(buffer: ast.Call) -> bool:
     """Whether this call makes a buffer that is in the `state_dict`. Others become plain arrays."""
     flags = [*buffer.args[2:], *(k.value for k in buffer.keywords if k.arg == "persistent")]
     return not any(getattr(each, "value", True) is False for each in flags)
 
 
 def may_be_none(inference: Inference, node: ast.expr) -> bool:
+    if isinstance(node, ast.Name) and None not in inference.values(node):
+        # One run does not show what else a function may be given, so its own text is asked.
+        scope = inference.program.scope_of(node)
+        return (
+            scope is None
+            or node.id == "bias"
+            or "None" in ast.unparse(scope.args).replace("Optional", "None")
+        )
     if None in inference.values(node) or not isinstance(node, ast.Attribute):
         return True
     for layer in layers_in(inference.values(node.value)):
@@ -121,8 +131,9 @@ def may_be_none(inference: Inference, node: ast.expr) -> bool:
 def _alternatives(node: ast.expr) -> list[ast.expr]:
     if isinstance(node, ast.IfExp):
         return [*_alternatives(node.body), *_alternatives(node.orelse)]
-    is_registered = getattr(getattr(node, "func", None), "attr", "").startswith("register_")
-    return _alternatives(node.args[1]) if is_registered and node.args[1:] else [node]  # type: ignore[attr-defined]
+    if isinstance(node, ast.Call) and getattr(node.func, "attr", "").startswith("register_"):
+        return _alternatives(node.args[1]) if node.args[1:] else [node]
+    return [node]
 
 
 def is_kernel(inference: Inference, node: ast.expr) -> bool:

@@ -37,8 +37,8 @@ def in_place(writer: Expressions, node: ast.expr) -> list[str] | None:
     if (found := written_by(writer, node)) is None:
         return None
     target, reads = weights.bare(found[0]), found[1]
-    if getattr(getattr(node, "func", None), "attr", "") == "requires_grad_":
-        return frozen(writer, target, (node.args or [ast.Constant(True)])[0])  # type: ignore[attr-defined]
+    if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "requires_grad_":
+        return frozen(writer, target, (node.args or [ast.Constant(True)])[0])
     is_raw = not reads and not isinstance(target, ast.Subscript)
     if is_raw:
         writer.raw.add(target)
@@ -69,9 +69,16 @@ def frozen(writer: Expressions, target: ast.expr, flag: ast.expr) -> list[str]:
     if getattr(flag, "value", None) is True or not weights.is_variable(writer.inference, target):
         return []
     if not isinstance(target, ast.Attribute) or getattr(flag, "value", None) is not False:
-        raise Refused(
-            "NNX freezes weights in the optimizer. Remove this, and filter them out there"
+        remark = (
+            'NNX freezes weights in the optimizer: give it nnx.All(nnx.Param, nnx.Not("frozen"))'
         )
+        writer.context.note(target, remark)
+        tag = (
+            '"frozen"'
+            if isinstance(flag, ast.Constant)
+            else f'None if {writer.code(flag):?} else "frozen"'
+        )
+        return [f"{writer.head(target)}.set_metadata(tag={tag})"]
     text = writer.weight(target).text
     return [f"{text} = nnx.Variable({text}[...])"]
 

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import ast
 import functools
-from typing import Any
+
+import torch
 
 from bridge._translate.draft import Problem
 from bridge._translate.edits import global_names
 from bridge._translate.libraries import STANDARD_IMPORTS
 from bridge._translate.package import File, Package
 from bridge._translate.pytorch import operators, references
-from bridge._translate.pytorch.building import Recipe
 from bridge._translate.pytorch.code import Code, Refused, as_tuple, call
 from bridge._translate.pytorch.context import Context
 from bridge._translate.pytorch.printing import Printer
+from bridge._translate.pytorch.recipes.building import Recipe
+from bridge._translate.pytorch.recipes.slots import as_call
 from bridge._translate.pytorch.rules import PLACEMENT, apply, rule_for
 from bridge._translate.pytorch.sites import CallSite, as_function
-from bridge._translate.pytorch.slots import as_call
 from bridge._translate.pytorch.stock import is_stock
-from bridge._translate.pytorch.tables.layers import CLASSES, KEPT
+from bridge._translate.pytorch.tables.layers import CLASSES, FUNCTIONS, KEPT
 from bridge._translate.source import Definition
 from bridge._translate.values import Unspellable
 
@@ -30,6 +31,7 @@ class Writing:
         self.package = Package(self._rewrite, is_stock)
         self.package.special = self._special
         definitions = context.program.definitions.values()
+        self._lines: list[str] = []  # Those of `build` before its last.
         self._is_one_file = len({each.source for each in definitions}) == 1
 
     def files(self) -> dict[str, str]:
@@ -65,7 +67,13 @@ class Writing:
             )
         for name in (each for each in helpers if each in needed):
             if user is None or not self._is_one_file:
-                self.package.helper(name, helpers[name], user)
+                # `__init__.py` would export a helper that only another helper uses.
+                other = (
+                    None
+                    if name in names
+                    else next(iter(self.context.program.definitions.values()), None)
+                )
+                self.package.helper(name, helpers[name], user or other)
                 continue
             file: File = self.package.add(user)
             file.statements.setdefault(name, (len(file.statements) / 1000 - 1, helpers[name]))
@@ -74,7 +82,7 @@ class Writing:
             }
 
     def _build(self) -> str:
-        self.context.helpers = {}
+        self.context.helpers, self._lines = {}, []
         try:
             made = self._spell(self.recipe)
         except (Unspellable, Refused) as error:
@@ -83,13 +91,14 @@ class Writing:
             )
             made = "None"
         kind = "nnx.Module" if is_stock(self.recipe.cls) else self.recipe.cls.__name__
-        text = f"def build(rngs: nnx.Rngs) -> {kind}:\n    return {made}\n"
+        lines = [f"def build(rngs: nnx.Rngs) -> {kind}:", *self._lines, f"return {made}\n"]
+        text = "\n    ".join(lines)
         self._provide(text, None)
         return text
 
     def _stock(self, recipe: Recipe, args: list[str], kwargs: dict[str, str]) -> str:
         name = f"nn.{recipe.cls.__name__}"
-        if name in ("nn.Sequential", "nn.ModuleList"):
+        if name in ("nn.Sequential", "nn.ModuleList", "nn.ModuleDict"):
             return call(CLASSES[name[3:]], *args, *kwargs.values())
         if name in KEPT:
             return call(self.context.helper(name[3:]), *args, **kwargs, rngs="rngs")
@@ -108,16 +117,34 @@ class Writing:
         text = as_function(apply(found, site, given), set())
         return operators.between_moves(self.context.layouts, self.context.facts.sites[module], text)
 
-    def _spell(self, value: Any) -> str:
+    def _changed(self, recipe: Recipe, made: str) -> str:
+        name = "model" if recipe is self.recipe else f"part{len(self._lines)}"
+        self._lines.append(f"{name} = {made}")
+        for change in recipe.changes.values():
+            text = self._spell(change.value)
+            kind = change.value.cls if isinstance(change.value, Recipe) else object
+            if _is_data(kind) != _is_data(change.replaced):  # An attribute keeps its first kind.
+                text = f"nnx.{'data' if _is_data(kind) else 'static'}({text})"
+            self._lines.append(f"{name}{change.target} = {text}")
+        return name
+
+    def _spell(self, value: object) -> str:
         if isinstance(value, Recipe):
             args, kwargs = as_call(value.cls, value.arguments)
             texts = [*map(self._spell, args)]
             named = {name: self._spell(each) for name, each in kwargs.items()}
             if is_stock(value.cls):
                 return self._stock(value, texts, named)
-            rngs = "rngs" if self.context.has_constructor(value.cls) else None
-            return call(self.package.spell(value.cls), *texts, **named, rngs=rngs)
-        if type(value) in (list, tuple):
+            is_module, context = issubclass(value.cls, torch.nn.Module), self.context
+            takes = context.has_constructor if is_module else context.takes_rngs
+            rngs = "rngs" if takes(value.cls) else None
+            made = call(self.package.spell(value.cls), *texts, **named, rngs=rngs)
+            return self._changed(value, made) if value.changes else made
+        if type(value) is dict:
+            return (
+                f"{{{', '.join(f'{self._spell(k)}: {self._spell(v)}' for k, v in value.items())}}}"
+            )
+        if isinstance(value, list | tuple) and type(value) in (list, tuple):
             items = list(map(self._spell, value))
             return as_tuple(items) if type(value) is tuple else f"[{', '.join(items)}]"
         if isinstance(value, functools.partial):
@@ -125,14 +152,8 @@ class Writing:
             return call("partial", *map(self._spell, (value.func, *value.args)), **named)
         return self.package.spell(value)
 
-    def _special(self, value: Any, user: Definition | None) -> str | None:
-        if (
-            isinstance(value, type)
-            and hasattr(value, "_fields")
-            and not hasattr(value, "__orig_bases__")
-        ) and value.__bases__ == (tuple,):  # It has no class statement to copy.
-            fields = f"{value.__name__!r}, {' '.join(value._fields)!r}"  # type: ignore[attr-defined]
-            text = f"{value.__name__} = collections.namedtuple({fields})\n"
+    def _special(self, value: object, user: Definition | None) -> str | None:
+        if isinstance(value, type) and (text := references.named_tuple(value)):
             return self.package.helper(value.__name__, text, user)
         if not is_stock(value):
             return None
@@ -144,3 +165,9 @@ class Writing:
             ) from None
         self._provide(text, user)
         return text
+
+
+def _is_data(cls: type) -> bool:
+    """Whether this is a layer that stays one in NNX, rather than becoming a function."""
+    is_function = is_stock(cls) and f"nn.{cls.__name__}" in FUNCTIONS
+    return issubclass(cls, torch.nn.Module) and not is_function

@@ -1,10 +1,9 @@
 """`torch.nn.functional`, apart from what is pointwise or spatial."""
 
+# ruff: noqa: B008  (A default is only read.)
 from __future__ import annotations
 
-from typing import Any
-
-from bridge._translate.pytorch.code import Code, call
+from bridge._translate.pytorch.code import FALSE, NONE, Code, call, default
 from bridge._translate.pytorch.kinds import Array
 from bridge._translate.pytorch.rules import Site, rule
 
@@ -22,7 +21,7 @@ def optional(text: str, operator: str, operand: Code, neutral: int) -> str:
 
 
 @rule("linear")
-def _linear(site: Site, input: Code, weight: Code, bias: Any = None) -> str:
+def _linear(site: Site, input: Code, weight: Code, bias: Code = NONE) -> str:
     kernel = weight.removesuffix(".T") if weight.endswith(".T") else f"{weight:.}.T"
     return optional(f"{input:*} @ {kernel}", "+", bias, 0)
 
@@ -44,9 +43,9 @@ def _layer_norm(
     site: Site,
     input: Code,
     normalized_shape: Code,
-    weight: Any = None,
-    bias: Any = None,
-    eps: Any = 1e-5,
+    weight: Code = NONE,
+    bias: Code = NONE,
+    eps: Code = default(1e-5),
 ) -> str:
     axis = Code(last_axes(normalized_shape)).unless(-1)
     text = call(site.helper("standardize"), input, axis=axis, epsilon=eps.unless(1e-5))
@@ -55,7 +54,7 @@ def _layer_norm(
 
 @rule("rms_norm")
 def _rms_norm(
-    site: Site, input: Code, normalized_shape: Code, weight: Any = None, eps: Any = None
+    site: Site, input: Code, normalized_shape: Code, weight: Code = NONE, eps: Code = NONE
 ) -> str:
     input = site.once(input)
     square = f"jnp.square({input}).mean({last_axes(normalized_shape)}, keepdims=True)"
@@ -69,12 +68,12 @@ def _attention(
     query: Code,
     key: Code,
     value: Code,
-    attn_mask: Any = None,
-    dropout_p: Any = 0.0,
-    is_causal: Any = False,
+    attn_mask: Code = NONE,
+    dropout_p: Code = default(0.0),
+    is_causal: Code = FALSE,
     *,
-    scale: Any = None,
-    enable_gqa: Any = False,
+    scale: Code = NONE,
+    enable_gqa: Code = FALSE,
 ) -> str:
     operands: list[str] = [key, value]
     if not enable_gqa.is_off:
@@ -105,8 +104,8 @@ def _by_class(name: str, scores: str) -> None:
         input: Code,
         target: Code,
         *,
-        ignore_index: Any = -100,
-        reduction: Any = "mean",
+        ignore_index: Code = default(-100),
+        reduction: Code = default("mean"),
     ) -> str:
         logs = scores.format(input)
         kinds = [each.dtype for each in target.values if isinstance(each, Array) and each.dtype]
@@ -123,7 +122,7 @@ def _by_class(name: str, scores: str) -> None:
 
 def _by_element(name: str, template: str) -> None:
     @rule(name)
-    def loss(site: Site, input: Code, target: Code, *, reduction: Any = "mean") -> str:
+    def loss(site: Site, input: Code, target: Code, *, reduction: Code = default("mean")) -> str:
         if template.count("{0") > 1:
             input, target = site.once(input), site.once(target)
         return _reduced(template.format(input, target), reduction)

@@ -1,13 +1,13 @@
 """Functions that fill a tensor. Each rule returns the new value of its first argument."""
 
+# ruff: noqa: B008  (A default is only read.)
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
-from bridge._translate.pytorch.code import Code, Refused, call, computed
+from bridge._translate.pytorch.code import NONE, Code, Refused, call, computed, default
 from bridge._translate.pytorch.rules import Layout, Site, rule
 
 POINTWISE = Layout.POINTWISE
@@ -27,13 +27,18 @@ def _scaled(draw: str, mean: Code, std: Code) -> str:
 
 
 @rule("init.normal_ Tensor.normal_", POINTWISE)
-def _normal(site: Site, input: Code, mean: Any = 0.0, std: Any = 1.0) -> str:
+def _normal(site: Site, input: Code, mean: Code = default(0.0), std: Code = default(1.0)) -> str:
     return _scaled(f"{site.rngs()}.normal({_shape(input)})", mean, std)
 
 
 @rule("init.trunc_normal_")
 def _trunc_normal(
-    site: Site, input: Code, mean: Any = 0.0, std: Any = 1.0, a: Any = -2.0, b: Any = 2.0
+    site: Site,
+    input: Code,
+    mean: Code = default(0.0),
+    std: Code = default(1.0),
+    a: Code = default(-2.0),
+    b: Code = default(2.0),
 ) -> str:
     # PyTorch's bounds are values, and JAX's are multiples of the spread.
     gaps = (f"{end:*}" if mean.literal == 0 else f"({end:+} - {mean:*})" for end in (a, b))
@@ -42,7 +47,7 @@ def _trunc_normal(
 
 
 @rule("init.uniform_ Tensor.uniform_", POINTWISE)
-def _uniform(site: Site, input: Code, a: Any = 0.0, b: Any = 1.0) -> str:
+def _uniform(site: Site, input: Code, a: Code = default(0.0), b: Code = default(1.0)) -> str:
     return call(f"{site.rngs()}.uniform", _shape(input), minval=a.unless(0), maxval=b.unless(1))
 
 
@@ -82,12 +87,16 @@ def _variance(site: Site, input: Code, scale: Code, mode: str, distribution: str
 
 def _families(distribution: str) -> None:
     @rule(f"init.xavier_{distribution}_ init.xavier_{distribution}")
-    def xavier(site: Site, input: Code, gain: Any = 1.0) -> str:
+    def xavier(site: Site, input: Code, gain: Code = default(1.0)) -> str:
         return _variance(site, input, computed(f"{gain:.} ** 2"), "'fan_avg'", distribution)
 
     @rule(f"init.kaiming_{distribution}_ init.kaiming_{distribution}")
     def kaiming(
-        site: Site, input: Code, a: Any = 0, mode: Any = "fan_in", nonlinearity: Any = "leaky_relu"
+        site: Site,
+        input: Code,
+        a: Code = default(0),
+        mode: Code = default("fan_in"),
+        nonlinearity: Code = default("leaky_relu"),
     ) -> str:
         scale = computed(f"{_gain(site, nonlinearity, a)} ** 2")
         if nonlinearity.constant == "leaky_relu":
@@ -100,14 +109,14 @@ _families("uniform")
 
 
 @rule("init.orthogonal_")
-def _orthogonal(site: Site, input: Code, gain: Any = 1) -> str:
+def _orthogonal(site: Site, input: Code, gain: Code = default(1)) -> str:
     axis = None if isinstance(input, Kernel) else "0"
     init = call("nnx.initializers.orthogonal", gain.unless(1), column_axis=axis)
     return f"{init}({site.rngs()}.params(), {_shape(input)})"
 
 
 @rule("init.calculate_gain")
-def _gain(site: Site, nonlinearity: Code, param: Any = None) -> str:
+def _gain(site: Site, nonlinearity: Code, param: Code = NONE) -> str:
     if nonlinearity.constant == "leaky_relu" and not param.is_none:
         return f"math.sqrt(2 / (1 + {param:.} ** 2))"
     try:

@@ -1,12 +1,24 @@
 """Stock layers. One without state becomes a function, by the rule of its twin in `F`."""
 
+# ruff: noqa: B008  (A default is only read.)
 from __future__ import annotations
 
 import inspect
-from typing import Any
 
-from bridge._translate.pytorch.code import Code, Refused, as_tuple, call, computed, per_axis, window
-from bridge._translate.pytorch.kinds import has
+from bridge._translate.pytorch.code import (
+    FALSE,
+    NONE,
+    TRUE,
+    Code,
+    Refused,
+    as_tuple,
+    call,
+    computed,
+    default,
+    per_axis,
+    window,
+)
+from bridge._translate.pytorch.kinds import has, layers_in
 from bridge._translate.pytorch.rules import RULES, Layout, Rule, Site, rule
 from bridge._translate.pytorch.tables import functional, moving, pointwise, reductions, spatial
 
@@ -57,6 +69,7 @@ for _name in _SAME_NAME.split():
     _function(_name, _name.lower())
 for _name, _twin in {
     "LeakyReLU": "leaky_relu",
+    "Unfold": "F.unfold",
     "LogSoftmax": "log_softmax",
     "Upsample": "interpolate",
     "PixelShuffle": "pixel_shuffle",
@@ -83,7 +96,7 @@ def _unflatten(site: Site, dim: Code, unflattened_size: Code) -> str:
 
 @rule("nn.Linear")
 def _linear(
-    site: Site, in_features: Code, out_features: Code, bias: Any = True, *, dtype: Any = None
+    site: Site, in_features: Code, out_features: Code, bias: Code = TRUE, *, dtype: Code = NONE
 ) -> str:
     options = {"use_bias": bias.unless(True), "param_dtype": dtype.unless(None)}
     return call(site.helper("Linear"), in_features, out_features, **options, rngs=site.rngs())
@@ -94,9 +107,9 @@ def _embedding(
     site: Site,
     num_embeddings: Code,
     embedding_dim: Code,
-    padding_idx: Any = None,
+    padding_idx: Code = NONE,
     *,
-    dtype: Any = None,
+    dtype: Code = NONE,
 ) -> str:
     name = site.helper("Embed" if padding_idx.is_none else "PaddedEmbed")
     sizes = num_embeddings, embedding_dim, padding_idx.unless(None)
@@ -111,11 +124,11 @@ def _affine(affine: Code) -> dict[str, str | None]:
 def _layer_norm(
     site: Site,
     normalized_shape: Code,
-    eps: Any = 1e-5,
-    elementwise_affine: Any = True,
-    bias: Any = True,
+    eps: Code = default(1e-5),
+    elementwise_affine: Code = TRUE,
+    bias: Code = TRUE,
     *,
-    dtype: Any = None,
+    dtype: Code = NONE,
 ) -> str:
     options = _affine(elementwise_affine)
     if bias.literal is not True:
@@ -133,7 +146,7 @@ def _layer_norm(
 
 @rule("nn.RMSNorm")
 def _rms_norm(
-    site: Site, normalized_shape: Code, eps: Any = None, elementwise_affine: Any = True
+    site: Site, normalized_shape: Code, eps: Code = NONE, elementwise_affine: Code = TRUE
 ) -> str:
     if functional.last_axes(normalized_shape) != "-1":
         normalized_shape.refuse()
@@ -148,21 +161,21 @@ def _rms_norm(
 
 @rule("nn.GroupNorm", LAST)
 def _group_norm(
-    site: Site, num_groups: Code, num_channels: Code, eps: Any = 1e-5, affine: Any = True
+    site: Site, num_groups: Code, num_channels: Code, eps: Code = default(1e-5), affine: Code = TRUE
 ) -> str:
     options = {"epsilon": eps.unless(1e-5), **_affine(affine)}
     return call(site.helper("GroupNorm"), num_channels, num_groups, **options, rngs=site.rngs())
 
 
 @rule("nn.PReLU", LAST)
-def _prelu(site: Site, num_parameters: Any = 1, init: Any = 0.25) -> str:
+def _prelu(site: Site, num_parameters: Code = default(1), init: Code = default(0.25)) -> str:
     if num_parameters.literal == 1:
         return call("nnx.PReLU", init)
     return call(site.helper("PReLU"), num_parameters, init)
 
 
 @rule("nn.Dropout", POINTWISE)
-def _dropout(site: Site, p: Any = 0.5, inplace: Any = False) -> str:
+def _dropout(site: Site, p: Code = default(0.5), inplace: Code = FALSE) -> str:
     return call("nnx.Dropout", p, rngs=site.rngs())
 
 
@@ -173,7 +186,7 @@ def _for_rank(n: int) -> None:
 
     def padder(name: str, mode: str) -> None:
         @rule(f"nn.{name}Pad{n}d", LAST)
-        def write(site: Site, padding: Code, value: Any = None) -> str:
+        def write(site: Site, padding: Code, value: Code = NONE) -> str:
             widths = padding if padding.is_sequence else as_tuple([padding] * 2 * n)
             site.is_last = True
             return (
@@ -193,19 +206,19 @@ def _for_rank(n: int) -> None:
         in_channels: Code,
         out_channels: Code,
         kernel_size: Code,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: Any = 1,
-        bias: Any = True,
-        padding_mode: Any = "zeros",
+        stride: Code = default(1),
+        padding: Code = default(0),
+        dilation: Code = default(1),
+        groups: Code = default(1),
+        bias: Code = TRUE,
+        padding_mode: Code = default("zeros"),
     ) -> str:
         if isinstance(padding.literal, str):
             padding = Code(padding.upper())
         if padding_mode.literal != "zeros" and set(padding_mode.values) != {"zeros"}:
             padding_mode.only("reflect", "circular")
-            made = [each.instance for each in site.results if getattr(each, "instance", None)]  # type: ignore[attr-defined]
-            spans = [zip(m.padding, m.dilation, m.kernel_size, strict=True) for m in made]
+            made = [vars(each.instance) for each in layers_in(site.results) if each.instance]
+            spans = [zip(m["padding"], m["dilation"], m["kernel_size"], strict=True) for m in made]
             if any(2 * p != d * (k - 1) for span in spans for p, d, k in span):
                 raise Refused(f"NNX pads by {padding_mode} only to keep the size. Use F.pad")
             padding = Code(padding_mode.upper())
@@ -232,12 +245,12 @@ def _for_rank(n: int) -> None:
         in_channels: Code,
         out_channels: Code,
         kernel_size: Code,
-        stride: Any = 1,
-        padding: Any = 0,
-        output_padding: Any = 0,
-        groups: Any = 1,
-        bias: Any = True,
-        dilation: Any = 1,
+        stride: Code = default(1),
+        padding: Code = default(0),
+        output_padding: Code = default(0),
+        groups: Code = default(1),
+        bias: Code = TRUE,
+        dilation: Code = default(1),
     ) -> str:
         groups.only(1)
         # NNX pads the input, where PyTorch crops the output.
@@ -265,10 +278,10 @@ def _for_rank(n: int) -> None:
     def batch_norm(
         site: Site,
         num_features: Code,
-        eps: Any = 1e-5,
-        momentum: Any = 0.1,
-        affine: Any = True,
-        track_running_stats: Any = True,
+        eps: Code = default(1e-5),
+        momentum: Code = default(0.1),
+        affine: Code = TRUE,
+        track_running_stats: Code = TRUE,
     ) -> str:
         track_running_stats.only(True)
         if momentum.is_none or has(momentum.values, type(None)):
@@ -281,17 +294,17 @@ def _for_rank(n: int) -> None:
     def instance_norm(
         site: Site,
         num_features: Code,
-        eps: Any = 1e-5,
-        momentum: Any = 0.1,
-        affine: Any = False,
-        track_running_stats: Any = False,
+        eps: Code = default(1e-5),
+        momentum: Code = default(0.1),
+        affine: Code = FALSE,
+        track_running_stats: Code = FALSE,
     ) -> str:
         track_running_stats.only(False)
         options = {"epsilon": eps.unless(1e-5), **_affine(affine)}
         return call(site.helper("InstanceNorm"), num_features, **options, rngs=site.rngs())
 
     @rule(f"nn.Dropout{n}d", LAST)
-    def channels(site: Site, p: Any = 0.5, inplace: Any = False) -> str:
+    def channels(site: Site, p: Code = default(0.5), inplace: Code = FALSE) -> str:
         axes = repr(tuple(range(1, n + 1)))
         return call("nnx.Dropout", p, broadcast_dims=axes, rngs=site.rngs())
 
@@ -301,14 +314,14 @@ for _count in (1, 2, 3):
 
 
 @rule("nn.Parameter")
-def _parameter(site: Site, data: Code, requires_grad: Any = True) -> str:
+def _parameter(site: Site, data: Code, requires_grad: Code = TRUE) -> str:
     if requires_grad.literal in (True, False):
         return call("nnx.Param" if requires_grad.literal else "nnx.Variable", data)
     return call(f"(nnx.Param if {requires_grad:?} else nnx.Variable)", data)
 
 
 @rule("nn.Buffer")
-def _buffer(site: Site, data: Code, *, persistent: Any = True) -> str:
+def _buffer(site: Site, data: Code, *, persistent: Code = TRUE) -> str:
     return call("nnx.data" if persistent.is_off else "nnx.Variable", data)
 
 
@@ -318,11 +331,11 @@ def _recurrent(name: str) -> None:
         site: Site,
         input_size: Code,
         hidden_size: Code,
-        num_layers: Any = 1,
-        bias: Any = True,
-        batch_first: Any = False,
-        dropout: Any = 0.0,
-        bidirectional: Any = False,
+        num_layers: Code = default(1),
+        bias: Code = TRUE,
+        batch_first: Code = FALSE,
+        dropout: Code = default(0.0),
+        bidirectional: Code = FALSE,
     ) -> str:
         bias.only(True)
         return call(
@@ -337,7 +350,7 @@ def _recurrent(name: str) -> None:
         )
 
     @rule(f"nn.{name}Cell")
-    def cell(site: Site, input_size: Code, hidden_size: Code, bias: Any = True) -> str:
+    def cell(site: Site, input_size: Code, hidden_size: Code, bias: Code = TRUE) -> str:
         bias.only(True)
         return call(site.helper(f"{name}Cell"), input_size, hidden_size, rngs=site.rngs())
 

@@ -1,13 +1,22 @@
 """Operators that reshape, join, split and index, and products."""
 
+# ruff: noqa: B008  (A default is only read.)
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 
-from bridge._translate.pytorch.code import Code, Refused, as_tuple, call, computed, shape
-from bridge._translate.pytorch.kinds import has
+from bridge._translate.pytorch.code import (
+    FALSE,
+    NONE,
+    Code,
+    Refused,
+    as_tuple,
+    call,
+    computed,
+    default,
+    shape,
+)
+from bridge._translate.pytorch.kinds import Array, has
 from bridge._translate.pytorch.rules import Layout, Site, rule
 from bridge._translate.source import MISSING
 
@@ -62,18 +71,20 @@ def _expand_as(site: Site, input: Code, other: Code) -> str:
 
 
 @rule("size")
-def _size(site: Site, input: Code, dim: Any = None) -> str:
+def _size(site: Site, input: Code, dim: Code = NONE) -> str:
     return f"{input:.}.shape" if dim.is_none else f"{input:.}.shape[{dim}]"
 
 
 @rule("view reshape")
-def _reshape(site: Site, input: Code, *sizes: Code, shape: Any = None) -> str:
+def _reshape(site: Site, input: Code, *sizes: Code, shape: Code = NONE) -> str:
     method = "view" if sizes and has(sizes[0].values, torch.dtype) else "reshape"
     return call(f"{input:.}.{method}", *(sizes or [shape]))
 
 
 @rule("flatten")
-def _flatten(site: Site, input: Code, start_dim: Any = 0, end_dim: Any = -1) -> str:
+def _flatten(
+    site: Site, input: Code, start_dim: Code = default(0), end_dim: Code = default(-1)
+) -> str:
     if site.is_last:  # Only the positions are merged.
         return call("jax.lax.collapse", input, "1", "-1")
     if (start_dim.literal, end_dim.literal) == (0, -1):
@@ -102,7 +113,7 @@ def _transpose(site: Site, input: Code, dim0: Code, dim1: Code) -> str:
 
 
 @rule("permute")
-def _permute(site: Site, input: Code, *order: Code, dims: Any = None) -> str:
+def _permute(site: Site, input: Code, *order: Code, dims: Code = NONE) -> str:
     return call(f"{input:.}.transpose", *(order or [dims]))
 
 
@@ -120,8 +131,8 @@ def _unsqueeze(site: Site, input: Code, dim: Code) -> str:
 
 
 @rule("squeeze")
-def _squeeze(site: Site, input: Code, dim: Any = None) -> str:
-    shapes = [each.shape for each in input.values if getattr(each, "shape", None)]  # type: ignore[attr-defined]
+def _squeeze(site: Site, input: Code, dim: Code = NONE) -> str:
+    shapes = [each.shape for each in input.values if isinstance(each, Array) and each.shape]
     if isinstance(dim.literal, int) and any(each[dim.literal] != 1 for each in shapes):
         input = site.once(input)  # PyTorch leaves a longer axis alone, where JAX raises.
         return f"{input:.}.squeeze({dim}) if {input:.}.shape[{dim}] == 1 else {input}"
@@ -153,17 +164,17 @@ def _repeat(site: Site, input: Code, *sizes: Code) -> str:
 
 
 @rule("repeat_interleave", ALONG)
-def _repeat_interleave(site: Site, input: Code, repeats: Code, dim: Any = None) -> str:
+def _repeat_interleave(site: Site, input: Code, repeats: Code, dim: Code = NONE) -> str:
     return call("jnp.repeat", input, repeats, axis=dim.unless(None))
 
 
 @rule("cat concat concatenate", ALONG)
-def _cat(site: Site, input: Code, dim: Any = 0) -> str:
+def _cat(site: Site, input: Code, dim: Code = default(0)) -> str:
     return call("jnp.concatenate", input, axis=dim.unless(0))
 
 
 @rule("stack")
-def _stack(site: Site, input: Code, dim: Any = 0) -> str:
+def _stack(site: Site, input: Code, dim: Code = default(0)) -> str:
     return call("jnp.stack", input, axis=dim.unless(0))
 
 
@@ -173,7 +184,7 @@ rule("broadcast_tensors")(lambda site, *arrays: call("jnp.broadcast_arrays", *ar
 
 
 @rule("chunk", ALONG)
-def _chunk(site: Site, input: Code, chunks: Code, dim: Any = 0) -> str:
+def _chunk(site: Site, input: Code, chunks: Code, dim: Code = default(0)) -> str:
     parts = [getattr(each, "items", ()) for each in site.results]
     if all(len({part.shape for part in each}) < 2 for each in parts):
         return call("jnp.split", input, chunks, axis=dim.unless(0))
@@ -182,7 +193,7 @@ def _chunk(site: Site, input: Code, chunks: Code, dim: Any = 0) -> str:
 
 
 @rule("split", ALONG)
-def _split(site: Site, input: Code, split_size: Code, dim: Any = 0) -> str:
+def _split(site: Site, input: Code, split_size: Code, dim: Code = default(0)) -> str:
     if split_size.items is not None:
         sizes = [f"{each:+}" for each in split_size.items]
         ends = f"[{', '.join(computed(' + '.join(sizes[:i])) for i in range(1, len(sizes)))}]"
@@ -198,12 +209,12 @@ def _split(site: Site, input: Code, split_size: Code, dim: Any = 0) -> str:
 
 
 @rule("tensor_split", ALONG)
-def _tensor_split(site: Site, input: Code, sections: Code, dim: Any = 0) -> str:
+def _tensor_split(site: Site, input: Code, sections: Code, dim: Code = default(0)) -> str:
     return call("jnp.array_split", input, sections, axis=dim.unless(0))
 
 
 @rule("unbind")
-def _unbind(site: Site, input: Code, dim: Any = 0) -> str:
+def _unbind(site: Site, input: Code, dim: Code = default(0)) -> str:
     return call("jnp.unstack", input, axis=dim.unless(0))
 
 
@@ -223,13 +234,13 @@ def _gather(site: Site, input: Code, dim: Code, index: Code) -> str:
 
 
 @rule("take_along_dim")
-def _take_along_dim(site: Site, input: Code, indices: Code, dim: Any = None) -> str:
+def _take_along_dim(site: Site, input: Code, indices: Code, dim: Code = NONE) -> str:
     return call("jnp.take_along_axis", input, indices, axis=dim)
 
 
 @rule("scatter")
 def _scatter(
-    site: Site, input: Code, dim: Code, index: Code, src: Any = None, *, value: Any = None
+    site: Site, input: Code, dim: Code, index: Code, src: Code = NONE, *, value: Code = NONE
 ) -> str:
     values = value if src.is_none else src
     return call("jnp.put_along_axis", input, index, values, axis=dim, inplace="False")
@@ -247,12 +258,12 @@ def _index_add(site: Site, input: Code, dim: Code, index: Code, source: Code) ->
 
 
 @rule("flip")
-def _flip(site: Site, input: Code, *axes: Code, dims: Any = None) -> str:
+def _flip(site: Site, input: Code, *axes: Code, dims: Code = NONE) -> str:
     return call("jnp.flip", input, axis=shape(axes) if axes else dims)
 
 
 @rule("roll")
-def _roll(site: Site, input: Code, shifts: Code, dims: Any = None) -> str:
+def _roll(site: Site, input: Code, shifts: Code, dims: Code = NONE) -> str:
     return call("jnp.roll", input, shifts, axis=dims.unless(None))
 
 
@@ -262,7 +273,13 @@ rule("diag")(lambda site, input, diagonal=0: call("jnp.diag", input, k=diagonal.
 
 
 @rule("diagonal")
-def _diagonal(site: Site, input: Code, offset: Any = 0, dim1: Any = 0, dim2: Any = 1) -> str:
+def _diagonal(
+    site: Site,
+    input: Code,
+    offset: Code = default(0),
+    dim1: Code = default(0),
+    dim2: Code = default(1),
+) -> str:
     return call("jnp.diagonal", input, offset, dim1, dim2)
 
 
@@ -274,7 +291,9 @@ def _einsum(site: Site, equation: Code, *operands: Code) -> str:
 
 
 @rule("addmm baddbmm")
-def _addmm(site: Site, input: Code, a: Code, b: Code, *, beta: Any = 1, alpha: Any = 1) -> str:
+def _addmm(
+    site: Site, input: Code, a: Code, b: Code, *, beta: Code = default(1), alpha: Code = default(1)
+) -> str:
     product = f"{a:*} @ {b:/}" if alpha.literal == 1 else f"{alpha:*} * ({a:*} @ {b:/})"
     if beta.literal == 0:
         return product
@@ -282,12 +301,12 @@ def _addmm(site: Site, input: Code, a: Code, b: Code, *, beta: Any = 1, alpha: A
 
 
 @rule("tensordot")
-def _tensordot(site: Site, a: Code, b: Code, dims: Any = 2) -> str:
+def _tensordot(site: Site, a: Code, b: Code, dims: Code = default(2)) -> str:
     return call("jnp.tensordot", a, b, axes=dims)
 
 
 @rule("cdist")
-def _cdist(site: Site, x1: Code, x2: Code, p: Any = 2) -> str:
+def _cdist(site: Site, x1: Code, x2: Code, p: Code = default(2)) -> str:
     gaps = f"{x1:.}[..., :, None, :] - {x2:.}[..., None, :, :]"
     return call("jnp.linalg.norm", gaps, ord=p.unless(2), axis="-1")
 
@@ -306,10 +325,12 @@ def _view_as_real(site: Site, input: Code) -> str:
 def _fourier(name: str) -> None:
     function = f"jnp.fft.{name}"
 
-    def one(site: Site, input: Code, n: Any = None, dim: Any = -1, norm: Any = None) -> str:
+    def one(
+        site: Site, input: Code, n: Code = NONE, dim: Code = default(-1), norm: Code = NONE
+    ) -> str:
         return call(function, input, n=n.unless(None), axis=dim.unless(-1), norm=norm.unless(None))
 
-    def many(site: Site, input: Code, s: Any = None, dim: Any = None, norm: Any = None) -> str:
+    def many(site: Site, input: Code, s: Code = NONE, dim: Code = NONE, norm: Code = NONE) -> str:
         axes = dim.unless(None)
         return call(function, input, s=s.unless(None), axes=axes, norm=norm.unless(None))
 
@@ -322,5 +343,5 @@ for _names in ("fft", "ifft", "rfft", "irfft"):
 
 
 @rule("nonzero masked_select unique argwhere")
-def _by_values(site: Site, *args: Code, as_tuple: Any = False) -> str:
+def _by_values(site: Site, *args: Code, as_tuple: Code = FALSE) -> str:
     raise Refused("the result's shape depends on values, which jit forbids. Use torch.where")

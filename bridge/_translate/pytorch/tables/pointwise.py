@@ -1,12 +1,11 @@
 """Operators that work on each element, and casts."""
 
+# ruff: noqa: B008  (A default is only read.)
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 
-from bridge._translate.pytorch.code import Code, Refused, call
+from bridge._translate.pytorch.code import FALSE, NONE, TRUE, Code, Refused, call, default
 from bridge._translate.pytorch.kinds import Array, has
 from bridge._translate.pytorch.rules import Layout, Site, rule
 
@@ -73,22 +72,22 @@ _two("polar", "{:*} * jnp.exp(1j * {:/})")
 
 
 @rule("contiguous clone cpu cuda requires_grad_", POINTWISE)
-def _same(site: Site, input: Code, option: Any = None) -> str:
+def _same(site: Site, input: Code, option: Code = NONE) -> str:
     return input
 
 
 @rule("add", POINTWISE)
-def _add(site: Site, input: Code, other: Code, *, alpha: Any = 1) -> str:
+def _add(site: Site, input: Code, other: Code, *, alpha: Code = default(1)) -> str:
     return f"{input:+} + {other:*}" if alpha.literal == 1 else f"{input:+} + {alpha:*} * {other:/}"
 
 
 @rule("sub subtract", POINTWISE)
-def _sub(site: Site, input: Code, other: Code, *, alpha: Any = 1) -> str:
+def _sub(site: Site, input: Code, other: Code, *, alpha: Code = default(1)) -> str:
     return f"{input:+} - {other:*}" if alpha.literal == 1 else f"{input:+} - {alpha:*} * {other:/}"
 
 
 @rule("div divide", POINTWISE)
-def _div(site: Site, input: Code, other: Code, *, rounding_mode: Any = None) -> str:
+def _div(site: Site, input: Code, other: Code, *, rounding_mode: Code = NONE) -> str:
     if rounding_mode.constant == "trunc":
         return f"jnp.trunc({input:*} / {other:/}).astype(jnp.result_type({input}, {other}))"
     return f"{input:*} {'/' if rounding_mode.is_none else '//'} {other:/}"
@@ -100,7 +99,9 @@ def _pow(site: Site, input: Code, exponent: Code) -> str:
 
 
 @rule("addcmul", POINTWISE)
-def _addcmul(site: Site, input: Code, tensor1: Code, tensor2: Code, *, value: Any = 1) -> str:
+def _addcmul(
+    site: Site, input: Code, tensor1: Code, tensor2: Code, *, value: Code = default(1)
+) -> str:
     factor = "" if value.literal == 1 else f"{value:*} * "
     return f"{input:+} + {factor}{tensor1:/} * {tensor2:/}"
 
@@ -112,7 +113,7 @@ def _lerp(site: Site, input: Code, end: Code, weight: Code) -> str:
 
 
 @rule("clamp clip", POINTWISE)
-def _clamp(site: Site, input: Code, min: Any = None, max: Any = None) -> str:
+def _clamp(site: Site, input: Code, min: Code = NONE, max: Code = NONE) -> str:
     return call("jnp.clip", input, min=min.unless(None), max=max.unless(None))
 
 
@@ -137,7 +138,7 @@ def _where_method(site: Site, input: Code, condition: Code, other: Code) -> str:
 
 
 @rule("Tensor.to Tensor.type", POINTWISE)
-def _to(site: Site, input: Code, *targets: Code, dtype: Any = None, copy: Any = False) -> str:
+def _to(site: Site, input: Code, *targets: Code, dtype: Code = NONE, copy: Code = FALSE) -> str:
     for target in targets:
         if has(target.values, Array):
             dtype = Code(f"{target:.}.dtype")
@@ -149,35 +150,43 @@ def _to(site: Site, input: Code, *targets: Code, dtype: Any = None, copy: Any = 
 
 
 @rule("gelu", POINTWISE)
-def _gelu(site: Site, input: Code, approximate: Any = "none") -> str:
+def _gelu(site: Site, input: Code, approximate: Code = default("none")) -> str:
     is_tanh = {"none": "False", "tanh": "True"}.get(approximate.literal)
     return call("nnx.gelu", input, approximate=is_tanh or f'{approximate:+} == "tanh"')
 
 
 @rule("leaky_relu", POINTWISE)
-def _leaky_relu(site: Site, input: Code, negative_slope: Any = 0.01, inplace: Any = False) -> str:
+def _leaky_relu(
+    site: Site, input: Code, negative_slope: Code = default(0.01), inplace: Code = FALSE
+) -> str:
     return call("nnx.leaky_relu", input, negative_slope=negative_slope.unless(0.01))
 
 
 @rule("elu", POINTWISE)
-def _elu(site: Site, input: Code, alpha: Any = 1.0, inplace: Any = False) -> str:
+def _elu(site: Site, input: Code, alpha: Code = default(1.0), inplace: Code = FALSE) -> str:
     return call("nnx.elu", input, alpha=alpha.unless(1.0))
 
 
 @rule("celu", POINTWISE)
-def _celu(site: Site, input: Code, alpha: Any = 1.0, inplace: Any = False) -> str:
+def _celu(site: Site, input: Code, alpha: Code = default(1.0), inplace: Code = FALSE) -> str:
     return call("nnx.celu", input, alpha=alpha.unless(1.0))
 
 
 @rule("hardtanh", POINTWISE)
 def _hardtanh(
-    site: Site, input: Code, min_val: Any = -1.0, max_val: Any = 1.0, inplace: Any = False
+    site: Site,
+    input: Code,
+    min_val: Code = default(-1.0),
+    max_val: Code = default(1.0),
+    inplace: Code = FALSE,
 ) -> str:
     return call("jnp.clip", input, min=min_val, max=max_val)
 
 
 @rule("softplus", POINTWISE)
-def _softplus(site: Site, input: Code, beta: Any = 1.0, threshold: Any = 20.0) -> str:
+def _softplus(
+    site: Site, input: Code, beta: Code = default(1.0), threshold: Code = default(20.0)
+) -> str:
     threshold.only(20)  # From there on, float32 cannot tell softplus from the identity.
     if beta.literal == 1:
         return call("nnx.softplus", input)
@@ -188,11 +197,11 @@ def _softplus(site: Site, input: Code, beta: Any = 1.0, threshold: Any = 20.0) -
 def dropout(
     site: Site,
     input: Code,
-    p: Any = 0.5,
-    training: Any = True,
-    inplace: Any = False,
+    p: Code = default(0.5),
+    training: Code = TRUE,
+    inplace: Code = FALSE,
     *,
-    broadcast_dims: Any = None,
+    broadcast_dims: Code = NONE,
 ) -> str:
     if training.is_off:
         return input

@@ -1,10 +1,9 @@
 """Operators that work along axes."""
 
+# ruff: noqa: B008  (A default is only read.)
 from __future__ import annotations
 
-from typing import Any
-
-from bridge._translate.pytorch.code import Code, call
+from bridge._translate.pytorch.code import FALSE, NONE, TRUE, Code, call, default
 from bridge._translate.pytorch.kinds import Array, has
 from bridge._translate.pytorch.rules import Layout, Site, rule
 
@@ -20,7 +19,7 @@ def _along(dim: Code, keepdim: Code) -> dict[str, str | None]:
 def _plain(name: str, method: str) -> None:
     @rule(name, REDUCING)
     def reduce(
-        site: Site, input: Code, dim: Any = None, keepdim: Any = False, *, dtype: Any = None
+        site: Site, input: Code, dim: Code = NONE, keepdim: Code = FALSE, *, dtype: Code = NONE
     ) -> str:
         return call(f"{input:.}.{method}", **_along(dim, keepdim), dtype=dtype.unless(None))
 
@@ -30,11 +29,11 @@ def _spread(name: str) -> None:
     def reduce(
         site: Site,
         input: Code,
-        dim: Any = None,
-        unbiased: Any = True,
-        keepdim: Any = False,
+        dim: Code = NONE,
+        unbiased: Code = TRUE,
+        keepdim: Code = FALSE,
         *,
-        correction: Any = None,
+        correction: Code = NONE,
     ) -> str:
         if isinstance(dim.literal, bool):
             dim, unbiased = Code("None"), dim
@@ -51,7 +50,7 @@ def pair(site: Site, values: str, indices: str) -> str:
 
 def _extreme(name: str) -> None:
     @rule(name, REDUCING)
-    def reduce(site: Site, input: Code, dim: Any = None, keepdim: Any = False) -> str:
+    def reduce(site: Site, input: Code, dim: Code = NONE, keepdim: Code = FALSE) -> str:
         if has(dim.values, Array):
             return call(f"jnp.{name}imum", input, dim)
         if dim.is_none:
@@ -71,44 +70,54 @@ _spread("std")
 
 
 @rule("logsumexp", REDUCING)
-def _logsumexp(site: Site, input: Code, dim: Code, keepdim: Any = False) -> str:
+def _logsumexp(site: Site, input: Code, dim: Code, keepdim: Code = FALSE) -> str:
     return call("nnx.logsumexp", input, **_along(dim, keepdim))
 
 
 @rule("norm", REDUCING)
-def _norm(site: Site, input: Code, p: Any = 2, dim: Any = None, keepdim: Any = False) -> str:
+def _norm(
+    site: Site, input: Code, p: Code = default(2), dim: Code = NONE, keepdim: Code = FALSE
+) -> str:
     return call("jnp.linalg.vector_norm", input, ord=p.unless(2, "fro"), **_along(dim, keepdim))
 
 
 @rule("linalg.vector_norm", REDUCING)
 def _vector_norm(
-    site: Site, input: Code, ord: Any = 2, dim: Any = None, keepdim: Any = False
+    site: Site, input: Code, ord: Code = default(2), dim: Code = NONE, keepdim: Code = FALSE
 ) -> str:
     return _norm(site, input, ord, dim, keepdim)
 
 
 @rule("linalg.norm")
 def _linalg_norm(
-    site: Site, input: Code, ord: Any = None, dim: Any = None, keepdim: Any = False
+    site: Site, input: Code, ord: Code = NONE, dim: Code = NONE, keepdim: Code = FALSE
 ) -> str:
     return call("jnp.linalg.norm", input, ord=ord.unless(None), **_along(dim, keepdim))
 
 
 @rule("normalize", ALONG)
-def _normalize(site: Site, input: Code, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> str:
+def _normalize(
+    site: Site,
+    input: Code,
+    p: Code = default(2),
+    dim: Code = default(1),
+    eps: Code = default(1e-12),
+) -> str:
     options = {"ord": p.unless(2), "axis": dim.unless(-1), "eps": eps.unless(1e-12)}
     return call(site.helper("normalize"), input, **options)
 
 
 @rule("cosine_similarity")
-def _cosine_similarity(site: Site, x1: Code, x2: Code, dim: Any = 1, eps: Any = 1e-8) -> str:
+def _cosine_similarity(
+    site: Site, x1: Code, x2: Code, dim: Code = default(1), eps: Code = default(1e-8)
+) -> str:
     a, b = (call(site.helper("normalize"), x, axis=dim, eps=eps) for x in (x1, x2))
     return f"({a} * {b}).sum(axis={dim})"
 
 
 def _running(name: str, function: str) -> None:
     @rule(name, ALONG)
-    def run(site: Site, input: Code, dim: Any = None, *, dtype: Any = None) -> str:
+    def run(site: Site, input: Code, dim: Code = NONE, *, dtype: Code = NONE) -> str:
         if dim.is_none:
             dim = Code("0" if input.rank in (0, 1, 3) else "1")  # PyTorch's old choice.
         operand = input if dtype.is_none else f"{input:.}.astype({dtype})"
@@ -124,19 +133,24 @@ rule("glu", ALONG)(lambda site, input, dim=-1: call("nnx.glu", input, axis=dim))
 
 @rule("diff", ALONG)
 def _diff(
-    site: Site, input: Code, n: Any = 1, dim: Any = -1, prepend: Any = None, append: Any = None
+    site: Site,
+    input: Code,
+    n: Code = default(1),
+    dim: Code = default(-1),
+    prepend: Code = NONE,
+    append: Code = NONE,
 ) -> str:
     ends = {"prepend": prepend.unless(None), "append": append.unless(None)}
     return call("jnp.diff", input, n=n.unless(1), axis=dim, **ends)
 
 
 @rule("argsort")
-def _argsort(site: Site, input: Code, dim: Any = -1, descending: Any = False) -> str:
+def _argsort(site: Site, input: Code, dim: Code = default(-1), descending: Code = FALSE) -> str:
     return call("jnp.argsort", input, axis=dim, descending=descending.unless(False))
 
 
 @rule("sort")
-def _sort(site: Site, input: Code, dim: Any = -1, descending: Any = False) -> str:
+def _sort(site: Site, input: Code, dim: Code = default(-1), descending: Code = FALSE) -> str:
     input = site.once(input) if site.picked is None else input
     options = {"axis": dim, "descending": descending.unless(False)}
     return pair(site, call("jnp.sort", input, **options), call("jnp.argsort", input, **options))
@@ -144,7 +158,12 @@ def _sort(site: Site, input: Code, dim: Any = -1, descending: Any = False) -> st
 
 @rule("topk")
 def _topk(
-    site: Site, input: Code, k: Code, dim: Any = -1, largest: Any = True, sorted: Any = True
+    site: Site,
+    input: Code,
+    k: Code,
+    dim: Code = default(-1),
+    largest: Code = TRUE,
+    sorted: Code = TRUE,
 ) -> str:
     largest.only(True)
     is_last = dim.literal == -1 or dim.literal == input.rank - 1

@@ -1,10 +1,20 @@
 """Functions on images and signals. They are given their input with its channels last."""
 
+# ruff: noqa: B008  (A default is only read.)
 from __future__ import annotations
 
-from typing import Any
-
-from bridge._translate.pytorch.code import Code, Refused, as_tuple, call, per_axis, window
+from bridge._translate.pytorch.code import (
+    FALSE,
+    NONE,
+    TRUE,
+    Code,
+    Refused,
+    as_tuple,
+    call,
+    default,
+    per_axis,
+    window,
+)
 from bridge._translate.pytorch.kinds import has
 from bridge._translate.pytorch.rules import Layout, Site, rule
 from bridge._translate.pytorch.tables.functional import optional
@@ -34,32 +44,32 @@ def _for_rank(n: int) -> None:
         site: Site,
         input: Code,
         kernel_size: Code,
-        stride: Any = None,
-        padding: Any = 0,
-        dilation: Any = 1,
-        ceil_mode: Any = False,
-        return_indices: Any = False,
+        stride: Code = NONE,
+        padding: Code = default(0),
+        dilation: Code = default(1),
+        ceil_mode: Code = FALSE,
+        return_indices: Code = FALSE,
     ) -> str:
         dilation.only(1)
         return_indices.only(False)
-        function = site.helper("max_pool_ceil") if ceil_mode.constant else "nnx.max_pool"
-        return call(function, input, **pool(kernel_size, stride, padding))
+        function = "nnx.max_pool" if ceil_mode.is_off else site.helper("max_pool")
+        options = pool(kernel_size, stride, padding)
+        return call(function, input, **options, ceil_mode=ceil_mode.unless(False))
 
     @rule(f"avg_pool{n}d", LAST)
     def avg_pool(
         site: Site,
         input: Code,
         kernel_size: Code,
-        stride: Any = None,
-        padding: Any = 0,
-        ceil_mode: Any = False,
-        count_include_pad: Any = True,
+        stride: Code = NONE,
+        padding: Code = default(0),
+        ceil_mode: Code = FALSE,
+        count_include_pad: Code = TRUE,
     ) -> str:
-        ceil_mode.only(False)
         options = pool(kernel_size, stride, padding)
-        return call(
-            "nnx.avg_pool", input, **options, count_include_pad=count_include_pad.unless(True)
-        )
+        options["count_include_pad"] = count_include_pad.unless(True)
+        function = "nnx.avg_pool" if ceil_mode.is_off else site.helper("avg_pool")
+        return call(function, input, **options, ceil_mode=ceil_mode.unless(False))
 
     def adaptive(name: str, method: str) -> None:
         @rule(f"adaptive_{name}_pool{n}d", LAST)
@@ -77,11 +87,11 @@ def _for_rank(n: int) -> None:
         site: Site,
         input: Code,
         weight: Code,
-        bias: Any = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: Any = 1,
+        bias: Code = NONE,
+        stride: Code = default(1),
+        padding: Code = default(0),
+        dilation: Code = default(1),
+        groups: Code = default(1),
     ) -> str:
         axes, is_named = "DHW"[-n:], has([padding.literal, *padding.values], str)
         text = call(
@@ -98,7 +108,11 @@ def _for_rank(n: int) -> None:
 
     @rule(f"dropout{n}d", LAST)
     def channels(
-        site: Site, input: Code, p: Any = 0.5, training: Any = True, inplace: Any = False
+        site: Site,
+        input: Code,
+        p: Code = default(0.5),
+        training: Code = TRUE,
+        inplace: Code = FALSE,
     ) -> str:
         axes = Code(repr(tuple(range(1, n + 1))))
         return dropout(site, input, p, training, broadcast_dims=axes)
@@ -112,11 +126,15 @@ for _count in (1, 2, 3):
 def _interpolate(
     site: Site,
     input: Code,
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: Any = "nearest",
-    align_corners: Any = None,
+    size: Code = NONE,
+    scale_factor: Code = NONE,
+    mode: Code = default("nearest"),
+    align_corners: Code = NONE,
+    recompute_scale_factor: Code = NONE,
+    antialias: Code = FALSE,
 ) -> str:
+    recompute_scale_factor.only(None, False)
+    antialias.only(False)
     given = {"size": size.unless(None), "scale": scale_factor.unless(None)}
     if mode.literal == "nearest":
         return call(site.helper("resize_nearest"), input, **given)
@@ -125,6 +143,36 @@ def _interpolate(
         return call(site.helper("resize_linear"), input, **given, align_corners=corners)
     corners = align_corners.unless(None, False)
     return call(site.helper("resize"), input, **given, mode=mode, align_corners=corners)
+
+
+@rule("F.unfold")
+def _unfold(
+    site: Site,
+    input: Code,
+    kernel_size: Code,
+    dilation: Code = default(1),
+    padding: Code = default(0),
+    stride: Code = default(1),
+) -> str:
+    return call(
+        site.helper("patches"),
+        input,
+        size=window(kernel_size, 2),
+        strides=None if stride.literal == 1 else window(stride, 2),
+        padding=None if padding.literal == 0 else _pairs(padding, 2),
+        dilation=None if dilation.literal == 1 else window(dilation, 2),
+    )
+
+
+@rule("Tensor.unfold")
+def _windows(site: Site, input: Code, dimension: Code, size: Code, step: Code) -> str:
+    return call(site.helper("windows"), input, dimension, size, step)
+
+
+@rule("prelu", LAST)
+def _prelu(site: Site, input: Code, weight: Code) -> str:
+    input = site.once(input)
+    return f"jnp.where({input:+} > 0, {input}, {input:*} * {weight:/})"
 
 
 @rule("pixel_shuffle", LAST)
@@ -142,16 +190,18 @@ def _group_norm(
     site: Site,
     input: Code,
     num_groups: Code,
-    weight: Any = None,
-    bias: Any = None,
-    eps: Any = 1e-5,
+    weight: Code = NONE,
+    bias: Code = NONE,
+    eps: Code = default(1e-5),
 ) -> str:
     text = call(site.helper("standardize_groups"), input, num_groups, eps)
     return optional(optional(text, "*", weight, 1), "+", bias, 0)
 
 
 @rule("F.pad")
-def pad(site: Site, input: Code, pad: Code, mode: Any = "constant", value: Any = None) -> str:
+def pad(
+    site: Site, input: Code, pad: Code, mode: Code = default("constant"), value: Code = NONE
+) -> str:
     modes = {"constant": None, "reflect": "'reflect'", "replicate": "'edge'", "circular": "'wrap'"}
     if mode.constant not in modes:
         raise Refused(f"there is no mode {mode}")

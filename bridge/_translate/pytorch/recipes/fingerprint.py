@@ -11,7 +11,7 @@ import math
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -21,6 +21,7 @@ Fingerprint = dict[Place, object]
 PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype)
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {"_flat_weights", "_flat_weight_refs"}
 _DRAWS = (torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.kaiming_uniform_)
+_FILLS = {"normal_", "uniform_", "erfinv_", "mul_", "add_", "clamp_", "fill_", "zero_", "copy_"}
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _ABSENT = object()
 _DEEPEST = 5
@@ -54,7 +55,7 @@ def fingerprint(model: torch.nn.Module) -> Fingerprint:
                 found[*place, "<values>"] = hashlib.sha256(data).digest()
         elif depth < _DEEPEST:
             label, parts = _parts(value)
-            found[*place, "<class>"] = label
+            found[*place, "<layer>" if isinstance(value, torch.nn.Module) else "<class>"] = label
             for name, part in parts.items():
                 visit(part, (*place, str(name)), depth + 1)
 
@@ -84,11 +85,11 @@ def _parts(value: object) -> tuple[object, Mapping[Any, object]]:
     return "an object", getattr(value, "__dict__", {})
 
 
-def is_number(value: object) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: object, b: object) -> bool:
     if is_number(a) and is_number(b):
         return math.isclose(a, b, rel_tol=1e-12)
     return bool(a == b)
@@ -98,21 +99,20 @@ def differences(wanted: Fingerprint, got: Fingerprint) -> list[Place]:
     """Plain attributes that only `wanted` has were set later, and so are left out."""
     unequal = (p for p, value in got.items() if wanted.get(p, _ABSENT) != value)
     places = [p for p in unequal if p not in wanted or not same(wanted[p], got[p])]
-    return places + [p for p in wanted if p not in got and p[-1] in ("<class>", "<rank>")]
+    return places + [p for p in wanted if p not in got and p[-1] in ("<layer>", "<rank>")]
 
 
 def distance(wanted: Fingerprint, got: Fingerprint) -> float:
     """One for each place that differs, less for a number that is close."""
     total = 0.0
     for place in differences(wanted, got):
-        a: Any = wanted.get(place)
-        b: Any = got.get(place)
+        a, b = wanted.get(place), got.get(place)
         if is_number(a) and is_number(b):
             total += 0.5 + 0.4 * abs(a - b) / (abs(a) + abs(b))
         else:
             total += 1
     if total:  # A layer that is missing counts for all that it holds.
-        total += sum(place not in got for place in wanted)
+        total += sum(p not in got for p in wanted)
     return total
 
 
@@ -123,15 +123,21 @@ class _WithoutDraws(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(
         self,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         types: Sequence[type],
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    ) -> object:
         kwargs = kwargs or {}
         if func in _DRAWS:
             tensor = args[0] if args else kwargs["tensor"]
             return torch.nn.init.zeros_(tensor) if self.is_for_running else tensor
+        name, is_weight = (
+            getattr(func, "__name__", ""),
+            args and type(args[0]) is torch.nn.Parameter,
+        )
+        if is_weight and name in _FILLS and not self.is_for_running:
+            return args[0]
         return func(*args, **kwargs)
 
 

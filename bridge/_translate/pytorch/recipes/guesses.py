@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import dataclasses
 import functools
 import inspect
-import linecache
-import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Mapping
+from typing import NoReturn, TypeVar
 
 import torch
 
-from bridge._translate.pytorch.fingerprint import PLAIN, attributes
+from bridge._translate.pytorch.recipes.fingerprint import PLAIN, attributes
 from bridge._translate.pytorch.stock import is_stock
+from bridge._translate.source import source_at
 
-Slot = tuple[Any, ...]  # An argument's name, then the indices and fields that lead into it.
+_Value = TypeVar("_Value")
+Slot = tuple[str | int, ...]  # An argument's name, then the indices and fields that lead into it.
 
 
-class Fields(dict[str, Any]):
+class Fields(dict[str, object]):
     """The fields of a configuration object that the model did not keep."""
 
 
@@ -52,7 +51,7 @@ class Unknown:
         raise Used(self._slot, "sequence")
 
 
-def _use(kind: str) -> Any:
+def _use(kind: str) -> Callable[..., NoReturn]:
     def use(self: Unknown, *args: object, **kwargs: object) -> NoReturn:
         is_text = any(isinstance(each, str) for each in args) and kind != "callable"
         raise Used(self._slot, "text" if is_text else kind)
@@ -73,9 +72,9 @@ def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
     """With those of the base classes that `**kwargs` leads to."""
     found: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__:
-        if base is torch.nn.Module or "__init__" not in vars(base):
-            if base is torch.nn.Module:
-                break
+        if base in (torch.nn.Module, object):
+            break
+        if "__init__" not in vars(base):
             continue
         own = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
         for each in own:
@@ -87,7 +86,7 @@ def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
     return found
 
 
-def _unique(values: Iterable[Any]) -> list[Any]:
+def _unique(values: Iterable[_Value]) -> list[_Value]:
     return list({(type(v), v) if isinstance(v, PLAIN) else id(v): v for v in values}.values())
 
 
@@ -99,41 +98,54 @@ class Pool:
     sizes: list[int]
 
     @functools.cached_property
-    def held(self) -> list[tuple[str, Any]]:
+    def held(self) -> list[tuple[str, object]]:
         modules = sorted(self.model.named_modules(), key=lambda pair: pair[0].count("."))
         return [pair for _, module in modules for pair in attributes(module).items()]
 
-    def named(self, name: str) -> list[Any]:
+    @functools.cached_property
+    def names(self) -> set[str]:
+        """The words that the model itself holds, among which may be its name."""
+        values = attributes(self.model).values()
+        parts = [x for v in values for x in (v.values() if isinstance(v, dict) else [v])]
+        return {each for each in parts if isinstance(each, str)}
+
+    @functools.cached_property
+    def contents(self) -> set[object]:
+        """Its sizes, its counts of layers and its classes."""
+        modules = list(self.model.modules())
+        return {*self.of_type(int), *(len(m._modules) for m in modules), *map(type, modules)}
+
+    def named(self, name: str) -> list[object]:
         children = [m for n, m in self.model.named_children() if n == name]
         return _unique([v for n, v in self.held if n.lstrip("_") == name] + children)
 
-    def of_type(self, kind: type) -> list[Any]:
+    def of_type(self, kind: type[_Value]) -> list[_Value]:
         values = [x for _, v in self.held for x in (v if isinstance(v, tuple | list) else [v])]
         if kind is int:
             values = [*self.sizes, *values, *(n for p in self.model.parameters() for n in p.shape)]
         if kind is str:
             values += self._words
-        return _unique(v for v in values if type(v) is kind)
+        return _unique(v for v in values if isinstance(v, kind) and type(v) is kind)
 
     @functools.cached_property
     def _words(self) -> list[str]:
-        files = _unique(_file_of(type(each)) for each in self.model.modules() if is_own(each))
-        nodes = [node for file in files for node in ast.walk(_parsed(file))]
+        files = _unique(file_of(type(each)) for each in self.model.modules() if is_own(each))
+        nodes = [node for file in files for node in ast.walk(parsed_file(file))]
         texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
         return [text for text in texts if text.replace("-", "_").isidentifier()]
 
-    def callables(self) -> list[Any]:
+    def callables(self) -> list[object]:
         modules = list(self.model.modules())[1:]
         classes = sorted(_unique(map(type, modules)), key=lambda each: not is_own(each))
         functions = [v for _, v in self.held if callable(v)]
         stateless = {type(m): m for m in modules if not list(m.parameters())}
         return _unique([*classes, *functions, *self.model.children(), *stateless.values()])
 
-    def with_field(self, name: str) -> list[Any]:
+    def with_field(self, name: str) -> list[object]:
         values = [*(v for _, v in self.held), *self.callables()]
         return _unique(v for v in values if not isinstance(v, PLAIN) and hasattr(v, name))
 
-    def with_key(self, key: str) -> list[Any]:
+    def with_key(self, key: str) -> list[object]:
         return _unique(v for _, v in self.held if isinstance(v, Mapping) and key in v)
 
 
@@ -143,47 +155,11 @@ def is_own(value: object) -> bool:
     return not is_stock(cls)
 
 
-def _file_of(cls: type) -> str:
+def file_of(cls: type) -> str:
     codes = [f.__code__ for f in vars(cls).values() if isinstance(f, types.FunctionType)]
     return codes[0].co_filename if codes else ""
 
 
-def _parsed(file: str) -> ast.AST:
-    try:
-        return ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:
-        return ast.parse("")
-
-
-def written_calls(cls: type) -> Iterator[tuple[list[Any], dict[str, Any]]]:
-    """The arguments of the class's calls in the running files and its own. Nothing is run."""
-    scopes: dict[str, Mapping[str, Any]] = {}
-    frame: types.FrameType | None = sys._getframe()
-    while frame is not None:
-        scopes.setdefault(frame.f_code.co_filename, {**frame.f_globals, **frame.f_locals})
-        frame = frame.f_back
-    scopes.setdefault(_file_of(cls), getattr(sys.modules.get(cls.__module__), "__dict__", {}))
-    for file, scope in scopes.items():
-        if not any(f"{cls.__name__}(" in line for line in linecache.getlines(file)):
-            continue
-        for node in ast.walk(_parsed(file)):
-            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(cls.__name__):
-                args, kwargs = list[Any](), dict[str, Any]()
-                with contextlib.suppress(Exception):
-                    for each in node.args:
-                        args.append(_value(each, scope))
-                for keyword in node.keywords:
-                    with contextlib.suppress(Exception):
-                        value = _value(keyword.value, scope)
-                        kwargs.update({keyword.arg: value} if keyword.arg else value)
-                yield args, kwargs
-
-
-def _value(node: ast.expr, scope: Mapping[str, Any]) -> Any:
-    if isinstance(node, ast.Name):
-        return scope[node.id]
-    if isinstance(node, ast.Attribute):
-        return inspect.getattr_static(_value(node.value, scope), node.attr)
-    if isinstance(node, ast.Subscript) and type(held := _value(node.value, scope)) in (dict, list):
-        return held[_value(node.slice, scope)]
-    return ast.literal_eval(node)
+def parsed_file(file: str) -> ast.Module:
+    source = source_at(file)
+    return source.tree if source else ast.parse("")

@@ -6,26 +6,35 @@ import copy
 import dataclasses
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from bridge._translate.pytorch.guesses import (
+from bridge._translate.pytorch.recipes.guesses import (
     Fields,
     Slot,
     Used,
     parameters_of,
 )
 
-Arguments = dict[str, Any]
+_Made = TypeVar("_Made")
+Arguments = dict[str, Any]  # The user's, which may be anything.
 
 
-def make(cls: type, arguments: Arguments) -> Any:
+class Call(Arguments):
+    """An argument that is an object, such as a block's settings, as the call that makes it."""
+
+    def __init__(self, cls: type, arguments: Arguments) -> None:
+        super().__init__(arguments)
+        self.cls = cls
+
+
+def make(cls: type[_Made], arguments: Arguments) -> _Made:
     args, kwargs = as_call(cls, arguments)
     return cls(*args, **kwargs)
 
 
-def as_call(cls: type, arguments: Arguments) -> tuple[list[Any], Arguments]:
+def as_call(cls: type, arguments: Arguments) -> tuple[list[object], Arguments]:
     """By keyword, unless the class takes `*args`."""
     parameters, args, kwargs = list(parameters_of(cls).values()), [], dict(arguments)
     for i, each in enumerate(parameters):
@@ -43,37 +52,37 @@ def value_at(tree: Any, slot: Slot) -> Any:
     return value_at(tree[slot[0]], slot[1:]) if slot else tree
 
 
-def with_value(tree: Any, slot: Slot, value: Any) -> Any:
+def with_value(tree: Any, slot: Slot, value: object) -> Any:
     if not slot:
         return value
-    new = list(tree) if isinstance(tree, tuple) else copy.copy(tree)
+    new: Any = list(tree) if isinstance(tree, tuple) else copy.copy(tree)
     new[slot[0]] = with_value(tree[slot[0]] if slot[1:] else None, slot[1:], value)
     return tuple(new) if isinstance(tree, tuple) else new
 
 
-def slots_of(tree: Any, slot: Slot = ()) -> Iterator[Slot]:
+def slots_of(tree: object, slot: Slot = ()) -> Iterator[Slot]:
     if slot:
         yield slot
-    if type(tree) in (dict, Fields, list, tuple):
+    if isinstance(tree, dict | list | tuple) and type(tree) in (dict, Fields, Call, list, tuple):
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from slots_of(value, (*slot, key))
 
 
 class _Namespace(types.SimpleNamespace):
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
         raise Used(self._slot, "object", name)
 
 
-class _Mapping(dict[str, Any]):
+class _Mapping(dict[str, object]):
     slot: Slot
 
-    def __missing__(self, key: str) -> Any:
+    def __missing__(self, key: str) -> NoReturn:
         raise Used(self.slot, "mapping", key)
 
 
-class _Sequence(list[Any]):
+class _Sequence(list[object]):
     slot: Slot
 
     def __getitem__(self, index: Any) -> Any:
@@ -90,6 +99,8 @@ def for_trial(value: Any, slot: Slot) -> Any:
         return sequence
     if type(value) is tuple:
         return tuple(for_trial(each, (*slot, i)) for i, each in enumerate(value))
+    if type(value) is Call:
+        return make(value.cls, {key: for_trial(each, (*slot, key)) for key, each in value.items()})
     if type(value) in (dict, Fields):
         items = {key: for_trial(each, (*slot, key)) for key, each in value.items()}
         if isinstance(value, Fields):

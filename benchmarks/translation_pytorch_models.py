@@ -1,0 +1,48 @@
+"""The models of translation_pytorch.py, at small sizes. Each entry makes a model and an example."""
+
+import importlib
+import pathlib
+import sys
+
+import torch
+
+sys.path.append(str(pathlib.Path(__file__).parent.parent / "tests"))
+
+from torch_models import gpt, resnet
+
+TEXT = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+TEXT |= {"intermediate_size": 48, "max_position_embeddings": 32}
+
+
+def images(size=32):
+    return torch.randn(2, 3, size, size)
+
+
+def words():
+    return torch.randint(3, 40, (2, 6))
+
+
+def made(path, *args, **kwargs):
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)(*args, **kwargs)
+
+
+def transformers(family, head="Model", **settings):
+    return made(f"transformers.{family}{head}", made(f"transformers.{family}Config", **settings))
+
+
+MODELS = {
+    "gpt": lambda: (gpt.GPT(gpt.Config(16, 50, 2, 2, 32)), words()),
+    "resnet": lambda: (resnet.ResNet(resnet.Basic, [1, 1, 1], 5, 8), images()),
+    "torchvision-resnet18": lambda: (made("torchvision.models.resnet18"), images(64)),
+    "transformers-gpt2": lambda: (
+        transformers("GPT2", "LMHeadModel", vocab_size=50, n_embd=32, n_layer=2, n_head=4),
+        words(),
+    ),
+    "transformers-resnet": lambda: (
+        transformers("ResNet", embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1]),
+        images(),
+    ),
+    "transformers-bert": lambda: (transformers("Bert", **TEXT), words()),
+    "transformers-llama": lambda: (transformers("Llama", "ForCausalLM", **TEXT), words()),
+}

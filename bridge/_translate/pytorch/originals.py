@@ -1,0 +1,68 @@
+"""The old model in the forms that verification compares the new one with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from bridge._core.model import Model
+from bridge._core.view import view
+from bridge._translate.pytorch.recipes.building import Recipe
+from bridge._translate.pytorch.recipes.fingerprint import quietly
+from bridge._translate.pytorch.weights import BATCH_NORMS
+
+
+def fresh(recipe: Recipe, seed: int) -> Model:
+    with quietly(), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        return view(recipe.make())
+
+
+def is_meta(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta
+
+
+def with_constants(module: torch.nn.Module, recipe: Recipe) -> torch.nn.Module:
+    """A model on `meta`, with the values of the tensors that are outside its `state_dict`."""
+    saved = {id(each) for each in module.state_dict(keep_vars=True).values()}
+    lacking = [
+        (path, name)
+        for path, child in module.named_modules()
+        for name, value in (*vars(child).items(), *child.named_buffers(recurse=False))
+        if is_meta(value) and id(value) not in saved
+    ]
+    if not lacking:
+        return module
+
+    def to_meta(owner: object, name: str, weight: torch.nn.Parameter) -> torch.nn.Parameter | None:
+        return None if weight.is_meta else torch.nn.Parameter(weight.to("meta"))
+
+    hook: Callable[..., Any] = to_meta  # PyTorch's annotation forgets that it may return a weight.
+    with torch.nn.modules.module.register_module_parameter_registration_hook(hook), quietly():
+        real = recipe.make()
+    for path, name in lacking:
+        setattr(module.get_submodule(path), name, getattr(real.get_submodule(path), name))
+    return module
+
+
+def _norms(module: torch.nn.Module) -> list[torch.nn.Module]:
+    return [m for m in module.modules() if isinstance(m, BATCH_NORMS)]
+
+
+def _rebias(norm: torch.nn.BatchNorm2d, args: tuple[torch.Tensor, ...], output: object) -> None:
+    if norm.training and norm.running_var is not None and norm.momentum is not None:
+        x = args[0].detach()
+        variance = x.var([0, *range(2, x.ndim)])
+        norm.running_var.sub_(norm.momentum * variance * (x.shape[1] / x.numel()))
+
+
+def with_biased_variance(old: Model) -> Model:
+    """NNX's running variance is the biased one. `port` notes that, and all else must agree."""
+    module = old.unwrap()
+    if not _norms(module):
+        return old
+    for norm in _norms(module):
+        norm.register_forward_hook(_rebias)
+    return view(module)

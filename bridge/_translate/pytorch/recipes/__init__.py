@@ -1,0 +1,1 @@
+"""Finding how a module was made, which PyTorch does not keep."""
