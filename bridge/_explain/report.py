@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from bridge._core.errors import listing, printable
 from bridge._core.leaves import describe
 from bridge._core.table import text_table
+from bridge._core.types import PyTree
 from bridge._explain import page
 
 _MAX_ROWS = 24
@@ -93,11 +94,11 @@ class Witness:
         target_arrays: The target's weights that go with `arrays`.
     """
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[PyTree, ...]
+    kwargs: dict[str, PyTree]
     arrays: Mapping[str, np.ndarray] | None
-    target_args: tuple[Any, ...]
-    target_kwargs: dict[str, Any]
+    target_args: tuple[PyTree, ...]
+    target_kwargs: dict[str, PyTree]
     target_arrays: Mapping[str, np.ndarray] | None
 
     def __repr__(self) -> str:
@@ -133,9 +134,11 @@ class Scope:
         weights = "any weights" if self.any_weights else "the models' own weights only"
         calls = [" ".join(str(list(shape)) for shape in call) or "no input" for call in self.shapes]
         repeats = f" {self.repeated} more blocks repeat one of those." if self.repeated else ""
+        steps = f" {self.identical} steps are identical, and {self.tested} were only tested."
+        if not self.identical and not self.tested:  # The first run already differed.
+            steps = ""
         return [
-            f"Covered: {' and '.join(self.modes)} mode, {weights}. {self.identical} steps are "
-            f"identical, and {self.tested} were only tested.{repeats}",
+            f"Covered: {' and '.join(self.modes)} mode, {weights}.{steps}{repeats}",
             f"Shapes: {'; '.join(calls)}.",
             *(f"Not reached: {item}." for item in self.not_reached),
         ]
@@ -254,8 +257,8 @@ class Report:
 
     __repr__ = __str__
 
-    def _as_data(self) -> dict[str, Any]:
-        def record(item: Any) -> dict[str, Any]:
+    def _as_data(self) -> dict[str, object]:
+        def record(item: Check | Layer) -> dict[str, object]:
             return {**item._asdict(), "error": item.error if math.isfinite(item.error) else None}
 
         return {
@@ -283,6 +286,6 @@ class Report:
         return page.as_page(self._headline(), self.ok, sections, points, tables)
 
 
-def as_data(report: Report) -> dict[str, Any]:
+def as_data(report: Report) -> dict[str, object]:
     """For the commands' JSON."""
     return report._as_data()
