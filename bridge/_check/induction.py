@@ -16,8 +16,9 @@ from bridge._graph.shortening import Repeat, Shortened
 from bridge._plan import steps as recipes
 from bridge._plan.addresses import Addresses, origin_of
 from bridge._plan.factored import Part
-from bridge._plan.infer import FOLLOWED, addresses_of
+from bridge._plan.infer import FOLLOWED, addresses_of, members_of
 from bridge._plan.plan import entries_of
+from bridge._plan.steps import Steps
 
 
 class _Unlike(Exception):
@@ -33,6 +34,7 @@ class _Places:
             entries_of(subject.plan).steps,
             set(subject.graphs[0].weights.values()),
         )
+        self._members = {path: members_of(steps) for path, steps in self._steps.items()}
         self._shapes = {path: leaf.shape for path, leaf in subject.graphs[0].weights.items()}
         self._carried = {path for s in self._steps.values() for path in recipes.sources_of(s)}
         required = (
@@ -50,6 +52,8 @@ class _Places:
         indices = node.inputs[len(node.moved) :]
         if node.op == "cast":
             return self.of(node.inputs[0])
+        if node.op == "slice" and (member := self._member(node)) is not None:
+            return self._followed(member).reshape(node.shape)
         if node.moved and all(each.kind is Kind.CONSTANT for each in indices):
             return moved_addresses(
                 node, list(map(self.of, node.moved)), list(map(Run().value, indices))
@@ -58,6 +62,17 @@ class _Places:
             raise _Unlike
         path = node.params["path"]
         steps = [{"op": "source", "path": path}] if node in self._theirs else self._steps.get(path)
+        return self._followed(steps)
+
+    def _member(self, node: Node) -> Steps | None:
+        """The recipe of one layer of a stacked array, which spares following all the others'."""
+        (stack,) = node.inputs
+        if stack.op != "weight" or stack in self._theirs or node.shape != (1, *stack.shape[1:]):
+            return None
+        members = self._members.get(stack.params["path"])
+        return members[node.params["start_indices"][0]] if members else None
+
+    def _followed(self, steps: Steps | None) -> Addresses:
         # An array that counts with its own values may hold others in each block.
         if steps is None or not self._carried.issuperset(recipes.sources_of(steps)):
             raise _Unlike

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 
@@ -17,6 +18,12 @@ Axes = tuple[Axis, ...]  # Those that change together.
 
 # Loops over an axis are unrolled, so a long one is traced only up to this many operations.
 _MOST_OPERATIONS = 60_000
+
+
+class AllLarger(NamedTuple):
+    sizes: dict[Axes, int]
+    shapes: Shapes
+    graphs: tuple[Graph, Graph]
 
 
 class Resizer:
@@ -43,34 +50,53 @@ class Resizer:
         return self._example[axis[0]][axis[1]]
 
     def shapes(self, axes: Axes, size: int) -> Shapes:
+        return self._resized(dict.fromkeys(axes, size))
+
+    def _resized(self, sizes: Mapping[Axis, int]) -> Shapes:
         return {
-            i: tuple(size if (i, axis) in axes else n for axis, n in enumerate(shape))
+            i: tuple(sizes.get((i, axis), n) for axis, n in enumerate(shape))
             for i, shape in self._example.items()
         }
 
+    def _axes(self) -> list[Axis]:
+        return [(i, axis) for i, shape in self._example.items() for axis in range(len(shape))]
+
+    def _options(self, first: Axis, left: Sequence[Axis]) -> Iterator[tuple[Axes, int]]:
+        """The axes that may change with this one, each with a larger size. The likeliest first."""
+        size, ranks = self.size(first), {i: len(shape) for i, shape in self._example.items()}
+        # Of the other parity, and if possible unlike every width, so that it can be followed.
+        other = next((n for n in range(size + 1, size + 8, 2) if n not in self.widths), size + 1)
+        alike = [axis for axis in left if self.size(axis) == size]
+        # A size may have to be a multiple, as an image's is of its patches.
+        return ((axes, n) for axes in _groups(first, alike, ranks) for n in (other, 2 * size))
+
     def free_axes(self) -> Iterator[tuple[Axes, int]]:
         """Each group of axes with which both models trace at a larger size, and that size."""
-        ranks = {i: len(shape) for i, shape in self._example.items()}
-        left = [(i, axis) for i, rank in ranks.items() for axis in range(rank)]
+        left = self._axes()
         for first in tuple(left):
             if first not in left:
                 continue
-            size = self.size(first)
-            # Of the other parity, and if possible unlike every width, so that it can be followed.
-            other = next(
-                (n for n in range(size + 1, size + 8, 2) if n not in self.widths), size + 1
-            )
-            alike = [axis for axis in left if self.size(axis) == size]
             self._refused_by_target.clear()
-            # A size may have to be a multiple, as an image's is of its patches.
-            options = (
-                (axes, n) for axes in _groups(first, alike, ranks) for n in (other, 2 * size)
-            )
+            options = self._options(first, left)
             if found := next((option for option in options if self.trace(*option)), None):
                 left = [axis for axis in left if axis not in found[0]]
                 yield found
             else:
                 self.one_sided += self._refused_by_target[:1]
+
+    def all_larger(self) -> AllLarger | None:
+        """Both models with every axis larger at once, if they take that, as most text models do."""
+        left, sizes = self._axes(), {}
+        while left:
+            axes, size = next(self._options(left[0], left))
+            sizes[axes] = size
+            left = [axis for axis in left if axis not in axes]
+        # An axis is followed through the graphs by its size.
+        if len(sizes) < 2 or len(set(sizes.values())) < len(sizes):
+            return None
+        shapes = self._resized({axis: n for axes, n in sizes.items() for axis in axes})
+        graphs = self._both(shapes)
+        return graphs and AllLarger(sizes, shapes, graphs)
 
     def trace(self, axes: Axes, size: int) -> tuple[Graph, Graph] | None:
         """`None` unless both models take that size, and give something for it."""

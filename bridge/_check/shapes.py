@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from bridge._check.findings import OtherShape, Shapes
 from bridge._check.judge import judge_models
 from bridge._check.masks import nothing_excluded
 from bridge._check.pair import Pair, cuts_at_outputs
-from bridge._check.resizing import Axes, Resizer
+from bridge._check.resizing import AllLarger, Axes, Resizer
 from bridge._check.weights import Point
 from bridge._check.witness import VISIBLE
 from bridge._graph import outputs
@@ -73,18 +74,45 @@ class OtherShapes:
         self._left = max(_BUDGET, _BUDGET_IN_EXAMPLES * cuts.pair.work)
         self.agreed: list[Shapes] = []
         self.skipped: list[Shapes] = []
-        climbs = (self._climb(axes, larger) for axes, larger in self._resizer.free_axes())
-        self.found = next(filter(None, climbs), None)
+        self.found = next(filter(None, self._climbs()), None)
         self.skipped += self._resizer.too_long
         self.one_sided = self._resizer.one_sided
 
     def _nodes(self, axes: Axes, size: int) -> landmarks.Sides:
-        return [
-            ancestors(graph.outputs.values()) for graph in self._resizer.trace(axes, size) or ()
-        ]
+        return _nodes_of(self._resizer.trace(axes, size) or ())
 
-    def _climb(self, axes: Axes, larger: int) -> OtherShape | None:
-        size, nodes = self._resizer.size(axes[0]), self._nodes(axes, larger)
+    def _climbs(self) -> Iterator[OtherShape | None]:
+        # For a deep model, tracing is most of the work, so one trace stands for several.
+        larger = self._resizer.all_larger() if self._may_shorten else None
+        if larger and self._agree_when_all_grow(larger):
+            nodes = _nodes_of(larger.graphs)
+            for axes, size in larger.sizes.items():
+                yield self._climb(axes, size, nodes, is_larger_done=True)
+        else:
+            for axes, size in self._resizer.free_axes():
+                yield self._climb(axes, size, self._nodes(axes, size), is_larger_done=False)
+
+    def _agree_when_all_grow(self, larger: AllLarger) -> bool:
+        """If they don't, or if a loop or a window changed, the axes are tried one by one."""
+        nodes, short = _nodes_of(larger.graphs), shortened(larger.graphs)
+        for axes, size in larger.sizes.items():
+            traits = landmarks.traits_of(
+                self._resizer.nodes, nodes, self._resizer.size(axes[0]), size
+            )
+            if traits.has_loops or traits.has_strides:
+                return False
+        if short is None or (pair := self._pair(short.graphs)).work > self._left:
+            return False
+        self._left -= pair.work
+        if _error(pair, Point(pair.typical_inputs(1), self._weights)) != 0:
+            return False
+        self.agreed.append(larger.shapes)
+        return True
+
+    def _climb(
+        self, axes: Axes, larger: int, nodes: landmarks.Sides, is_larger_done: bool
+    ) -> OtherShape | None:
+        size = self._resizer.size(axes[0])
         traits = landmarks.traits_of(self._resizer.nodes, nodes, size, larger)
         cheap = max(_CHEAP, 4 * self._base.work)
         ladder = [
@@ -96,7 +124,7 @@ class OtherShapes:
                 nodes = [*nodes, *self._nodes(axes, far)]
             limits = landmarks.limit_sizes(nodes, size, larger, far or 0)
             ladder += [(n, _Way(_AFFORDABLE)) for n in limits]
-        agreed, reach = [size], 0
+        agreed, reach = [size, larger] if is_larger_done else [size], 0
         for n, way in ladder:
             # A thinned sequence keeps both sides of each limit, so it stands for shorter ones.
             if n in agreed or n < reach:
@@ -205,6 +233,10 @@ class OtherShapes:
         self.skipped = skipped
         difference = first_difference(Cuts(result.pair, result.point), result.error)
         return OtherShape(self._resizer.shapes(axes, size), size, difference)
+
+
+def _nodes_of(graphs: Iterable[Graph]) -> landmarks.Sides:
+    return [ancestors(graph.outputs.values()) for graph in graphs]
 
 
 def _error(pair: Pair, point: Point) -> float | None:

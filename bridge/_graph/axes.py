@@ -5,45 +5,53 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from bridge._graph import lowrank
+from bridge._plan.addresses import Addresses
 from bridge._plan.factored import Factored, densely
 
+# The settings of a JAX primitive, or of one of the graph's own operations.
 Params = Mapping[str, Any]
+# What the kernels work on. A `Factored` array stands in for a large one: it has the same methods.
+Array = np.ndarray
+# What layout operations move: values, or the places that values come from.
+Moved = TypeVar("Moved", np.ndarray, Addresses)
 
 # Narrow weights are widened in pieces of this many elements, which stay in the processor's cache.
 _PIECE = 2**18
 
 
-def broadcast(p: Params, x: Any) -> Any:
+def broadcast(p: Params, x: Array) -> Array:
     shape = [1] * len(p["shape"])
     for size, axis in zip(x.shape, p["broadcast_dimensions"], strict=True):
         shape[axis] = size
     return np.broadcast_to(x.reshape(shape), p["shape"])
 
 
-def sliced(p: Params, x: Any) -> Any:
+def sliced(p: Params, x: Array) -> Array:
     return x[
         tuple(map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * x.ndim))
     ]
 
 
-def window(shape: Sequence[int], sizes: Sequence[int], starts: Sequence[Any]) -> tuple[slice, ...]:
+def window(
+    shape: Sequence[int], sizes: Sequence[int], starts: Sequence[Array]
+) -> tuple[slice, ...]:
     clamped = [min(max(int(i), 0), n - k) for i, n, k in zip(starts, shape, sizes, strict=True)]
     return tuple(slice(i, i + k) for i, k in zip(clamped, sizes, strict=True))
 
 
-def updated(p: Params, x: Any, update: Any, *starts: Any) -> Any:
+def updated(p: Params, x: Array, update: Array, *starts: Array) -> Array:
     result = x.astype(np.result_type(x, update))
     result[window(x.shape, update.shape, starts)] = update
     return result
 
 
-def padded(x: Any, fill: Any, config: Sequence[Sequence[int]]) -> Any:
+def padded(x: Array, fill: Array | float, config: Sequence[Sequence[int]]) -> Array:
     for axis, (low, high, gap) in enumerate(config):
         if low or high or gap:
             span = max(0, (x.shape[axis] - 1) * (gap + 1) + 1)
@@ -63,23 +71,23 @@ def dot_axes(p: Params, side: int, rank: int) -> tuple[list[int], list[int], lis
     return batch, [i for i in range(rank) if i not in batch + contracted], contracted
 
 
-def grouped(x: Any, *groups: Sequence[int]) -> Any:
+def grouped(x: Moved, *groups: Sequence[int]) -> Moved:
     """`x` with each group of axes merged into one."""
     sizes = [math.prod(x.shape[i] for i in group) for group in groups]
     return x.transpose([i for group in groups for i in group]).reshape(sizes)
 
 
-def dot(p: Params, a: Any, b: Any) -> Any:
+def dot(p: Params, a: Array, b: Array) -> Array:
     a_batch, a_free, a_sum = dot_axes(p, 0, a.ndim)
     b_batch, b_free, b_sum = dot_axes(p, 1, b.ndim)
     shape = [*(a.shape[i] for i in a_batch + a_free), *(b.shape[i] for i in b_free)]
     left, right = grouped(a, a_batch, a_free, a_sum), grouped(b, b_batch, b_sum, b_free)
     if p.get("of_weights") and math.prod(shape) >= max(lowrank.LARGE, 4 * (a.size + b.size)):
-        return lowrank.outer(densely(left), densely(right)).reshape(shape)
+        return lowrank.standing_in(lowrank.outer(densely(left), densely(right)).reshape(shape))
     return _matmul(left, right).reshape(shape)
 
 
-def _matmul(a: Any, b: Any) -> Any:
+def _matmul(a: Array, b: Array) -> Array:
     """If one is narrower and large, it is widened a few lines at a time, as it lies in memory."""
     is_factored = isinstance(a, Factored) or isinstance(b, Factored)
     if is_factored or a.dtype == b.dtype or max(a.size, b.size) <= _PIECE:
@@ -108,14 +116,15 @@ def depth_of(op: str, p: Params, right: Sequence[int]) -> int:
     return math.prod(right[axis] for axis in summed)
 
 
-def _windows(x: Any, reach: Sequence[int], steps: Sequence[int]) -> Any:
+def _windows(x: Array, reach: Sequence[int], steps: Sequence[int]) -> Array:
     """Windows over the last axes. `steps` are those between windows, then those within one."""
     axes = tuple(range(x.ndim - len(reach), x.ndim))
-    windows: Any = np.lib.stride_tricks.sliding_window_view(x, tuple(reach), axes)
-    return windows[(..., *(slice(None, None, step) for step in steps))]
+    windows = np.lib.stride_tricks.sliding_window_view(x, tuple(reach), axes)
+    leading = [slice(None)] * (windows.ndim - len(steps))
+    return windows[(*leading, *(slice(None, None, step) for step in steps))]
 
 
-def pool(reduce: Any, start: float, p: Params, x: Any) -> Any:
+def pool(reduce: np.ufunc, start: float, p: Params, x: Array) -> Array:
     if x.dtype.kind in "iu" and math.isinf(start):
         start = np.iinfo(x.dtype).min if start < 0 else np.iinfo(x.dtype).max
     config = [(*pad, step - 1) for pad, step in zip(p["padding"], p["base_dilation"], strict=True)]
@@ -125,7 +134,7 @@ def pool(reduce: Any, start: float, p: Params, x: Any) -> Any:
     return functools.reduce(reduce, (windows[(..., *cell)] for cell in np.ndindex(*sizes)))
 
 
-def convolve(p: Params, x: Any, kernel: Any) -> Any:
+def convolve(p: Params, x: Array, kernel: Array) -> Array:
     x_spec, kernel_spec, out_spec = p["dimension_numbers"]
     groups, rank = p["feature_group_count"], x.ndim - 2
     spatial = [(*pad, step - 1) for pad, step in zip(p["padding"], p["lhs_dilation"], strict=True)]
@@ -155,7 +164,7 @@ def looked_up_axis(p: Params, shape: Sequence[int]) -> int | None:
     return axis if is_whole else None
 
 
-def _look_up(p: Params, x: Factored, indices: Any, axis: int) -> Any:
+def _look_up(p: Params, x: Factored, indices: Array, axis: int) -> Factored:
     numbers, positions = p["dimension_numbers"], indices.shape[:-1]
     rows = x.taken(axis, np.clip(indices.ravel().astype(np.int64), 0, x.shape[axis] - 1))
     rows = rows.transpose(axis, *(i for i in range(x.ndim) if i != axis))
@@ -165,7 +174,7 @@ def _look_up(p: Params, x: Factored, indices: Any, axis: int) -> Any:
     return rows.reshape(*positions, *kept).transpose(np.argsort(places))
 
 
-def gather(p: Params, x: Any, indices: Any) -> Any:
+def gather(p: Params, x: Array, indices: Array) -> Array:
     if isinstance(x, Factored):
         axis = looked_up_axis(p, x.shape)
         if axis is not None and indices.min() >= 0 and indices.max() < x.shape[axis]:
@@ -180,7 +189,7 @@ def gather(p: Params, x: Any, indices: Any) -> Any:
     kept = [axis for axis in range(x.ndim) if axis not in dropped]
     grid = np.indices((*positions, *(sizes[axis] for axis in kept)), sparse=True)
     widen = (..., *[None] * len(kept))
-    where: list[Any] = [0] * x.ndim
+    where: list[Array | int] = [0] * x.ndim
     outside = np.zeros(positions, bool)
     for i, axis in enumerate(numbers.start_index_map):
         start = np.clip(indices[..., i].astype(np.int64), 0, x.shape[axis] - sizes[axis])
@@ -197,7 +206,7 @@ def gather(p: Params, x: Any, indices: Any) -> Any:
     return np.moveaxis(result, range(len(positions), result.ndim), numbers.offset_dims)
 
 
-def is_out_of_range(p: Params, x: Any, indices: Any) -> bool:
+def is_out_of_range(p: Params, x: Array, indices: Array) -> bool:
     """Whether a gather reads past the end of its operand."""
     last = [
         x.shape[axis] - p["slice_sizes"][axis] for axis in p["dimension_numbers"].start_index_map
@@ -205,15 +214,15 @@ def is_out_of_range(p: Params, x: Any, indices: Any) -> bool:
     return bool((indices > np.array(last)).any())
 
 
-def iota(p: Params) -> Any:
+def iota(p: Params) -> Array:
     line = np.arange(p["shape"][p["dimension"]]).astype(p["dtype"])
     return broadcast({**p, "broadcast_dimensions": (p["dimension"],)}, line)
 
 
-def reshape(p: Params, x: Any) -> Any:
+def reshape(p: Params, x: Array) -> Array:
     return (x if p["dimensions"] is None else x.transpose(p["dimensions"])).reshape(p["new_sizes"])
 
 
-def cumulative_sum(p: Params, x: Any) -> Any:
+def cumulative_sum(p: Params, x: Array) -> Array:
     axes = p["axis"] if p["reverse"] else ()
     return np.flip(np.cumsum(np.flip(x, axes), p["axis"]), axes)

@@ -42,13 +42,11 @@ class Sequenced:
             key = node.op, operands, node.shape, node.dtype, node.kind, _settings(node)
             form[node] = numbers.setdefault(key, len(numbers))
         self._forms = np.array([form[node] for node in self.nodes], int)
-        self._reads = [
-            [self._position[x] for x in n.inputs if x in self._position] for n in self.nodes
-        ]
-        counts = np.array(list(map(len, self._reads)), int)
+        reads = [[self._position[x] for x in n.inputs if x in self._position] for n in self.nodes]
+        counts = np.array(list(map(len, reads)), int)
         self._first_edge = np.cumsum(counts) - counts
         self._readers = np.repeat(np.arange(len(self.nodes)), counts)
-        self._read = np.fromiter(itertools.chain.from_iterable(self._reads), int)
+        self._read = np.fromiter(itertools.chain.from_iterable(reads), int)
         self._last_use = np.arange(len(self.nodes))
         np.maximum.at(self._last_use, self._read, self._readers)
         ends = [self._position[x] for x in graph.outputs.values() if x in self._position]
@@ -78,12 +76,20 @@ class Sequenced:
     def blocks(self) -> Iterator[Block]:
         """Those that start where the fewest values are carried from one to the next."""
         for period in self._periods():
+            counts = self._counts_carried(period)
             for low, high in self._runs(period):
-                starts = range(low + period, low + 2 * period)
-                carried = [len(self.carried(Block(start, period))) for start in starts]
-                for phase in np.flatnonzero(np.equal(carried, min(carried))).tolist():
+                carried = counts[low + period : low + 2 * period]
+                for phase in np.flatnonzero(carried == carried.min()).tolist():
                     for start in range(low + phase, high - period + 1, period):
                         yield Block(start, period)
+
+    def _counts_carried(self, length: int) -> np.ndarray:
+        """For a block of this length at each start, how many values `carried` gives."""
+        made, size = np.arange(len(self.nodes)), len(self.nodes) + 2
+        last = np.minimum(self._last_use, made + length)
+        return np.cumsum(
+            np.bincount(made + 1, minlength=size) - np.bincount(last + 1, minlength=size)
+        )
 
     def carried(self, block: Block) -> list[Node]:
         """What a block takes from the one before it."""
@@ -96,11 +102,9 @@ class Sequenced:
         start, length = block
         if self._last_use[start : start + length].max() >= start + 2 * length:
             return False
-        return all(
-            a == b or a >= start - length
-            for i in range(start, start + length)
-            for a, b in zip(self._reads[i], self._reads[i + length], strict=True)
-        )
+        first, middle = self._first_edge[[start, start + length]]
+        ours, theirs = self._read[first:middle], self._read[middle : 2 * middle - first]
+        return bool(((ours == theirs) | (ours >= start - length)).all())
 
     def inside(self, block: Block) -> list[Node]:
         return self.nodes[block.start : block.start + block.length]

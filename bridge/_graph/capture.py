@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from bridge._core import jaxprs
 from bridge._core.errors import BridgeValueError
 from bridge._core.inside import arrays_of
 from bridge._core.leaves import is_key, spec_of, to_host
 from bridge._core.rehearsing import capturing, holding
+from bridge._core.types import Array, Leaf, Shape, Shaped
+from bridge._graph.axes import Params
 from bridge._graph.evaluate import Run
 from bridge._graph.function import Function
 from bridge._graph.nodes import Graph, Kind, Loop, Node, Origin, ancestors, is_inexact
@@ -30,8 +33,19 @@ class TooLong(BridgeValueError):
     pass
 
 
+class _Type(NamedTuple):
+    """What `jax.ShapeDtypeStruct` says, at a tenth of its cost."""
+
+    shape: Shape
+    dtype: np.dtype
+
+
+# Of a primitive with several results. Only its `result` nodes have types.
+_SEVERAL = _Type((), cast(np.dtype, None))
+
+
 def capture(
-    function: Function, data: Sequence[Any] | None = None, limit: int = MAX_OPERATIONS
+    function: Function, data: Sequence[Leaf] | None = None, limit: int = MAX_OPERATIONS
 ) -> Graph:
     """The graph in normal form, on the function's own example or on arrays shaped as `data`."""
     model, keys = function.model, jax.tree.leaves(function.key)
@@ -41,7 +55,7 @@ def capture(
     with holding(capturing, True):
         traced = trace(list(arrays_of(model)), data, function.key)
     body, builder = jaxprs.body_of(traced), _Builder(limit)
-    avals = iter(var.aval for var in body.invars)
+    avals = map(jaxprs.type_of, body.invars)
     weights = {path: _leaf("weight", {"path": path}, next(avals)) for path in model.paths()}
     inputs = [_leaf("input", {"index": i}, next(avals)) for i in range(len(data))]
     given = [_key(key, next(avals)) for key in keys]
@@ -58,7 +72,9 @@ def capture(
     return normalised(graph)
 
 
-def capture_arrays(function: Callable[[dict[str, Any]], Any], like: Mapping[str, Any]) -> Node:
+def capture_arrays(
+    function: Callable[[dict[str, jax.Array]], jax.Array], like: Mapping[str, Leaf]
+) -> Node:
     """The one array that a function computes from weights that are shaped as `like`."""
     traced = jax.make_jaxpr(lambda *arrays: function(dict(zip(like, arrays, strict=True))))
     body = jaxprs.body_of(traced(*map(spec_of, like.values())))
@@ -67,12 +83,12 @@ def capture_arrays(function: Callable[[dict[str, Any]], Any], like: Mapping[str,
     return result
 
 
-def _leaf(op: str, params: Mapping[str, Any], like: Any) -> Node:
+def _leaf(op: str, params: Params, like: Shaped) -> Node:
     kind = Kind.WEIGHTS if op == "weight" else Kind.DATA
     return Node(op, (), params, tuple(like.shape), like.dtype, kind=kind)
 
 
-def _key(key: Any, like: Any) -> Node:
+def _key(key: Array, like: Shaped) -> Node:
     value = key if is_key(key) else to_host(key)
     return Node("constant", (), {"value": value, "role": "key"}, tuple(like.shape), like.dtype)
 
@@ -84,9 +100,9 @@ class _Builder:
         self._limit = limit
         self._origin = Origin()
         self._made: dict[Hashable, Node] = {}
-        self._kept: list[Any] = []  # Objects whose `id` is a key above.
+        self._kept: list[object] = []  # Objects whose `id` is a key above.
 
-    def constant(self, value: Any, like: Any) -> Node:
+    def constant(self, value: Array, like: Shaped) -> Node:
         is_number = not like.shape and not is_key(like)
         identity = (np.asarray(value).tobytes(), like.dtype) if is_number else id(value)
         if identity not in self._made:
@@ -98,8 +114,8 @@ class _Builder:
             )
         return self._made[identity]
 
-    def _add(self, op: str, inputs: Sequence[Node], params: Mapping[str, Any], like: Any) -> Node:
-        shape, dtype = ((), None) if like is None else (tuple(like.shape), like.dtype)
+    def _add(self, op: str, inputs: Sequence[Node], params: Params, like: Shaped) -> Node:
+        shape, dtype = tuple(like.shape), like.dtype
         identity: Hashable = (op, *inputs, shape, dtype, *params.items())
         try:
             node = self._made.get(identity)
@@ -127,12 +143,14 @@ class _Builder:
 
     def inline(self, body: jaxprs.Body, inputs: Sequence[Node]) -> list[Node]:
         outer = self._origin
-        known = dict(zip(body.invars, inputs, strict=True))
+        known: dict[jaxprs.Atom, Node] = dict(zip(body.invars, inputs, strict=True))
         for var, value in zip(body.constvars, body.consts, strict=True):
-            known[var] = self.constant(value, var.aval)
+            known[var] = self.constant(value, jaxprs.type_of(var))
 
-        def read(atom: Any) -> Node:
-            return self.constant(atom.val, atom.aval) if jaxprs.is_literal(atom) else known[atom]
+        def read(atom: jaxprs.Atom) -> Node:
+            if jaxprs.is_literal(atom):
+                return self.constant(atom.val, jaxprs.type_of(atom))
+            return known[atom]
 
         for eqn in body.eqns:
             self._origin = Origin((eqn, *outer.equations), outer.steps)
@@ -141,8 +159,8 @@ class _Builder:
         self._origin = outer
         return [read(atom) for atom in body.outvars]
 
-    def _equation(self, eqn: Any, inputs: list[Node]) -> list[Node]:
-        op, params, avals = eqn.primitive.name, eqn.params, [var.aval for var in eqn.outvars]
+    def _equation(self, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+        op, params, avals = eqn.primitive.name, eqn.params, list(map(jaxprs.type_of, eqn.outvars))
         if (body := jaxprs.called_body(eqn)) is not None:
             return self.inline(body, inputs)
         if not avals:
@@ -174,14 +192,14 @@ class _Builder:
         return self._primitive(_RENAMED.get(op, op), inputs, params, avals)
 
     def _primitive(
-        self, op: str, inputs: list[Node], params: Mapping[str, Any], avals: list[Any]
+        self, op: str, inputs: list[Node], params: Params, avals: list[Shaped]
     ) -> list[Node]:
         if len(avals) == 1:
             return [self._add(op, inputs, params, avals[0])]
-        whole = self._add(op, inputs, params, None)
+        whole = self._add(op, inputs, params, _SEVERAL)
         return [self._add("result", [whole], {"index": i}, aval) for i, aval in enumerate(avals)]
 
-    def _convert(self, node: Node, params: Mapping[str, Any], like: Any) -> Node:
+    def _convert(self, node: Node, params: Params, like: Shaped) -> Node:
         if node.dtype == like.dtype:
             return node
         is_literal = node.op == "constant" and not node.shape and node.dtype.kind == "f"
@@ -198,14 +216,14 @@ class _Builder:
         starts, limits, shape = [0] * len(node.shape), list(node.shape), list(node.shape)
         starts[axis], limits[axis], shape[axis] = start, stop, stop - start
         params = {"start_indices": tuple(starts), "limit_indices": tuple(limits), "strides": None}
-        return self._add("slice", [node], params, jax.ShapeDtypeStruct(shape, node.dtype))
+        return self._add("slice", [node], params, _Type(tuple(shape), node.dtype))
 
     def _member(self, node: Node, axis: int, index: int) -> Node:
-        like = jax.ShapeDtypeStruct(node.shape[:axis] + node.shape[axis + 1 :], node.dtype)
+        like = _Type(node.shape[:axis] + node.shape[axis + 1 :], node.dtype)
         part = self._slice(node, axis, index, index + 1)
         return self._add("squeeze", [part], {"dimensions": (axis,)}, like)
 
-    def _scan(self, scan: jaxprs.Scan, inputs: list[Node], avals: list[Any]) -> list[Node]:
+    def _scan(self, scan: jaxprs.Scan, inputs: list[Node], avals: list[Shaped]) -> list[Node]:
         self._reserve(scan.length * len(scan.body.eqns) // 4)  # Refuses a long one at once.
         first_sliced = scan.consts + scan.carries
         consts, carry = inputs[: scan.consts], inputs[scan.consts : first_sliced]
@@ -224,7 +242,7 @@ class _Builder:
         return carry
 
     def _cond(
-        self, branches: list[jaxprs.Body], inputs: list[Node], avals: list[Any]
+        self, branches: list[jaxprs.Body], inputs: list[Node], avals: list[Shaped]
     ) -> list[Node]:
         """Every branch is computed and one is selected, so `cond` and `where` are one spelling."""
         which, *operands = inputs
@@ -242,7 +260,7 @@ class _Builder:
             for each, aval in zip(cases, avals, strict=True)
         ]
 
-    def _while(self, eqn: Any, inputs: list[Node], avals: list[Any]) -> list[Node]:
+    def _while(self, eqn: JaxprEqn, inputs: list[Node], avals: list[Shaped]) -> list[Node]:
         loop = jaxprs.while_of(eqn)
         first_carry = loop.test_consts + loop.body_consts
 
@@ -265,12 +283,12 @@ class _Builder:
         arguments = tuple(_leaf("argument", {}, node) for node in inputs)
         carried = tuple(self.inline(loop.body, arguments[loop.test_consts :]))
         whole = self._add(
-            "while", inputs, {"loop": Loop(arguments, test(arguments), carried)}, None
+            "while", inputs, {"loop": Loop(arguments, test(arguments), carried)}, _SEVERAL
         )
         return [self._add("result", [whole], {"index": i}, aval) for i, aval in enumerate(avals)]
 
 
-def _known(node: Node) -> Any:
+def _known(node: Node) -> np.ndarray | None:
     """The value of a scalar that depends on nothing, else `None`."""
     if node.kind is not Kind.CONSTANT or node.shape:
         return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +10,13 @@ import numpy as np
 
 from bridge._core.leaves import is_key
 from bridge._graph import kernels
-from bridge._graph.axes import is_out_of_range
+from bridge._graph.axes import Array, Params, is_out_of_range
 from bridge._graph.fallback import working_dtype
 from bridge._graph.indexmap import IndexMap
+from bridge._graph.lowrank import standing_in
 from bridge._graph.nodes import Kind, Loop, Node, unmoved
 from bridge._plan.factored import Factored, densely
 
-Array = np.ndarray
 # For a node: another node that has its values, and where they are there.
 Links = Mapping[Node, tuple[Node, IndexMap]]
 # From a node, its value and those of its inputs to another value.
@@ -33,11 +32,11 @@ _MAX_STEPS = 300
 _PICKED = 2**24
 
 
-def wide_dtype(dtype: Any) -> Any:
+def wide_dtype(dtype: np.dtype) -> np.dtype:
     return working_dtype(dtype, 64)
 
 
-def stored(value: Any) -> Any:
+def stored(value: Array) -> Array:
     """Narrow floats as float32, which NumPy is quick with. Arithmetic widens them further."""
     if is_key(value) or value.dtype.itemsize > 2 or not jnp.issubdtype(value.dtype, jnp.floating):
         return value
@@ -80,7 +79,7 @@ class Run:
         lenient: bool = False,
         disturb: Disturbance | None = None,
     ) -> None:
-        self.values: dict[Node, Any] = dict(given or {})
+        self.values: dict[Node, Array] = dict(given or {})
         self.out_of_range: list[Node] = []
         self._leaf, self._lenient, self._disturb = leaf, lenient, disturb
         self._links = {} if links is None else links
@@ -100,7 +99,7 @@ class Run:
                 values[top] = link[1].apply(values[link[0]]) if link else self.compute(top)
         return values[node]
 
-    def compute(self, node: Node) -> Any:
+    def compute(self, node: Node) -> Array:
         """The node's own operation on the values of its inputs, whatever it is linked to."""
         op, params = node.op, node.params
         if op == "constant":
@@ -111,7 +110,7 @@ class Run:
         if not node.size and isinstance(node.dtype, np.dtype):
             return np.zeros(node.shape, wide_dtype(node.dtype))
         if op == "while":
-            return self._loop(params["loop"], densely(args))
+            return standing_in(self._loop(params["loop"], densely(args)))
         if op == "gelu_gate" and self._lenient:
             params = kernels.EXACT_GELU
         elif op == "dot_general" and node.kind is Kind.WEIGHTS and node.dtype.kind != "c":
@@ -134,7 +133,7 @@ class Run:
             return self._disturb(node, result, args)
         return result
 
-    def _constant(self, params: Mapping[str, Any]) -> Any:
+    def _constant(self, params: Params) -> Array:
         value, role = stored(params["value"]), params.get("role")
         if role == "fill":
             return np.where(
@@ -163,10 +162,8 @@ class Run:
         ]
 
 
-def _where(leading: Array, new: Any, old: Any) -> Any:
+def _where(leading: Array, new: Array, old: Array) -> Array:
     mask = leading.reshape(leading.shape + (1,) * (new.ndim - leading.ndim))
-    return (
-        jax.lax.select(np.broadcast_to(mask, new.shape), new, old)
-        if is_key(new)
-        else np.where(mask, new, old)
-    )
+    if is_key(new):
+        return standing_in(jax.lax.select(np.broadcast_to(mask, new.shape), new, old))
+    return np.where(mask, new, old)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from bridge._core.leaves import dtype_of, is_key, place, placement_of, to_host
-from bridge._graph.function import Inputs
+from bridge._core.types import Array, Leaf
+from bridge._graph.function import Inputs, concrete
 from bridge._graph.indexmap import IndexMap, squeezed
+from bridge._graph.lowrank import standing_in
 
 Shape = tuple[int, ...]
 
@@ -70,7 +72,8 @@ class Examples:
     def __init__(self, source: Inputs, target: Inputs) -> None:
         self.given = source, target
         self.arrays = tuple(
-            [x if is_key(x) else to_host(x) for x in inputs.arrays()] for inputs in self.given
+            [standing_in(concrete(x)) if is_key(x) else to_host(x) for x in inputs.arrays()]
+            for inputs in self.given
         )
         self.links: dict[int, Link] = {}
         theirs, ours = self.arrays
@@ -104,7 +107,7 @@ class Examples:
         """The positions of the source's arrays that the target takes too."""
         return sorted({link.source for link in self.links.values()})
 
-    def target_array(self, position: int, source: Mapping[int, np.ndarray]) -> Any:
+    def target_array(self, position: int, source: Mapping[int, np.ndarray]) -> np.ndarray:
         """One of the target's arrays, given new values for some of the source's."""
         link = self.links.get(position)
         if link is None or link.source not in source:
@@ -124,7 +127,7 @@ class Examples:
 
 
 def _with(inputs: Inputs, new: Mapping[int, np.ndarray]) -> Inputs:
-    def like(value: np.ndarray, old: Any) -> Any:
+    def like(value: np.ndarray, old: Leaf) -> Array:
         with np.errstate(over="ignore"):
             value = np.asarray(value).astype(dtype_of(old))
         if not isinstance(old, jax.Array):

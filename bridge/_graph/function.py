@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +12,22 @@ import numpy as np
 from bridge._core import modes
 from bridge._core.foreign import ForeignObject
 from bridge._core.inside import arrays_of, structure_of
-from bridge._core.leaves import is_abstract, is_array
+from bridge._core.leaves import is_array
 from bridge._core.model import Model
-from bridge._core.path import write
+from bridge._core.path import Keys, write
 from bridge._core.rehearsing import holding
 from bridge._core.tree import path_key
+from bridge._core.types import Array, Leaf, PyTree, RandomKeys
 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     """The arguments of one call."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
-    def leaves(self) -> dict[str, Any]:
+    def leaves(self) -> dict[str, object]:
         """Every leaf, array or not, under a name such as `argument 0` or `mask`."""
         found = {}
         for keys, leaf in jax.tree_util.tree_flatten_with_path((self.args, self.kwargs))[0]:
@@ -38,17 +38,17 @@ class Inputs:
     def names(self) -> list[str]:
         return [name for name, leaf in self.leaves().items() if is_array(leaf)]
 
-    def arrays(self) -> list[Any]:
+    def arrays(self) -> list[Leaf]:
         return [leaf for leaf in jax.tree.leaves((self.args, self.kwargs)) if is_array(leaf)]
 
-    def with_arrays(self, arrays: Iterable[Any]) -> Inputs:
+    def with_arrays(self, arrays: Iterable[Leaf]) -> Inputs:
         remaining = iter(arrays)
         return Inputs(
             *jax.tree.map(lambda x: next(remaining) if is_array(x) else x, (self.args, self.kwargs))
         )
 
 
-def named_arrays(tree: Any, prefix: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
+def named_arrays(tree: PyTree, prefix: Keys = ()) -> Iterator[tuple[str, Array]]:
     """The arrays in an output, which may hold dataclasses that are not pytrees."""
     for keys, leaf in jax.tree_util.tree_flatten_with_path(tree)[0]:
         path = (*prefix, *map(path_key, keys))
@@ -57,16 +57,16 @@ def named_arrays(tree: Any, prefix: tuple[Any, ...] = ()) -> Iterator[tuple[str,
                 {f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf)}, path
             )
         elif is_array(leaf):
-            yield write(path), leaf
+            yield write(path), concrete(leaf)
 
 
-def _is_object(value: Any) -> bool:
+def _is_object(value: object) -> bool:
     return isinstance(value, ForeignObject)
 
 
-def concrete(array: Any) -> Any:
+def concrete(array: Leaf) -> Array:
     """A stand-in for an array that has only a shape."""
-    if not is_abstract(array):
+    if not isinstance(array, jax.ShapeDtypeStruct):
         return array
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         return jnp.broadcast_to(jax.random.key(0), array.shape)
@@ -83,7 +83,7 @@ class Function:
         skips_objects: Whether those are left out.
     """
 
-    def __init__(self, model: Model, inputs: Inputs, key: Any) -> None:
+    def __init__(self, model: Model, inputs: Inputs, key: RandomKeys) -> None:
         self.model, self.inputs, self.key = model, inputs, key
         self.output_names: list[str] = []
         self.state_names: list[str] = []
@@ -91,8 +91,8 @@ class Function:
         self.skips_objects = False
 
     def __call__(
-        self, arrays: Sequence[Any], data: Sequence[Any], key: Any
-    ) -> tuple[list[Any], list[Any]]:
+        self, arrays: Sequence[Leaf], data: Sequence[Leaf], key: RandomKeys
+    ) -> tuple[list[Array], list[Array]]:
         """The outputs, and the state that the call wrote."""
         inputs, model = self.inputs.with_arrays(data), Model(structure_of(self.model), arrays)
         kwargs = dict(inputs.kwargs)
@@ -109,6 +109,6 @@ class Function:
         outputs = dict(named_arrays(output))
         untouched = set(map(id, arrays))
         written = zip(after.paths(), arrays_of(after), strict=True)
-        state = {path: array for path, array in written if id(array) not in untouched}
+        state = {path: concrete(array) for path, array in written if id(array) not in untouched}
         self.output_names, self.state_names = list(outputs), list(state)
         return list(outputs.values()), list(state.values())

@@ -5,13 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from typing import TypeVar
 
 import numpy as np
 
-from bridge._plan.addresses import Addresses
-
-Moved = TypeVar("Moved", np.ndarray, Addresses)
+from bridge._graph.axes import Moved
 
 # Beyond this rank there are too many orders of the axes to try.
 _MAX_RANK = 6

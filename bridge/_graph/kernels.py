@@ -9,18 +9,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 from scipy import special
 
 from bridge._core.leaves import is_key
 from bridge._graph import axes, fallback
-from bridge._graph.axes import Params
+from bridge._graph.axes import Array, Params
 from bridge._graph.fallback import working_dtype
-from bridge._graph.lowrank import written_out_if_small
+from bridge._graph.lowrank import standing_in, written_out_if_small
 from bridge._plan.factored import Factored, densely
 
 # The smallest fill in common use is 1e4, which bfloat16 rounds down.
@@ -35,17 +35,17 @@ TANH_GELU = {
 _DRAW_LEVELS = 200
 
 
-def _divide(a: Any, b: Any) -> Any:
+def _divide(a: Array, b: Array) -> Array:
     if a.dtype.kind in "fc":
         return a / b
     return np.where(b == 0, np.invert(np.zeros((), a.dtype)), (a - np.fmod(a, b)) // b)
 
 
-def _remainder(a: Any, b: Any) -> Any:
+def _remainder(a: Array, b: Array) -> Array:
     return np.fmod(a, b) if a.dtype.kind == "f" else np.where(b == 0, a, np.fmod(a, b))
 
 
-def _convert(p: Params, x: Any) -> Any:
+def _convert(p: Params, x: Array) -> Array:
     """From floats, XLA stops at the ends of an integer type's range, and takes NaN as 0."""
     wanted = np.dtype(p["new_dtype"])
     x = x.real if wanted.kind not in "cb" else x
@@ -57,18 +57,18 @@ def _convert(p: Params, x: Any) -> Any:
     return np.where(is_above, np.asarray(limits.max, wanted), inside)
 
 
-def _select(which: Any, *cases: Any) -> Any:
+def _select(which: Array, *cases: Array) -> Array:
     result = cases[0]
     for number, case in enumerate(cases[1:], 1):
         result = np.where(which if which.dtype == bool else which >= number, case, result)
     return result
 
 
-def _gelu_gate(p: Params, x: Any) -> Any:
+def _gelu_gate(p: Params, x: Array) -> Array:
     return _UNARY[p["curve"]](x * (p["linear"] + p["cubic"] * x * x))
 
 
-def _draw(p: Params, partner: Any, labels: Any) -> Any:
+def _draw(p: Params, partner: Array, labels: Array) -> Array:
     """Between 1 and 2, and spread evenly: a hash of the values that each number is applied to."""
     sizes, labels = np.broadcast_arrays(np.abs(partner), labels)
     totals = np.bincount(labels.ravel(), sizes.ravel(), math.prod(p["shape"]))
@@ -77,7 +77,7 @@ def _draw(p: Params, partner: Any, labels: Any) -> Any:
     return (2 - level if p["flipped"] else 1 + level).reshape(p["shape"])
 
 
-_KERNELS: dict[str, Callable[..., Any]] = {
+_KERNELS: dict[str, Callable[..., Array]] = {
     "reshape": axes.reshape,
     "transpose": lambda p, x: x.transpose(p["permutation"]),
     "squeeze": lambda p, x: x.squeeze(tuple(p["dimensions"])),
@@ -113,7 +113,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "reduce_window_max": functools.partial(axes.pool, np.maximum, -np.inf),
     "reduce_window_min": functools.partial(axes.pool, np.minimum, np.inf),
 }
-_UNARY: dict[str, Callable[..., Any]] = {
+_UNARY: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in ("exp log log1p expm1 tanh sin cos sqrt abs").split()},  # noqa: SIM905
     **{"square": np.square, "sign": np.sign, "neg": np.negative, "not": np.invert},
     **{"erf": special.erf, "erfc": special.erfc, "erf_inv": special.erfinv},
@@ -124,7 +124,7 @@ _COMPARISONS = {
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
     **{"gt": np.greater, "ge": np.greater_equal},
 }
-_ELEMENTWISE_KERNELS: dict[str, Callable[..., Any]] = {
+_ELEMENTWISE_KERNELS: dict[str, Callable[..., Array]] = {
     **_UNARY,
     **_COMPARISONS,
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide},
@@ -154,14 +154,21 @@ FACTORED = frozenset(
 ) - {"pad", "dynamic_update_slice", "tile", "pick"}
 
 
-def keeps_own_types(op: str, eqn: Any) -> bool:
+def keeps_own_types(op: str, eqn: JaxprEqn | None) -> bool:
     """Whether an operation runs in the model's own float types, since it is tied to them."""
     if op in _KERNELS or op in _ELEMENTWISE_KERNELS or op in ("result", "while"):
         return False
     return eqn is not None and fallback.is_tied_to_types(op, eqn)
 
 
-def run(op: str, params: Params, eqn: Any, args: Sequence[Any], dtype: Any, bits: int = 32) -> Any:
+def run(
+    op: str,
+    params: Params,
+    eqn: JaxprEqn | None,
+    args: Sequence[Array],
+    dtype: np.dtype | None,
+    bits: int = 32,
+) -> Array:
     """The result in `dtype`; a list of results if that is `None`. Floats are `bits` wide."""
     if op == "result":
         return args[0][params["index"]]
@@ -174,8 +181,10 @@ def run(op: str, params: Params, eqn: Any, args: Sequence[Any], dtype: Any, bits
         kernel = functools.partial(_KERNELS[op], params)
     reads_nothing = eqn is not None and eqn.primitive.name == op and any(not x.size for x in args)
     if kernel is None or (reads_nothing and op not in LAYOUT):  # JAX knows what empty sums give.
+        assert eqn is not None  # The graph's own operations all have kernels.
         results = fallback.in_jax(op, eqn, args, bits)
-        return results if dtype is None else results[0]
+        return standing_in(results) if dtype is None else results[0]
+    assert dtype is not None  # Each kernel has one result.
     if not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return _on_keys(kernel, args)
     if op not in LAYOUT and op != "cast":
@@ -185,12 +194,12 @@ def run(op: str, params: Params, eqn: Any, args: Sequence[Any], dtype: Any, bits
         return result if isinstance(result, Factored) else np.asarray(result, dtype)
 
 
-def moved(op: str, params: Params, args: Sequence[Any]) -> Any:
+def moved(op: str, params: Params, args: Sequence[Array | Factored]) -> Array:
     """The result of a layout operation, in whatever form its operands have."""
     return _KERNELS[op](params, *args)
 
 
-def _widened(op: str, args: Sequence[Any], dtype: Any, bits: int) -> Sequence[Any]:
+def _widened(op: str, args: Sequence[Array], dtype: np.dtype, bits: int) -> Sequence[Array]:
     if op not in PRODUCTS:
         return [x.astype(working_dtype(x.dtype, bits), copy=False) for x in args]
     # Integers are summed in the result's type. Large float weights are widened piece by piece.
@@ -202,7 +211,7 @@ def _widened(op: str, args: Sequence[Any], dtype: Any, bits: int) -> Sequence[An
     ]
 
 
-def _on_keys(kernel: Callable[..., Any], args: Sequence[Any]) -> Any:
+def _on_keys(kernel: Callable[..., Array], args: Sequence[Array]) -> Array:
     """Moves or selects typed keys, one word of their data at a time."""
     first = next(x for x in args if is_key(x))
     data = {i: np.asarray(jax.random.key_data(x)) for i, x in enumerate(args) if is_key(x)}

@@ -9,13 +9,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Self, TypeAlias, cast
 
+import jax
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from bridge._plan import steps as recipes
-from bridge._plan.factored import Factored, Part, Shape, axes_of, densely
+from bridge._plan.factored import Factored, Line, Part, Shape, axes_of, densely
+from bridge._plan.infer import members_of
 from bridge._plan.steps import Steps
 
 # Arrays with fewer elements are written out.
@@ -24,6 +27,9 @@ _RANK = 12
 # A product of two arrays has the product of their ranks. Beyond this one, it is written out.
 _MAX_RANK = 1024
 _POOL = 2**20
+
+Operand: TypeAlias = "LowRank | np.ndarray | float"
+Result: TypeAlias = "LowRank | np.ndarray"  # Written out where the factors cannot be kept.
 
 
 class LowRank(Factored):
@@ -44,9 +50,9 @@ class LowRank(Factored):
         return cls(shape, [Part(None, tuple(factors))])
 
     @classmethod
-    def of(cls, array: Any) -> Self:
-        if isinstance(array, cls):
-            return array
+    def of(cls, array: Factored | np.ndarray | float) -> Self:
+        if isinstance(array, LowRank):
+            return array if isinstance(array, cls) else cls(array.shape, array.parts)
         array = np.asarray(array)
         factor = np.asarray(_compact(array), np.float64)[..., None]
         return cls(array.shape, [Part(None, (factor,))] if factor.any() else [])
@@ -70,7 +76,7 @@ class LowRank(Factored):
             total += spread.reshape(np.maximum(left.shape[:-1], right.shape[:-1]).astype(int))
         return total
 
-    def astype(self, dtype: Any, copy: bool = True) -> Any:
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> Self | np.ndarray:
         return self if dtype == self.dtype else self.dense().astype(dtype)
 
     @property
@@ -91,7 +97,7 @@ class LowRank(Factored):
             found.append((left, np.broadcast_to(right[..., 0, :, :], (*batch, columns, rank)).mT))
         return found
 
-    def sum(self, axes: Sequence[int], dtype: Any = None) -> Self:
+    def sum(self, axes: Sequence[int], dtype: DTypeLike | None = None) -> Self:
         parts = []
         for _, factors in self.parts:
             varied = set().union(*map(axes_of, factors))
@@ -101,7 +107,7 @@ class LowRank(Factored):
         shape = [1 if axis in axes else size for axis, size in enumerate(self.shape)]
         return type(self)(shape, parts).squeeze(axes)
 
-    def _times(self, other: LowRank) -> Any:
+    def _times(self, other: LowRank) -> Result:
         parts = []
         for _, ours in self.parts:
             for _, theirs in other.parts:
@@ -136,7 +142,11 @@ class LowRank(Factored):
         return getattr(ufunc, method)(*map(densely, args), **kwargs)
 
     def __array_function__(
-        self, function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]
+        self,
+        function: Callable[..., object],
+        types: Collection[type],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
     ) -> Any:
         if function is np.iscomplexobj:
             return False
@@ -144,25 +154,50 @@ class LowRank(Factored):
             return self.sum(args[1])
         return super().__array_function__(function, types, args, kwargs)
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: Operand) -> Result:
         return np.add(self, other)
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: Operand) -> Result:
         return np.multiply(self, other)
 
-    def __truediv__(self, other: Any) -> Any:
+    def __truediv__(self, other: Operand) -> Result:
         return np.divide(self, other)
 
-    def __pow__(self, other: Any) -> Any:
+    def __pow__(self, other: Operand) -> Result:
         return np.power(self, other)
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> Result:
         return np.negative(self)
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: Result) -> Result:
         return _matmul(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
+
+
+class _Stack(LowRank):
+    """Its members are made when they are read. Of a deep model's layers, the check reads two."""
+
+    _member: Callable[[int], LowRank] | None = None
+
+    @classmethod
+    def of_members(cls, shape: Shape, member: Callable[[int], LowRank]) -> Self:
+        stack = cls(shape, ())
+        stack._member = member
+        del stack.parts  # Until they are asked for.
+        return stack
+
+    @functools.cached_property
+    def parts(self) -> tuple[Part, ...]:  # type: ignore[override]
+        members = [self.taken(0, slice(i, i + 1)) for i in range(self.shape[0])]
+        return self.concatenated(members, 0).parts
+
+    def taken(self, axis: int, line: Line) -> Self:
+        wanted = np.arange(self.shape[axis])[line]
+        if self._member is None or axis != 0 or len(wanted) != 1:
+            return super().taken(axis, line)
+        member = self._member(int(wanted[0])).reshape(1, *self.shape[1:])
+        return type(self)(member.shape, member.parts)
 
 
 @functools.cache
@@ -180,7 +215,7 @@ def _noise(rng: np.random.Generator, count: int) -> np.ndarray:
     return _pool()[start : start + count]
 
 
-def _compact(array: Any) -> np.ndarray:
+def _compact(array: Operand) -> np.ndarray:
     """Without the repeats along axes that it was broadcast to."""
     array = np.asarray(array)
     return np.asarray(array[tuple(slice(None) if step else slice(1) for step in array.strides)])
@@ -201,7 +236,7 @@ def outer(left: np.ndarray, right: np.ndarray) -> LowRank:
     return LowRank.concatenated(members, 0).reshape(shape)
 
 
-def _matmul(a: Any, b: Any) -> Any:
+def _matmul(a: Result, b: Result) -> Result:
     if not isinstance(b, LowRank):
         return _matmul(b.mT, a.mT).mT
     if (halves := b._halves()) is None:
@@ -210,17 +245,25 @@ def _matmul(a: Any, b: Any) -> Any:
     return sum(products[1:], products[0]) if products else np.zeros((*a.shape[:-1], b.shape[-1]))
 
 
-def written_out_if_small(value: Any) -> Any:
+def standing_in(value: Factored | np.ndarray | jax.Array | Sequence[np.ndarray]) -> np.ndarray:
+    """For the type checker: a node's value is called an array, though three kinds are not.
+
+    They are a factored array, typed random keys, and the results of a primitive that has several.
+    """
+    return cast(np.ndarray, value)
+
+
+def written_out_if_small(value: np.ndarray) -> np.ndarray:
     """A small array written out, and a large one as it is."""
     return value.dense() if isinstance(value, Factored) and value.size < LARGE else value
 
 
 def random_array(
     rng: np.random.Generator, shape: Shape, mean: float, deviation: float, may_be_factored: bool
-) -> Any:
+) -> np.ndarray:
     """Probe weights. Those that are written out are uniform."""
     if may_be_factored and math.prod(shape) >= LARGE and sum(size > 1 for size in shape) > 1:
-        return LowRank.random(rng, shape, deviation) + mean
+        return standing_in(LowRank.random(rng, shape, deviation) + mean)
     noise = np.asarray(rng.random(shape, np.float32))
     noise -= 0.5
     noise *= deviation * 12**0.5
@@ -235,17 +278,17 @@ class _Numpy:
         return getattr(np, name)
 
     @staticmethod
-    def full(shape: Shape, value: float, dtype: str) -> Any:
+    def full(shape: Shape, value: float, dtype: str) -> Result:
         if math.prod(shape) < LARGE:
             return np.full(shape, value)
         return LowRank.of(np.broadcast_to(value, shape))
 
     @staticmethod
-    def asarray(values: Any, dtype: str | None = None) -> np.ndarray:
+    def asarray(values: ArrayLike, dtype: str | None = None) -> np.ndarray:
         return np.asarray(values)
 
     @staticmethod
-    def einsum(subscripts: str, a: Any, b: Any) -> Any:
+    def einsum(subscripts: str, a: np.ndarray, b: np.ndarray) -> Result:
         left, right, result = subscripts.replace("->", ",").split(",")
         batch = [x for x in left if x in right and x in result]
         summed = [x for x in left if x in right and x not in result]
@@ -256,7 +299,7 @@ class _Numpy:
         if not is_plain or math.prod(sizes[x] for x in order) < max(LARGE, 4 * (a.size + b.size)):
             return np.einsum(subscripts, densely(a), densely(b), optimize=True)
 
-        def grouped(array: Any, letters: str, *groups: list[str]) -> np.ndarray:
+        def grouped(array: np.ndarray, letters: str, *groups: list[str]) -> np.ndarray:
             moved = densely(array).transpose([letters.index(x) for each in groups for x in each])
             return np.reshape(moved, [math.prod(sizes[x] for x in each) for each in groups])
 
@@ -268,6 +311,11 @@ class _Numpy:
         )
 
 
-def run_recipe(steps: Steps, read: Callable[[str], Any]) -> Any:
+def run_recipe(steps: Steps, read: Callable[[str], np.ndarray]) -> np.ndarray:
     """A plan's steps on probe weights, in the types that they have."""
+    if members := members_of(steps):
+        member = functools.cache(lambda i: run_recipe(members[i], read))
+        if isinstance(member(0), LowRank):
+            shape = (len(members), *member(0).shape)
+            return standing_in(_Stack.of_members(shape, lambda i: LowRank.of(member(i))))
     return written_out_if_small(recipes.run(steps, read, _Numpy(), False))

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike, DTypeLike
 
 from bridge._core import jaxprs
 from bridge._graph import kernels, lowrank
-from bridge._graph.axes import depth_of
+from bridge._graph.axes import Params, depth_of
 
 # Shared by all graphs, so that any two nodes can be put in an order in which they can run.
 _numbers = itertools.count()
@@ -40,7 +44,7 @@ class Origin(NamedTuple):
         steps: The step of each loop around it, outermost first.
     """
 
-    equations: tuple[Any, ...] = ()
+    equations: tuple[JaxprEqn, ...] = ()
     steps: tuple[int, ...] = ()
 
     @property
@@ -48,7 +52,7 @@ class Origin(NamedTuple):
         return jaxprs.source_line(self.equations)
 
     @property
-    def equation(self) -> Any:
+    def equation(self) -> JaxprEqn | None:
         return self.equations[0] if self.equations else None
 
 
@@ -61,14 +65,15 @@ class Node:
     `gelu_gate` and `draw`, which the normal form brings in; `pick`, from thinning; and `apply`,
     which runs a function of NumPy arrays.
 
-    `dtype` is the model's own.
+    `dtype` is the model's own. For random keys it is JAX's key type, and for a primitive with
+    several results it is `None`.
     """
 
     op: str
     inputs: tuple[Node, ...]
-    params: Mapping[str, Any]
+    params: Params
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     origin: Origin = Origin()  # noqa: RUF009
     kind: Kind = Kind.CONSTANT
     number: int = 0
@@ -81,11 +86,12 @@ class Node:
     def renumber(self) -> None:
         """Put this node after all others, and take its kind from its inputs."""
         self.number = next(_numbers)
-        kinds = {each.kind for each in self.inputs}
-        if len(kinds) > 1:
-            kinds.discard(Kind.CONSTANT)
-        if kinds:
-            self.kind = kinds.pop() if len(kinds) == 1 else Kind.ACTIVATION
+        if self.inputs:
+            kind = Kind.CONSTANT
+            for each in self.inputs:  # The union of the flags, which `|` is slow to find.
+                if each.kind is not kind and each.kind is not Kind.CONSTANT:
+                    kind = each.kind if kind is Kind.CONSTANT else Kind.ACTIVATION
+            self.kind = kind
 
     @property
     def size(self) -> int:
@@ -109,11 +115,12 @@ class Node:
         return f"<{self.op} {self.dtype}{list(self.shape)} #{self.number}>"
 
 
+@functools.cache
 def is_inexact(dtype: np.dtype) -> bool:
     return dtype.kind in "fc" or (dtype.kind == "V" and bool(jnp.issubdtype(dtype, jnp.floating)))
 
 
-def constant(value: Any, dtype: Any = None, origin: Origin = Origin()) -> Node:  # noqa: B008
+def constant(value: ArrayLike, dtype: DTypeLike | None = None, origin: Origin = Origin()) -> Node:  # noqa: B008
     value = np.asarray(value)
     return Node(
         "constant", (), {"value": value}, value.shape, np.dtype(dtype or value.dtype), origin
@@ -168,7 +175,7 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None)
 
 
 def in_order(nodes: Iterable[Node]) -> list[Node]:
-    return sorted(nodes, key=lambda node: node.number)
+    return sorted(nodes, key=operator.attrgetter("number"))
 
 
 def consumers_in(nodes: Sequence[Node]) -> dict[Node, list[Node]]:

@@ -10,12 +10,12 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from bridge._graph import kernels
+from bridge._graph.axes import Params
 from bridge._graph.draws import share_draws
 from bridge._graph.evaluate import Run, stored
 from bridge._graph.nodes import (
@@ -81,12 +81,12 @@ def _reorder(roots: Iterable[Node]) -> None:
                 top.renumber()
 
 
-def rounding_of(dtype: Any) -> float:
+def rounding_of(dtype: np.dtype) -> float:
     """The largest relative error of rounding to `dtype`."""
     return float(jnp.finfo(dtype).eps) / 2
 
 
-def as_written(number: float, dtype: Any) -> float:
+def as_written(number: float, dtype: np.dtype) -> float:
     """The shortest decimal that rounds to `number` in `dtype`."""
     for digits in range(1, 17):
         short = float(f"{number:.{digits}g}")
@@ -213,9 +213,7 @@ def _name_gelu(node: Node) -> None:
         return
 
 
-def _coefficients(
-    inner: Node, x: Node, sign: float, usual: Mapping[str, Any]
-) -> dict[str, float] | None:
+def _coefficients(inner: Node, x: Node, sign: float, usual: Params) -> dict[str, float] | None:
     steps = ancestors([inner], lambda each: each is x or each.kind is Kind.CONSTANT)
     literals = [each for each in steps if each.kind is Kind.CONSTANT]
     points = np.array([1.0, 2.0, -0.3, 7.1, -31.0])

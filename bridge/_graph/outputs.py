@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bridge._core.leaves import to_host
 from bridge._core.path import parse
+from bridge._core.types import Array
 from bridge._graph.indexmap import IndexMap, squeezed, transpositions
 
 
@@ -21,7 +22,7 @@ class Pairing(NamedTuple):
     error: float
 
 
-def as_numbers(value: Any) -> np.ndarray:
+def as_numbers(value: Array) -> np.ndarray:
     host = to_host(value)
     if host.dtype.kind in "fc" and host.itemsize >= 4:
         return host
@@ -47,12 +48,12 @@ def errors_between(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     return np.where((ours == theirs) | np.isnan(theirs), 0.0, errors)
 
 
-def error_between(ours: Any, theirs: Any) -> float:
+def error_between(ours: Array, theirs: Array) -> float:
     a, b = as_numbers(ours), as_numbers(theirs)
     return float(errors_between(a, b).max(initial=0)) if a.shape == b.shape else np.inf
 
 
-def best_layout(ours: Any, theirs: Any, transposed: bool) -> tuple[IndexMap | None, float]:
+def best_layout(ours: Array, theirs: Array, transposed: bool) -> tuple[IndexMap | None, float]:
     """The order of their axes that fits best, and its error. Axes of size 1 do not count.
 
     Equal shapes are compared as they are, unless the models take their inputs `transposed`.
@@ -78,7 +79,7 @@ def _is_named(name: str) -> bool:
     return any(isinstance(key, str) for key in parse(name)[0])
 
 
-def pair(ours: Mapping[str, Any], theirs: Mapping[str, Any], transposed: bool) -> list[Pairing]:
+def pair(ours: Mapping[str, Array], theirs: Mapping[str, Array], transposed: bool) -> list[Pairing]:
     """A pairing for each of our outputs. The closest are paired first."""
     options = [
         Pairing(name, other, *best_layout(value, theirs[other], transposed))

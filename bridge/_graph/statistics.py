@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from bridge._core.backend import RunningStatistic
 from bridge._core.inside import layout_of, structure_of
 from bridge._core.leaves import dtype_of, is_abstract, shape_of, to_host
 from bridge._core.model import Model
+from bridge._core.types import Leaf
 from bridge._plan import operations
 
 # So many updates that no start-up correction is left, whatever the momentum.
@@ -18,18 +18,24 @@ SETTLED = 10**9
 
 
 def statistics_of(model: Model) -> dict[str, RunningStatistic]:
-    def name(path: Any) -> Any:
-        return (
-            layout_of(model).names[layout_of(model).position(path)]
-            if isinstance(path, str)
-            else path
+    layout = layout_of(model)
+
+    def name(path: str) -> str:
+        return layout.names[layout.position(path)]
+
+    return {
+        name(s.value): RunningStatistic(
+            name(s.value),
+            s.hidden and name(s.hidden),
+            s.counter and name(s.counter),
+            s.first_time and name(s.first_time),
+            s.momentum,
         )
+        for s in structure_of(model).backend.statistics(model)
+    }
 
-    found = structure_of(model).backend.statistics(model)
-    return {name(s.value): RunningStatistic(*map(name, s)) for s in found}
 
-
-def settled(model: Model, arrays: Sequence[Any]) -> list[Any]:
+def settled(model: Model, arrays: Sequence[Leaf]) -> list[Leaf]:
     """`arrays` with the same averages, stored as they would be after endless training."""
     result, index = list(arrays), layout_of(model).index
     for statistic in statistics_of(model).values():

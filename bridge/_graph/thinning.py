@@ -9,10 +9,10 @@ that were thinned alike.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from bridge._graph import kernels
+from bridge._graph.axes import Params
 from bridge._graph.nodes import Graph, Kind, Node, ancestors
 
 # Up to this many elements, what does not depend on both input and weights is computed whole.
@@ -83,7 +83,7 @@ class _Thinner:
             self._picked[node] = picked
         return self._thin.get(node) or self._picked[node]
 
-    def _params(self, node: Node) -> Mapping[str, Any]:
+    def _params(self, node: Node) -> Params:
         """The parameters that change."""
         op, params, shape = node.op, node.params, node.inputs[0].shape
         long = self._long_axes(shape)
@@ -105,9 +105,7 @@ class _Thinner:
             return {}
         raise CannotThin
 
-    def _slice(
-        self, params: Mapping[str, Any], shape: Sequence[int], long: list[int]
-    ) -> Mapping[str, Any]:
+    def _slice(self, params: Params, shape: Sequence[int], long: list[int]) -> Params:
         starts, limits = list(params["start_indices"]), list(params["limit_indices"])
         for axis in long:
             step = params["strides"][axis] if params["strides"] else 1

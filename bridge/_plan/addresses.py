@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from bridge._plan.factored import Factored, Part, Shape, axes_of
+from bridge._core.types import Shape
+from bridge._plan.factored import Factored, Part, axes_of
 
 # So far below zero that no sum of addresses makes up for it.
 _ABSENT = -(2**52)
@@ -46,16 +48,14 @@ class Addresses(Factored):
 
     @classmethod
     def of_array(cls, name: Hashable, shape: Shape) -> Self:
-        lines = np.indices((*shape, 1), np.int64, sparse=True)
-        factors = (line * math.prod(shape[axis + 1 :]) for axis, line in enumerate(lines[:-1]))
-        return cls(shape, [Part(Origin(name, shape), tuple(factors))] if math.prod(shape) else [])
+        return cls(shape, [Part(Origin(name, shape), _lines_of(shape))] if math.prod(shape) else [])
 
     @classmethod
     def of_number(cls, number: float, shape: Shape) -> Self:
         return cls(shape, [Part(Origin(None, offset=number), ())])
 
     @classmethod
-    def of(cls, array: Any) -> Self:
+    def of(cls, array: Factored | np.ndarray) -> Self:
         """A NumPy array comes from nowhere."""
         return array if isinstance(array, cls) else cls(array.shape, [])
 
@@ -121,7 +121,7 @@ class Addresses(Factored):
         origin, factors = origin_of(self.parts[0]), self.parts[0].factors
         span, lines = 1, [f.ravel() for f in factors if f.size > 1]
         for line in sorted(lines, key=lambda line: line[1] - line[0]):
-            if not np.array_equal(line, np.arange(len(line)) * span):
+            if not np.array_equal(line, np.arange(0, len(line) * span, span)):
                 return None
             span *= len(line)
         return origin if origin.name is not None and span == math.prod(origin.shape) else None
@@ -143,6 +143,16 @@ class Addresses(Factored):
         lines.append([np.array([_constant(each)]) for each in (part, place)])
         factors, fixed, varied = [], np.zeros(len(shape), np.int64), set()
         for ours, theirs in lines:
+            if (run := _run_along_axis(theirs, shape)) is not None and ours.min() >= 0:
+                axis, first = run
+                fixed += first
+                line = np.full(shape[axis], _ABSENT)
+                line[first[axis] : first[axis] + len(ours)] = ours
+                factors.append(
+                    line.reshape([-1 if i == axis else 1 for i in range(len(shape) + 1)])
+                )
+                varied.add(axis)
+                continue
             both = (ours >= 0) & (theirs >= 0)
             if not both.any():
                 return None
@@ -180,6 +190,27 @@ class Addresses(Factored):
             if shift:
                 return False
         return True
+
+
+@functools.lru_cache(32)  # The layers of a model have the same few shapes.
+def _lines_of(shape: Shape) -> tuple[np.ndarray, ...]:
+    """For each axis, how far each of its positions is from the first."""
+    indices = np.indices((*shape, 1), np.int64, sparse=True)[:-1]
+    lines = tuple(line * math.prod(shape[axis + 1 :]) for axis, line in enumerate(indices))
+    for line in lines:
+        line.flags.writeable = False
+    return lines
+
+
+def _run_along_axis(positions: np.ndarray, shape: Shape) -> tuple[int, np.ndarray] | None:
+    """The axis and the first index, if the flat positions are neighbours along one axis."""
+    if len(positions) < 2 or positions[0] < 0:
+        return None
+    first, step = np.array(np.unravel_index(positions[0], shape)), positions[1] - positions[0]
+    for axis, size in enumerate(shape):
+        if step == math.prod(shape[axis + 1 :]) and first[axis] + len(positions) <= size:
+            return (axis, first) if (np.diff(positions) == step).all() else None
+    return None
 
 
 def origin_of(part: Part) -> Origin:

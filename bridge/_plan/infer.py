@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from bridge._core.types import Shape
 from bridge._plan import steps as recipes
 from bridge._plan.addresses import Addresses, Origin, is_everywhere
-from bridge._plan.factored import Part, Shape, axes_of
+from bridge._plan.factored import Part, axes_of
 from bridge._plan.steps import Steps
 from bridge._plan.strides import loops_of, strided
 
@@ -34,6 +35,20 @@ def addresses_of(steps: Steps, shapes: Mapping[str, Shape]) -> Addresses:
             inputs = [addresses_of(inner, shapes) for inner in step.get("inputs", ())]
             found = recipes.FUNCTIONS[op](np, inputs or found, **arguments)
     return found
+
+
+def members_of(steps: Steps) -> list[Steps] | None:
+    """A recipe for each position along the first axis, if the recipe stacks them."""
+    if len(steps) != 1 or steps[0]["op"] not in ("stack", "concatenate"):
+        return None
+    op, axis, inputs = steps[0]["op"], steps[0]["axis"], steps[0]["inputs"]
+    if op == "stack":
+        return inputs if axis == 0 else None
+    stacks = [members for each in inputs if (members := members_of(each))]
+    if axis < 1 or len(stacks) < len(inputs):
+        return None
+    rows = zip(*stacks, strict=True)
+    return [[{"op": "concatenate", "axis": axis - 1, "inputs": list(row)}] for row in rows]
 
 
 def _source(name: Hashable) -> Steps:
@@ -170,6 +185,48 @@ def _in_pieces(
         parts = (p for p, at in zip(addresses.parts, presences, strict=True) if at[low:high].any())
         pieces.append(Addresses(shape, parts).taken(axis, slice(low, high)))
     if len(pieces) == shape[axis]:
-        inputs = [steps_for(piece.squeeze([axis]), start) for piece in pieces]
-        return [{"op": "stack", "axis": axis, "inputs": inputs}]
+        members = [piece.squeeze([axis]) for piece in pieces]
+        return [{"op": "stack", "axis": axis, "inputs": list(_of_members(members, start))}]
     return [{"op": "concatenate", "axis": axis, "inputs": [steps_for(p, start) for p in pieces]}]
+
+
+def _of_members(members: list[Addresses], start: Callable[[Hashable], Steps]) -> Iterator[Steps]:
+    """The layers of a stack mostly differ in their origins' names alone, and share one recipe."""
+    solved: Addresses | None = None
+    pattern: Steps = []
+    for member in members:
+        names = list(dict.fromkeys(origin.name for origin in member.origins))
+        numbered = _numbered(member, names)
+        if solved is None or not _are_equal(numbered.parts, solved.parts):
+            solved, pattern = numbered, steps_for(numbered)
+        yield _started(pattern, names, start)
+
+
+def _numbered(addresses: Addresses, names: list[Hashable]) -> Addresses:
+    return addresses.retagged(
+        lambda origin: (
+            origin if origin.name is None else origin._replace(name=names.index(origin.name))
+        )
+    )
+
+
+def _are_equal(ours: Sequence[Part], theirs: Sequence[Part]) -> bool:
+    return len(ours) == len(theirs) and all(
+        a.tag == b.tag
+        and len(a.factors) == len(b.factors)
+        and all(map(np.array_equal, a.factors, b.factors))
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def _started(pattern: Steps, names: list[Hashable], start: Callable[[Hashable], Steps]) -> Steps:
+    """A recipe whose sources are numbers, with the steps for each of `names` in their place."""
+    steps: Steps = []
+    for step in pattern:
+        if step["op"] == "source":
+            steps += start(names[step["path"]])
+        elif "inputs" in step:
+            steps.append({**step, "inputs": [_started(s, names, start) for s in step["inputs"]]})
+        else:
+            steps.append(dict(step))
+    return steps

@@ -128,3 +128,29 @@ def test_a_difference_that_only_the_number_of_blocks_shows():
     same = bridge.port(chain(1.0), chain(1.0), X).plan
     with refuses("Cannot port"):
         bridge.port(chain(1.0), chain(-1.0), X, plan=same)
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        (lambda x: x, None),
+        (lambda x: x[::-1], r"\(2, 4\)"),
+        (lambda x: x if x.shape[1] % 2 == 0 or x.shape[1] == 1 else -x, r"\(1, 3\)"),
+    ],
+)
+def test_a_deep_model_is_compared_along_each_axis(change, shown):
+    def chain(first):
+        def forward(layers, tokens):
+            x = first(layers[0][tokens])
+            for w in layers[1:]:
+                x = x + jnp.tanh(x @ w)
+            return x
+
+        return bridge.view(forward, [jax.ShapeDtypeStruct((WIDTH, WIDTH), "float32")] * 16)
+
+    models, x = (chain(lambda x: x), chain(change)), jnp.array([[1, 2, 3, 4]])
+    if shown is None:
+        assert ((2, 5),) in bridge.port(*models, x, strict=True).report.scope.shapes
+    else:
+        with pytest.warns(bridge.BridgeWarning, match=shown):
+            bridge.port(*models, x)
