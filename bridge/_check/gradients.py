@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,13 @@ from jax.experimental import checkify
 from bridge._check.subject import Subject
 from bridge._core.inside import arrays_of, layout_of
 from bridge._core.leaves import is_inexact, is_key, to_host
+from bridge._core.types import Array, PyTree
 from bridge._graph.domains import Sort
 from bridge._plan import steps as recipes
 from bridge._plan.plan import Plan, entries_of
 
-Gradients = dict[Any, np.ndarray]
+Name = TypeVar("Name", str, int)  # A parameter's path, or an input's position.
+Gradients = dict[Name, np.ndarray]
 
 
 class GradientErrors(NamedTuple):
@@ -26,7 +28,7 @@ class GradientErrors(NamedTuple):
     inputs: float | None
 
 
-def _gradients(subject: Subject, side: int) -> tuple[Gradients, Gradients]:
+def _gradients(subject: Subject, side: int) -> tuple[Gradients[str], Gradients[int]]:
     """Of a loss that does not depend on the outputs' layout, by parameter and by input."""
     function = subject.functions[side]
     model, data = function.model, function.inputs.arrays()
@@ -37,13 +39,13 @@ def _gradients(subject: Subject, side: int) -> tuple[Gradients, Gradients]:
     ]
     floats = [i for i, x in enumerate(data) if not is_key(x) and is_inexact(x)]
 
-    def loss(weights: dict[int, Any], inputs: dict[int, Any]) -> Any:
+    def loss(weights: dict[int, Array], inputs: dict[int, Array]) -> jax.Array | float:
         arrays = [weights.get(i, array) for i, array in enumerate(arrays_of(model))]
         results, _ = function(arrays, [inputs.get(i, x) for i, x in enumerate(data)], function.key)
         wide = [jnp.real(y).astype("float32") for y in results if is_inexact(y)]
         return sum((jnp.tanh(y) + jnp.cos(y)).sum() for y in wide) + 0.0
 
-    def gradients(*args: Any) -> Any:
+    def gradients(*args: PyTree) -> PyTree:
         if subject.graphs[side].has_checks:
             return checkify.checkify(jax.grad(loss, (0, 1)))(*args)[1]
         return jax.grad(loss, (0, 1))(*args)
@@ -56,7 +58,7 @@ def _gradients(subject: Subject, side: int) -> tuple[Gradients, Gradients]:
     return {layout_of(model).names[i]: g for i, g in weights.items()}, inputs
 
 
-def _errors(found: Gradients, expected: Gradients) -> dict[Any, float]:
+def _errors(found: Gradients[Name], expected: Gradients[Name]) -> dict[Name, float]:
     scale = max((float(np.abs(g).max(initial=0)) for g in expected.values()), default=0) or 1
     errors = {n: float(np.abs(g - found[n]).max(initial=0)) / scale for n, g in expected.items()}
     return {name: np.inf if np.isnan(error) else error for name, error in errors.items()}
@@ -68,7 +70,7 @@ def gradient_errors(subject: Subject, plan: Plan) -> GradientErrors:
     given = {name: recipes.widened(jnp.asarray(to_host(source[name].value))) for name in source}
     ours = {name: gradient for name, gradient in ours.items() if name in entries_of(plan).steps}
 
-    def through_plan(weights: dict[str, Any]) -> dict[str, Any]:
+    def through_plan(weights: dict[str, Array]) -> dict[str, Array]:
         read = {**given, **weights}.__getitem__
         return {name: recipes.run(entries_of(plan).steps[name], read, jnp) for name in ours}
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 
@@ -29,6 +28,8 @@ from bridge._plan.plan import entries_of
 _EQUAL = 1e-9
 # A constant c stands as c ** _POWER, which keeps products and reciprocals. 1e-12 becomes 0.3.
 _POWER = 0.0391
+# Marks a node whose real value is used, when it is asked for.
+_UNREAD = np.empty(0)
 _ALGEBRA = {
     *("add", "sub", "mul", "neg", "square", "integer_pow", "reduce_sum", "cumsum"),
     *("reduce_window_sum", "cast", "apply", *kernels.PRODUCTS),
@@ -77,7 +78,7 @@ class _Symbolic(Run):
                 self._varying.add(node)
         for node in (*pair.nodes[0], *pair.nodes[1]):
             if node not in self._varying:
-                self.values[node] = None  # Its real value is used, when it is asked for.
+                self.values[node] = _UNREAD
 
     def _is_unknown(self, node: Node) -> bool:
         if node.op == "input":
@@ -102,10 +103,10 @@ class _Symbolic(Run):
                 return True
         return False
 
-    def _operand(self, node: Node) -> Any:
+    def _operand(self, node: Node) -> Array:
         if node in self._varying:
             return self.value(node)
-        if self.values[node] is None:
+        if self.values[node] is _UNREAD:
             real = self._plain.value(node)
             if not isinstance(real, np.ndarray):  # A key, or a list of results.
                 return np.full(node.shape, np.nan)
@@ -113,7 +114,7 @@ class _Symbolic(Run):
             self.values[node] = np.asarray(np.sign(real) * np.abs(real) ** _POWER)
         return self.values[node]
 
-    def compute(self, node: Node) -> Any:
+    def compute(self, node: Node) -> Array:
         if node.op == "weight":
             return self._plain.value(node)
         if node.op == "input":

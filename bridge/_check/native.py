@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,9 +13,11 @@ from bridge._check.findings import Excluded, Findings, Setting
 from bridge._check.noise import Arrays, Simulation
 from bridge._check.subject import Subject
 from bridge._check.weights import Point, Weights
+from bridge._core import types
 from bridge._core.inside import arrays_of
 from bridge._core.leaves import byte_size, dtype_of, is_key, place, placement_of, to_host
 from bridge._core.rehearsing import holding, natively
+from bridge._core.types import Leaf, PyTree
 from bridge._graph.domains import Sort
 from bridge._graph.evaluate import Array, stored
 from bridge._graph.function import Inputs, concrete
@@ -69,18 +71,18 @@ class Native:
         self.is_large = sum(map(byte_size, subject.arrays[0].values())) > _LARGEST_PROBED
         self._compiled = [self._compile(side) for side in (0, 1)]
 
-    def _compile(self, side: int) -> Callable[..., list[Any]]:
+    def _compile(self, side: int) -> Callable[..., list[types.Array]]:
         function = self._subject.functions[side]
 
         @holding(natively, True)
-        def run(*args: Any) -> list[Any]:
+        def run(*args: PyTree) -> list[types.Array]:
             if self._subject.graphs[side].has_checks:  # New inputs may fail them, harmlessly.
                 return checkify.checkify(function)(*args)[1][0]
             return function(*args)[0]
 
         return jax.jit(run)
 
-    def _run(self, side: int, arrays: Sequence[Any], inputs: Inputs) -> dict[str, Array]:
+    def _run(self, side: int, arrays: Sequence[Leaf], inputs: Inputs) -> dict[str, Array]:
         key = self._subject.functions[side].key
         results = self._compiled[side](list(arrays), _beside(inputs.arrays(), arrays), key)
         return dict(zip(self._subject.graphs[side].outputs, map(as_numbers, results), strict=True))
@@ -138,7 +140,7 @@ class Native:
         """As the models take them."""
         return self._placed(0, self._arrays(0, weights)), self._placed(1, self._arrays(1, weights))
 
-    def _placed(self, side: int, arrays: Mapping[str, Array]) -> list[Any]:
+    def _placed(self, side: int, arrays: Mapping[str, Array]) -> list[Leaf]:
         model = self._subject.functions[side].model
         return [
             place(arrays[path], placement_of(old)) if path in arrays else concrete(old)
@@ -167,7 +169,7 @@ class Native:
 class _OnDemand(Mapping[str, Array]):
     """Arrays by path, each written out when it is read."""
 
-    def __init__(self, dtypes: Mapping[str, Any], read: Callable[[str], Array]) -> None:
+    def __init__(self, dtypes: Mapping[str, np.dtype], read: Callable[[str], Array]) -> None:
         self._dtypes, self._read = dtypes, read
 
     def __getitem__(self, path: str) -> Array:
@@ -182,7 +184,7 @@ class _OnDemand(Mapping[str, Array]):
         return len(self._dtypes)
 
 
-def _beside(data: list[Any], arrays: Sequence[Any]) -> list[Any]:
+def _beside(data: Sequence[Leaf], arrays: Sequence[Leaf]) -> list[Leaf]:
     """Inputs that are pinned to other devices than the weights go by way of the host."""
     pinned = next(
         (a.sharding.device_set for a in arrays if isinstance(a, jax.Array) and a.committed), None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,11 +12,12 @@ from bridge._check.judge import Trial, Values, jitter, judge_models, own_roundin
 from bridge._check.pair import Pair, cuts_at_outputs
 from bridge._check.subject import Subject
 from bridge._check.weights import Point, own_weights
+from bridge._core.types import Leaf
 from bridge._graph.evaluate import Array, stored
 from bridge._graph.outputs import Pairing, error_between, errors_between
 from bridge._graph.statistics import settled
 
-Arrays = tuple[Sequence[Any], Sequence[Any]]  # The source's and the target's, in their own order.
+Arrays = tuple[Sequence[Leaf], Sequence[Leaf]]  # The source's and the target's, in their own order.
 
 # Real rounding may move an output by this many times what simulated rounding did.
 _NOISE_MARGIN = 6

@@ -88,7 +88,7 @@ def gives_the_target(plan: Plan, subject: Subject) -> bool:
         types = {dtype_of(array) for array in arrays if is_inexact(array)}
         is_exact = len(types) == 1 and recipes.only_moves(steps)
         rounding = 0 if is_exact else max((2 * rounding_of(dtype) for dtype in types), default=0)
-        if error_between(ours[path], recipes.run(steps, read, np)) > max(
+        if error_between(to_host(ours[path]), recipes.run(steps, read, np)) > max(
             rounding, _SAME_WEIGHTS if types else 0
         ):
             return False

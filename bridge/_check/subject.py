@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
+from bridge._core.types import Leaf
 from bridge._graph.domains import Domain
 from bridge._graph.examples import Examples
 from bridge._graph.function import Function
@@ -31,6 +31,6 @@ class Subject:
     graphs: tuple[Graph, Graph]
     examples: Examples
     domains: Mapping[int, Domain]
-    arrays: tuple[Mapping[str, Any], Mapping[str, Any]]
+    arrays: tuple[Mapping[str, Leaf], Mapping[str, Leaf]]
     plan: Plan | None
     with_state: bool = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from bridge._graph import kernels
 from bridge._graph.axes import depth_of
 from bridge._graph.evaluate import Array, stored, wide_dtype
 from bridge._graph.function import concrete
-from bridge._graph.lowrank import LARGE, LowRank, random_array, run_recipe
+from bridge._graph.lowrank import LARGE, LowRank, random_array, run_recipe, standing_in
 from bridge._graph.nodes import (
     Kind,
     Node,
@@ -76,12 +76,12 @@ class Weights:
             self._made[1][path] = self._planned(path)
         return self._made[1][path]
 
-    def _own(self, side: int, path: str) -> Any:
+    def _own(self, side: int, path: str) -> Array:
         array = self._subject.arrays[side][path]
         if is_abstract(array) and is_inexact(array) and array.size >= LARGE:
-            return LowRank(array.shape, [])
+            return standing_in(LowRank(array.shape, []))
         array = concrete(array)
-        return array if is_key(array) else stored(to_host(array))
+        return standing_in(array) if is_key(array) else stored(to_host(array))
 
     def _planned(self, path: str) -> Array:
         plan = self._subject.plan

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,8 @@ from bridge._graph.nodes import Kind, Node, ancestors, literals_of, scalar_of, u
 from bridge._graph.normal import as_written
 
 # What each node was read as, in order.
-Found = dict[Node, Any]
+Found = dict[Node, Any]  # What is read at a node is words, numbers or a table, by the reader.
+Integers: TypeAlias = "int | tuple[Integers, ...]"
 
 _CURVES = {
     "tanh": "tanh",
@@ -50,7 +51,7 @@ _OPERATIONS = {
 }
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any) -> Integers:
     """Without NumPy's integers, which print with their type."""
     return tuple(map(_plain, value)) if isinstance(value, tuple | list) else int(value)
 
@@ -65,7 +66,7 @@ def _written(node: Node) -> list[float]:
     ]
 
 
-def _convolution(node: Node) -> dict[str, Any] | None:
+def _convolution(node: Node) -> dict[str, Integers] | None:
     if node.op != "conv_general_dilated":
         return None
     return {word: _plain(node.params[name]) for name, word in _CONVOLUTION.items()}
@@ -128,14 +129,14 @@ def _dropout(node: Node) -> tuple[float, int] | None:
     return round(threshold if is_rate else 1 - threshold, 4), draw.size
 
 
-def _reduction(node: Node) -> tuple[tuple[int, ...], Any] | None:
+def _reduction(node: Node) -> tuple[tuple[int, ...], Integers] | None:
     if not node.op.startswith(("reduce_", "arg", "cum")):
         return None
     axes = node.params.get("axes", node.params.get("axis"))
     return None if axes is None else (node.inputs[0].shape, _plain(axes))
 
 
-def _read(nodes: Collection[Node], read: Callable[[Node], Any]) -> Found:
+def _read(nodes: Collection[Node], read: Callable[[Node], object]) -> Found:
     return {node: value for node in nodes if (value := read(node)) is not None}
 
 
@@ -279,7 +280,7 @@ class Reading:
     @functools.cached_property
     def pads(self) -> Found:
         return {
-            node: tuple(pad[:2] for pad in _plain(node.params["padding_config"]) if any(pad))
+            node: _plain([pad[:2] for pad in node.params["padding_config"] if any(pad)])
             for node in self.nodes
             if node.op == "pad" and node in self._flow and np.any(node.params["padding_config"])
         }

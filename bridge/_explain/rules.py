@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bridge._check.findings import Cause
 from bridge._core.errors import listing
@@ -31,7 +31,7 @@ def first_of(found: Found) -> Node | None:
     return next(iter(found), None)
 
 
-def _at(found: Found, node: Node | None, otherwise: Any = "none") -> Any:
+def _at(found: Found, node: Node | None, otherwise: object = "none") -> object:
     return otherwise if node is None else found[node]
 
 
@@ -70,7 +70,7 @@ def _convolution(theirs: Reading, ours: Reading) -> Explanation | None:
 
 def _pooling(theirs: Reading, ours: Reading) -> Explanation | None:
     a, b = first_of(theirs.poolings), first_of(ours.poolings)
-    x, y = _at(theirs.poolings, a), _at(ours.poolings, b)
+    x, y = str(_at(theirs.poolings, a)), str(_at(ours.poolings, b))
     if x != y:
         is_padding = a and b and x.rpartition("padding")[0] == y.rpartition("padding")[0]
         cause = Cause.PADDING if is_padding else Cause.POOLING

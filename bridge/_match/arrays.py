@@ -6,10 +6,11 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 
+from bridge._graph.axes import Moved
 from bridge._graph.indexmap import IndexMap, transpositions
 from bridge._graph.lowrank import LARGE
 from bridge._match.products import folds
@@ -74,9 +75,10 @@ def ways(
     if order is not None and _stacked(theirs) == order.shape:
         layouts = [IndexMap(order.shape, (0,), _stacked(ours), order)]
 
-    def take(layout: IndexMap, member: int, read: Read) -> Any:
+    def take(layout: IndexMap, member: int, read: Read[Moved]) -> Moved:
         members = [source.of(read(source.slot)) for source in sources]
-        array = layout.apply(members[0] if len(members) == 1 else np.stack(members, 0))
+        # `Addresses` go through NumPy's layout functions as arrays do.
+        array = layout.apply(members[0] if len(members) == 1 else cast(Moved, np.stack(members, 0)))
         return (array[member] if len(places) > 1 else array).reshape(places[member].shape)
 
     slots = tuple(source.slot for source in sources)
@@ -96,7 +98,7 @@ def at_an_offset(ours: Vector, theirs: Vector) -> Iterator[list[Fill]]:
         if np.count_nonzero(gaps) != 1 or abs(sum(gaps)) > _LARGEST_OFFSET:
             continue
 
-        def take(read: Read, axes: Shape = axes, gaps: list[int] = gaps) -> Any:
+        def take(read: Read[Moved], axes: Shape = axes, gaps: list[int] = gaps) -> Moved:
             table = read(theirs.slot).reshape(theirs.shape).transpose(axes)
             return table[tuple(slice(max(gap, 0), None) for gap in gaps)]
 

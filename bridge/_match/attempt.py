@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bridge._core.leaves import is_abstract, to_host
 from bridge._core.progress import Progress
-from bridge._graph.evaluate import stored
+from bridge._core.types import Leaf
+from bridge._graph.evaluate import Array, stored
 from bridge._graph.lowrank import run_recipe
 from bridge._graph.nodes import Graph, Kind, Node, unmoved
 from bridge._graph.outputs import error_between
@@ -48,13 +49,13 @@ class Reading(NamedTuple):
     short: Shortened | None = None
 
 
-class _Own(Mapping[Hashable, Any]):
+class _Own(Mapping[Hashable, Array]):
     """A model's real arrays, brought to the host as they are read."""
 
-    def __init__(self, arrays: Mapping[str, Any]) -> None:
-        self._arrays: dict[Hashable, Any] = {p: a for p, a in arrays.items() if not is_abstract(a)}
+    def __init__(self, arrays: Mapping[str, Leaf]) -> None:
+        self._arrays: dict[Hashable, Leaf] = {p: a for p, a in arrays.items() if not is_abstract(a)}
 
-    def __getitem__(self, path: Hashable) -> Any:
+    def __getitem__(self, path: Hashable) -> Array:
         return stored(to_host(self._arrays[path]))
 
     def __contains__(self, path: object) -> bool:
@@ -83,7 +84,7 @@ class Attempt:
         hinted = {path for s in task.hints.steps.values() for path in recipes.sources_of(s)}
         leaves = [leaf for path, leaf in task.graphs[0].weights.items() if path in hinted]
         arrays = probes(source, leaves, task.arrays[0], reading.gentle)
-        made: dict[Hashable, Any] = {
+        made: dict[Hashable, Array] = {
             path: run_recipe(steps, arrays.__getitem__) for path, steps in task.hints.steps.items()
         }
         values = Values(source, theirs, arrays)

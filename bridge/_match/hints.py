@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from bridge._core.errors import BridgeError, BridgeTypeError, BridgeValueError, listing, printable
 from bridge._core.inside import arrays_of, layout_of
@@ -19,7 +21,7 @@ from bridge._plan.addresses import Addresses
 from bridge._plan.infer import steps_for
 from bridge._plan.steps import Steps
 
-Hint = str | Callable[[Mapping[str, Any]], Any]
+Hint = str | Callable[[Mapping[str, jax.Array]], ArrayLike]
 
 
 class Hints(NamedTuple):
@@ -33,13 +35,13 @@ def _name(model: Model, path: str) -> str:
     return layout_of(model).names[layout_of(model).position(path)]
 
 
-class _Arrays(Mapping[str, Any]):
+class _Arrays(Mapping[str, jax.Array]):
     """The source's arrays, under any spelling of their paths."""
 
-    def __init__(self, model: Model, arrays: Mapping[str, Any]) -> None:
+    def __init__(self, model: Model, arrays: Mapping[str, jax.Array]) -> None:
         self._model, self._arrays = model, arrays
 
-    def __getitem__(self, path: str) -> Any:
+    def __getitem__(self, path: str) -> jax.Array:
         return self._arrays[_name(self._model, path)]
 
     def __iter__(self) -> Iterator[str]:
@@ -66,7 +68,10 @@ def read_hints(hints: Mapping[str, Hint], source: Model, target: Model) -> Hints
 
 
 def _traced(
-    name: str, hint: Callable[[Mapping[str, Any]], Any], source: Model, shape: tuple[int, ...]
+    name: str,
+    hint: Callable[[Mapping[str, jax.Array]], ArrayLike],
+    source: Model,
+    shape: tuple[int, ...],
 ) -> Steps:
     like = dict(zip(source.paths(), arrays_of(source), strict=True))
     try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -78,7 +78,7 @@ class Layer(NamedTuple):
             return int(self.use.params["feature_group_count"])
         return math.prod(self.input.shape[axis] for axis, _ in self._paired(0))
 
-    def features(self, value: Any) -> np.ndarray:
+    def features(self, value: np.ndarray) -> np.ndarray:
         """The input's value as `[positions, features]`."""
         if self.is_convolution:
             axes = [self.use.params["dimension_numbers"][0][1]]
@@ -86,7 +86,7 @@ class Layer(NamedTuple):
             axes = [axis for axis, _ in (*self._paired(0), *self._paired(2))]
         return np.asarray(grouped(value, [i for i in range(value.ndim) if i not in axes], axes))
 
-    def patches(self, value: Any) -> np.ndarray | None:
+    def patches(self, value: np.ndarray) -> np.ndarray | None:
         """The input as a dense layer would take it, if this is a convolution that tiles it."""
         if not self.is_convolution or self.window == 1 or self.groups > 1:
             return None

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 import numpy as np
 
 from bridge._core.leaves import is_key, to_host
+from bridge._core.types import Array, Leaf
 from bridge._graph.evaluate import Run
 from bridge._graph.function import concrete
 from bridge._graph.nodes import Graph, Kind, Node, ancestors, consumers_in, descendants, only_moves
@@ -44,11 +44,11 @@ def weights_in(graph: Graph) -> set[str]:
     return {path for path, leaf in graph.weights.items() if leaf.is_float or is_quantised(leaf)}
 
 
-def plain(graph: Graph, weights: Collection[str], arrays: Mapping[str, Any]) -> Graph:
+def plain(graph: Graph, weights: Collection[str], arrays: Mapping[str, Leaf]) -> Graph:
     """Arrays that are not among `weights` become constants."""
     outputs = set(graph.outputs.values())
 
-    def constant(like: Node, value: Any, kind: Kind = Kind.CONSTANT) -> Node:
+    def constant(like: Node, value: Array, kind: Kind = Kind.CONSTANT) -> Node:
         return Node("constant", (), {"value": value}, like.shape, like.dtype, like.origin, kind)
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node | None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from bridge._core.leaves import is_abstract, to_host
+from bridge._core.types import Leaf
 from bridge._graph.evaluate import stored
 from bridge._graph.lowrank import LARGE, random_array
 from bridge._graph.nodes import Node, stays_factored
@@ -38,8 +38,8 @@ def _spreads(side: Side) -> dict[Slot, tuple[float, float]]:
 
 
 def probes(
-    side: Side, more: Sequence[Node], arrays: Mapping[str, Any], gentle: bool
-) -> dict[Hashable, Any]:
+    side: Side, more: Sequence[Node], arrays: Mapping[str, Leaf], gentle: bool
+) -> dict[Hashable, np.ndarray]:
     """Seeded arrays by path, for the side's leaves and some `more`.
 
     With `gentle`, all stay close to the model's own `arrays`.
@@ -51,12 +51,14 @@ def probes(
         for path in slot.paths:
             spreads.setdefault(path, ((mean - offset) / scale, deviation / abs(scale)))
 
-    def probe(leaf: Node, path: str) -> Any:
+    def probe(leaf: Node, path: str) -> np.ndarray:
         own = arrays.get(path)
-        is_known = own is not None and not is_abstract(own)
+        own = None if is_abstract(own) else own
         if not leaf.is_float:
-            return to_host(own) if is_known else rng.integers(0, 8, leaf.shape).astype(leaf.dtype)
-        if is_known and leaf.size < LARGE and (gentle or path not in spreads):
+            return (
+                rng.integers(0, 8, leaf.shape).astype(leaf.dtype) if own is None else to_host(own)
+            )
+        if own is not None and leaf.size < LARGE and (gentle or path not in spreads):
             value = stored(to_host(own))
             size = float(np.abs(np.nan_to_num(value, posinf=0, neginf=0)).mean()) or 0.2
             return value + rng.random(leaf.shape) * (0.2 if gentle else 0.5) * size

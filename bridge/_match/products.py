@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from bridge._graph.axes import Moved
 from bridge._match.slots import Site
 from bridge._match.units import Unit, Vector
 from bridge._match.values import Fill, Place, Read
@@ -144,7 +145,7 @@ def _run(line: np.ndarray) -> Line:
 
 
 def copy(ours: Place, theirs: Place, affine: Affine, term: int = 0) -> Fill:
-    def take(read: Read) -> Any:
+    def take(read: Read[Moved]) -> Moved:
         return theirs.of(read(theirs.slot))
 
     return Fill(ours, (theirs.slot,), take, *affine, term)

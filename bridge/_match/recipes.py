@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import string
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -90,7 +89,7 @@ def _arithmetic(node: Node, recipe: Callable[[Node], Steps]) -> Steps:
             and (steps := _with_number(op, number, is_first)) is not None
         ):
             return [*recipe(operand), *steps]
-    unary: dict[str, dict[str, Any]] = {
+    unary: dict[str, dict[str, object]] = {
         **{name: {"op": "power", "value": power} for name, power in _POWERS.items()},
         "integer_pow": {"op": "power", "value": float(params.get("y", 1))},
         "exp": {"op": "exp"},

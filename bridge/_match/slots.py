@@ -8,11 +8,10 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from bridge._graph.axes import grouped, looked_up_axis
+from bridge._graph.axes import Moved, grouped, looked_up_axis
 from bridge._graph.nodes import Kind, Node, unmoved
 from bridge._match.layers import Layer, is_product
 from bridge._match.views import Affine, Views
@@ -50,11 +49,11 @@ class Slot:
     def paths(self) -> list[Hashable]:
         return [origin.name for origin in self.addresses.origins]
 
-    def from_node(self, value: Any) -> Any:
+    def from_node(self, value: Moved) -> Moved:
         """From the node's layout to the slot's."""
         return value
 
-    def to_node(self, value: Any) -> Any:
+    def to_node(self, value: Moved) -> Moved:
         return value
 
 
@@ -83,14 +82,14 @@ class Site(Slot):
         """Of one member."""
         return self.shape[1] // self.members
 
-    def from_node(self, value: Any) -> Any:
+    def from_node(self, value: Moved) -> Moved:
         return _moved(value, self.forth)
 
-    def to_node(self, value: Any) -> Any:
+    def to_node(self, value: Moved) -> Moved:
         return _moved(value, self.back)
 
 
-def _moved(value: Any, steps: Steps) -> Any:
+def _moved(value: Moved, steps: Steps) -> Moved:
     return recipes.run(steps, lambda _: value, np, False)
 
 

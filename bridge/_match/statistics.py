@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from bridge._core.inside import has_unbiased_variance
 from bridge._core.leaves import is_abstract, shape_of, to_host
 from bridge._core.model import Model
+from bridge._core.types import Shape
 from bridge._graph.statistics import SETTLED, aligned, statistics_of
 from bridge._plan import steps as recipes
 from bridge._plan.steps import Steps
@@ -16,7 +15,9 @@ def _source(path: str | None) -> Steps:
     return [{"op": "source", "path": path}]
 
 
-def _corrected(op: str, steps: Steps, counter: Steps, shapes: Any, momentum: float) -> Steps:
+def _corrected(
+    op: str, steps: Steps, counter: Steps, shapes: tuple[Shape, Shape], momentum: float
+) -> Steps:
     if shapes[0]:  # A stack has a counter for each layer.
         counter = [*counter, {"op": "reshape", "shape": aligned(*shapes)}]
     return [{"op": op, "momentum": float(momentum), "inputs": [steps, counter]}]
@@ -44,7 +45,7 @@ def complete(recipes_by_path: dict[str, Steps], source: Model, target: Model) ->
             s.momentum,
         )
         for name, s in theirs.items()
-        if s.momentum is not None
+        if s.momentum is not None and s.counter is not None
     }
     recipes_by_path.update({name: _substituted(steps, averages) for name, steps in raw.items()})
     carried = set()

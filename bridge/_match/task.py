@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from bridge._core.types import Leaf
 from bridge._graph.domains import Domain
 from bridge._graph.examples import Examples
 from bridge._graph.function import Function
@@ -21,7 +22,7 @@ class Task(NamedTuple):
 
     functions: tuple[Function, Function]
     graphs: tuple[Graph, Graph]
-    arrays: tuple[Mapping[str, Any], Mapping[str, Any]]
+    arrays: tuple[Mapping[str, Leaf], Mapping[str, Leaf]]
     examples: Examples
     domains: Mapping[int, Domain]
     hints: Hints

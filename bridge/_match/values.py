@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from bridge._graph.axes import Moved
 from bridge._graph.evaluate import Array, Run, stored, wide_dtype
-from bridge._graph.lowrank import LARGE, LowRank
+from bridge._graph.lowrank import LARGE, LowRank, standing_in
 from bridge._graph.nodes import Node
 from bridge._match.side import Side
 from bridge._match.slots import Slot
 from bridge._plan.factored import Line, Shape, densely
 
 # Gives a slot of the source's: its values during the search, and its addresses after it.
-Read = Callable[[Slot], Any]
+Read = Callable[[Slot], Moved]
+
+
+class Take(Protocol):
+    """Picks and arranges part of the source's slots, whichever way they are read."""
+
+    def __call__(self, read: Read[Moved], /) -> Moved: ...
 
 
 class Place(NamedTuple):
@@ -26,7 +33,7 @@ class Place(NamedTuple):
     grid: Shape
     lines: tuple[Line, ...] = ()
 
-    def of(self, array: Any) -> Any:
+    def of(self, array: Moved) -> Moved:
         array = array.reshape(self.grid)
         for axis, line in enumerate(self.lines):
             array = array[(slice(None),) * axis + (line,)]
@@ -37,13 +44,15 @@ class Place(NamedTuple):
         sizes = [len(np.arange(n)[line]) for n, line in zip(self.grid, self.lines, strict=False)]
         return (*sizes, *self.grid[len(sizes) :])
 
-    def spread(self, value: Any) -> Any:
+    def spread(self, value: Array) -> Array:
         """The whole slot, with `value` here and zeros elsewhere."""
         if isinstance(value, LowRank) or np.prod(self.grid) >= LARGE:
-            value = value if not self.lines else LowRank.of(value).broadcast_to(self.shape)
+            if not self.lines:
+                return value.reshape(self.slot.shape)
+            wide = LowRank.of(value).broadcast_to(self.shape)
             for axis, line in enumerate(self.lines):
-                value = value.scattered(axis, line, self.grid[axis])
-            return value.reshape(self.slot.shape)
+                wide = wide.scattered(axis, line, self.grid[axis])
+            return standing_in(wide.reshape(self.slot.shape))
         whole, lines = np.zeros(self.grid, np.result_type(value, np.float64)), self.lines
         whole[np.ix_(*lines) if sum(isinstance(x, np.ndarray) for x in lines) > 1 else lines] = (
             value
@@ -62,12 +71,12 @@ class Fill(NamedTuple):
 
     place: Place
     sources: tuple[Slot, ...] = ()
-    take: Callable[[Read], Any] | None = None
+    take: Take | None = None
     scale: float = 1.0
     offset: float | Array = 0.0
     term: int = 0
 
-    def value(self, read: Read) -> Any:
+    def value(self, read: Read[Array]) -> Array:
         if self.take is None:
             return np.broadcast_to(self.offset, self.place.shape)
         taken = self.take(read)
@@ -87,18 +96,18 @@ class Values(Run):
     def __init__(
         self,
         side: Side,
-        data: Sequence[Any],
-        arrays: Mapping[Hashable, Any],
-        read: Read | None = None,
+        data: Sequence[Array],
+        arrays: Mapping[Hashable, Array],
+        read: Read[Array] | None = None,
     ) -> None:
-        def leaf(node: Node) -> Any:
+        def leaf(node: Node) -> Array:
             if node.op == "input":
                 value = data[node.params["index"]]
                 is_number = isinstance(node.dtype, np.dtype)
                 return np.asarray(stored(value), wide_dtype(node.dtype)) if is_number else value
             found = arrays.get(node.params["path"])
             if found is None and node.size >= LARGE and node.is_float:
-                return LowRank(node.shape, [])
+                return standing_in(LowRank(node.shape, []))
             return np.zeros(node.shape, wide_dtype(node.dtype)) if found is None else found
 
         super().__init__(leaf, lenient=True)
@@ -106,12 +115,12 @@ class Values(Run):
         self._unfilled = Run(leaf, lenient=True)
         self._slots: dict[Node, list[Slot]] = defaultdict(list)
         self._fills: dict[Slot, list[Fill]] = defaultdict(list)
-        self._weights: dict[Slot, Any] = {}
+        self._weights: dict[Slot, Array] = {}
         self._given = {slot for slot in side.slots if all(p in arrays for p in slot.paths)}
         for slot in side.slots:
             self._slots[slot.node].append(slot)
 
-    def weights(self, slot: Slot) -> Any:
+    def weights(self, slot: Slot) -> Array:
         """What a slot holds before any fill, as it is stored."""
         if slot not in self._weights:
             value, (scale, offset) = self._unfilled.value(slot.node), slot.stored
@@ -138,7 +147,7 @@ class Values(Run):
             if self.values.pop(node := pending.pop(), None) is not None:
                 pending += self._consumers[node]
 
-    def compute(self, node: Node) -> Any:
+    def compute(self, node: Node) -> Array:
         value = super().compute(node)
         for slot in self._slots.get(node, ()):
             parts = [fill.place.spread(fill.value(self._read)) for fill in self._fills[slot]]
@@ -152,7 +161,7 @@ class Values(Run):
         return value
 
 
-def _added(value: Any, filled: Any) -> Any:
+def _added(value: Array, filled: Array) -> Array:
     """Zeros that stand for a large array are not worth writing out."""
     if isinstance(value, LowRank) and not value.parts:
         return filled

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from bridge._check import plans
 from bridge._check.subject import Subject
@@ -12,6 +11,7 @@ from bridge._core.errors import BridgeValueError
 from bridge._core.garbage import seldom_collected
 from bridge._core.inside import arrays_of
 from bridge._core.progress import Progress
+from bridge._core.types import NativeModel, PyTree, RandomKeys
 from bridge._core.view import view
 from bridge._explain.report import Report
 from bridge._explain.verdict import Verdict, announce
@@ -22,14 +22,14 @@ from bridge._port.subject import Example, filled, subject_of, task_of
 
 
 def compare(
-    a: Any,
-    b: Any,
+    a: NativeModel,
+    b: NativeModel,
     /,
-    *args: Any,
-    kwargs: Mapping[str, Any] | None = None,
-    target_args: tuple[Any, ...] | None = None,
-    target_kwargs: Mapping[str, Any] | None = None,
-    key: Any = None,
+    *args: PyTree,
+    kwargs: Mapping[str, PyTree] | None = None,
+    target_args: tuple[PyTree, ...] | None = None,
+    target_kwargs: Mapping[str, PyTree] | None = None,
+    key: RandomKeys | None = None,
     grads: bool = False,
     mode: str = "eval",
     strict: bool = False,

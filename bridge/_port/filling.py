@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 
 from bridge._core.foreign import any_borrowed
@@ -18,18 +16,19 @@ from bridge._core.leaves import (
     to_host,
 )
 from bridge._core.model import Model
+from bridge._core.types import Leaf
 from bridge._graph.function import concrete
 from bridge._plan.plan import Plan, entries_of, one_by_one
 
 
-def _is_in_host_memory(array: Any) -> bool:
+def _is_in_host_memory(array: Leaf) -> bool:
     devices = array.devices() if isinstance(array, jax.Array) else ()
     return len(devices) < 2 and all(device.platform == "cpu" for device in devices)
 
 
-def planned_arrays(plan: Plan, source: Model, target: Model) -> list[Any]:
+def planned_arrays(plan: Plan, source: Model, target: Model) -> list[Leaf]:
     """Each is placed as it is made. Those that the plan lacks stay the target's own."""
-    arrays, result = list(arrays_of(source)), list(arrays_of(target))
+    arrays, result = list(map(concrete, arrays_of(source))), list(arrays_of(target))
     must_copy = any_borrowed(arrays)
     if all(is_key(a) or _is_in_host_memory(a) for a in arrays):  # NumPy has nothing to compile.
         arrays = [a if is_key(a) else to_host(a) for a in arrays]
@@ -43,7 +42,7 @@ def planned_arrays(plan: Plan, source: Model, target: Model) -> list[Any]:
     return [place(concrete(a), placement_of(a)) if is_abstract(a) else a for a in result]
 
 
-def planned_shapes(plan: Plan, source: Model, target: Model) -> list[Any]:
+def planned_shapes(plan: Plan, source: Model, target: Model) -> list[Leaf]:
     """From an abstract source: what the plan makes has only a shape, a type and a placement."""
     return [
         jax.ShapeDtypeStruct(shape_of(array), dtype_of(array), sharding=placement_of(array))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 from bridge._check.plans import check_shapes
 from bridge._core.errors import BridgeTypeError, BridgeValueError
@@ -14,6 +13,7 @@ from bridge._core.inside import arrays_of, structure_of
 from bridge._core.leaves import is_abstract
 from bridge._core.model import Model
 from bridge._core.progress import Progress
+from bridge._core.types import NativeModel, PyTree, RandomKeys
 from bridge._core.view import view
 from bridge._explain.verdict import Verdict, announce
 from bridge._match.hints import Hint, read_hints
@@ -26,14 +26,14 @@ from bridge._port.subject import Example, subject_of, task_of, untraced
 
 
 def port(
-    source: Any,
-    target: Any,
+    source: NativeModel,
+    target: NativeModel,
     /,
-    *args: Any,
-    kwargs: Mapping[str, Any] | None = None,
-    target_args: tuple[Any, ...] | None = None,
-    target_kwargs: Mapping[str, Any] | None = None,
-    key: Any = None,
+    *args: PyTree,
+    kwargs: Mapping[str, PyTree] | None = None,
+    target_args: tuple[PyTree, ...] | None = None,
+    target_kwargs: Mapping[str, PyTree] | None = None,
+    key: RandomKeys | None = None,
     hints: Mapping[str, Hint] | None = None,
     plan: Plan | None = None,
     strict: bool = False,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from bridge._core.foreign import with_arrays
 from bridge._core.inside import arrays_of, switched
 from bridge._core.leaves import is_abstract, is_traced
 from bridge._core.model import Model
+from bridge._core.types import PyTree, RandomKeys
 from bridge._graph.capture import capture
 from bridge._graph.domains import domains_of
 from bridge._graph.examples import Examples
@@ -44,11 +44,11 @@ def filled(model: Model, role: str) -> Model:
 class Example:
     """The example, as the user gave it."""
 
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any] | None
-    target_args: tuple[Any, ...] | None
-    target_kwargs: Mapping[str, Any] | None
-    key: Any
+    args: tuple[PyTree, ...]
+    kwargs: Mapping[str, PyTree] | None
+    target_args: tuple[PyTree, ...] | None
+    target_kwargs: Mapping[str, PyTree] | None
+    key: RandomKeys | None
 
     def calls(self) -> tuple[Inputs, Inputs]:
         if self.target_args is not None and not isinstance(self.target_args, tuple | list):
@@ -88,7 +88,7 @@ def _with_floats_as_arrays(calls: tuple[Inputs, Inputs]) -> tuple[Inputs, Inputs
 
 
 def _traced(
-    models: tuple[Model, Model], calls: tuple[Inputs, Inputs], key: Any, mode: str
+    models: tuple[Model, Model], calls: tuple[Inputs, Inputs], key: RandomKeys, mode: str
 ) -> Subject:
     functions = Function(models[0], calls[0], key), Function(models[1], calls[1], key)
     graphs = capture(functions[0]), capture(functions[1])
