@@ -1,166 +1,58 @@
-"""Public models to translate. Each function returns a model, its example, and further options."""
+"""Public models to translate. Each entry returns a model, its example, and further options.
+
+Those with a dot in their name need the package before the dot. The extra `corpus` has diffusers,
+flaxmodels and jax-resnet; the others are installed with `pip install --no-deps`.
+"""
 
 import functools
 import importlib
+import pathlib
+import sys
 
+import haiku as hk
 import jax
 import jax.numpy as jnp
-import numpy as np
+from translation_examples import floats, haiku, linen, tokens, transformer
 
-import bridge
+sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests"))
+import haiku_sources
+import linen_sources
 
-rng = np.random.default_rng(0)
-
-
-def floats(*shape):
-    return jnp.asarray(rng.standard_normal(shape), jnp.float32)
+jax.random.KeyArray = jax.Array  # Older packages have this name in their annotations.
 
 
-def tokens(length=6):
-    return jnp.asarray(rng.integers(3, 40, (2, length)), jnp.int32)
-
-
-def filled(shapes):
-    """Weights that are nowhere zero or one, and of a size that keeps activations in range."""
-
-    def draw(array):
-        if not jnp.issubdtype(array.dtype, jnp.floating):
-            return jnp.full(array.shape, 10**4, array.dtype)
-        if (fan_in := int(np.prod(array.shape[:-1]))) > 1:
-            return jnp.asarray(rng.standard_normal(array.shape, np.float32) / fan_in**0.5)
-        return jnp.asarray(rng.uniform(0.3, 0.7, array.shape), array.dtype)
-
-    return jax.tree.map(draw, shapes)
-
-
-def linen(module, *args, **options):
-    init = functools.partial(module.init, **options.get("kwargs", {}))
-    return (
-        bridge.view(module, filled(jax.eval_shape(init, jax.random.key(0), *args))),
-        args,
-        options,
-    )
-
-
-def haiku(function, *args):
-    import haiku as hk
-
-    net = hk.transform_with_state(function)
-    shapes = jax.eval_shape(lambda: net.init(jax.random.key(0), *args, True))
-    return bridge.view(net, *filled(shapes)), args, {}
-
-
-SMALL = {
-    ("hidden_size", "n_embd", "d_model", "dim", "embedding_size"): 32,
-    (
-        "num_hidden_layers",
-        "n_layer",
-        "n_layers",
-        "num_layers",
-        "encoder_layers",
-        "decoder_layers",
-    ): 2,
-    ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"): 4,
-    ("encoder_attention_heads", "decoder_attention_heads"): 4,
-    ("num_key_value_heads",): 2,
-    ("head_dim", "rotary_dim"): 8,
-    ("intermediate_size", "hidden_dim", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim"): 48,
-    ("vocab_size",): 50,
-    ("max_position_embeddings", "n_positions"): 128,
-    ("image_size",): 16,
-    ("patch_size",): 8,
-}
-
-
-def transformer(family, module, config, inputs, decodes=False, is_small=True, **settings):
-    """One of Transformers' Flax modules. `inputs` has a letter for each argument."""
-    code = importlib.import_module(f"transformers.models.{family}.modeling_flax_{family}")
-    cls = getattr(code, config)
-    small = {n: size for names, size in SMALL.items() for n in names if n in vars(cls())}
-    config = cls(**(small if is_small else {}) | settings)
-    size = getattr(config, "image_size", 32)
-    made = {
-        "t": tokens,
-        "m": lambda: jnp.ones((2, 6), jnp.int32),
-        "z": lambda: jnp.zeros((2, 6), jnp.int32),
-        "p": lambda: jnp.tile(jnp.arange(6), (2, 1)),
-        "n": lambda: None,
-        "i": lambda: floats(2 if is_small else 1, size, size, 3),
-    }
-    args = tuple(made[letter]() for letter in inputs)
-    options = {"examples": [(args, {"init_cache": True})]} if decodes else {}
-    return linen(getattr(code, module)(config), *args, **options)
-
-
-def _haiku_resnet():
-    import haiku as hk
-
-    return haiku(lambda x, is_training: hk.nets.ResNet18(10)(x, is_training), floats(2, 64, 64, 3))
-
-
-def _haiku_resnet50():
-    import haiku as hk
-
-    def forward(x, is_training):
-        return hk.nets.ResNet50(10, resnet_v2=True)(x, is_training)
-
-    return haiku(forward, floats(2, 64, 64, 3))
-
-
-def _haiku_mobilenet():
-    import haiku as hk
-
-    def forward(x, is_training):
-        return hk.nets.MobileNetV1(num_classes=10)(x, is_training)
-
-    return haiku(forward, floats(2, 65, 65, 3))
-
-
-def _hf(*args, **settings):
+def hf(*args, **settings):
     return functools.partial(transformer, *args, **settings)
 
 
-RESNET = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]}
-TUNED = {
-    "bert": _hf("bert", "FlaxBertForMaskedLMModule", "BertConfig", "tmzpn"),
-    "gpt2": _hf("gpt2", "FlaxGPT2LMHeadModule", "GPT2Config", "tmp", decodes=True),
-    "llama": _hf("llama", "FlaxLlamaForCausalLMModule", "LlamaConfig", "tmp", decodes=True),
-    "vit": _hf("vit", "FlaxViTForImageClassificationModule", "ViTConfig", "i"),
-    "resnet": _hf(
-        "resnet", "FlaxResNetForImageClassificationModule", "ResNetConfig", "i", **RESNET
-    ),
-    "hk.ResNet18": _haiku_resnet,
-    "hk.ResNet50": _haiku_resnet50,
-    "hk.MobileNetV1": _haiku_mobilenet,
-    "bert-base": _hf("bert", "FlaxBertModule", "BertConfig", "tmzpn", is_small=False),
-    "bart": _hf("bart", "FlaxBartForConditionalGenerationModule", "BartConfig", "tmtmpp"),
-    "albert": _hf(
-        "albert", "FlaxAlbertForMaskedLMModule", "AlbertConfig", "tmzp", embedding_size=16
-    ),
-    "bloom": _hf("bloom", "FlaxBloomForCausalLMModule", "BloomConfig", "tm"),
-    "beit": _hf(
-        "beit",
-        "FlaxBeitForImageClassificationModule",
-        "BeitConfig",
-        "i",
-        use_relative_position_bias=True,
-    ),
-    "regnet": _hf(
-        "regnet",
-        "FlaxRegNetForImageClassificationModule",
-        "RegNetConfig",
-        "i",
-        **RESNET,
-        groups_width=8,
-    ),
-    "distilbert": _hf("distilbert", "FlaxDistilBertForMaskedLMModule", "DistilBertConfig", "tm"),
-}
+def named(path):
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)
 
 
-def _diffusers_vae():
-    from diffusers import FlaxAutoencoderKL
+def of_images(path, *args, size=32, **settings):
+    return lambda: linen(named(path)(*args, **settings), floats(2, size, size, 3))
 
-    module = FlaxAutoencoderKL(
+
+def resnet18(x, is_training):
+    return hk.nets.ResNet18(10)(x, is_training)
+
+
+def resnet50(x, is_training):
+    return hk.nets.ResNet50(10, resnet_v2=True)(x, is_training)
+
+
+def mobilenet(x, is_training):
+    return hk.nets.MobileNetV1(num_classes=10)(x, is_training)
+
+
+def vq_vae():
+    forward = haiku_sources.autoencoder((4, 6), hk.nets.VectorQuantizerEMA, decay=0.9)
+    return haiku(forward, floats(2, 8, 8, 3))
+
+
+def diffusers_vae():
+    module = named("diffusers.FlaxAutoencoderKL")(
         down_block_types=("DownEncoderBlock2D",) * 2,
         up_block_types=("UpDecoderBlock2D",) * 2,
         block_out_channels=(8, 16),
@@ -169,10 +61,8 @@ def _diffusers_vae():
     return linen(module, floats(2, 3, 8, 8))
 
 
-def _diffusers_unet():
-    from diffusers import FlaxUNet2DConditionModel
-
-    module = FlaxUNet2DConditionModel(
+def diffusers_unet():
+    module = named("diffusers.FlaxUNet2DConditionModel")(
         down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
         up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
         block_out_channels=(32, 64),
@@ -183,43 +73,109 @@ def _diffusers_unet():
     return linen(module, floats(2, 4, 8, 8), jnp.array([3, 7]), floats(2, 5, 12))
 
 
-def _jax_resnet(name):
-    import jax_resnet
-
-    return linen(getattr(jax_resnet, name)(n_classes=10), floats(2, 32, 32, 3))
-
-
-def _flaxmodels(name, **settings):
-    import flaxmodels
-
-    module = getattr(flaxmodels, name)(pretrained=None, normalize=False, **settings)
-    return linen(module, floats(2, 32, 32, 3))
-
-
-# These need the extra `corpus`.
-TUNED |= {
-    "diffusers.vae": _diffusers_vae,
-    "jax_resnet.ResNet18": functools.partial(_jax_resnet, "ResNet18"),
-    "flaxmodels.ResNet18": functools.partial(_flaxmodels, "ResNet18", num_classes=10),
+RESNET = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]}
+LISTED = {
+    "bert": hf("bert", "FlaxBertForMaskedLMModule", "BertConfig", "tmzpn"),
+    "gpt2": hf("gpt2", "FlaxGPT2LMHeadModule", "GPT2Config", "tmp", decodes=True),
+    "llama": hf("llama", "FlaxLlamaForCausalLMModule", "LlamaConfig", "tmp", decodes=True),
+    "vit": hf("vit", "FlaxViTForImageClassificationModule", "ViTConfig", "i"),
+    "resnet": hf("resnet", "FlaxResNetForImageClassificationModule", "ResNetConfig", "i", **RESNET),
+    "hk.ResNet18": lambda: haiku(resnet18, floats(2, 64, 64, 3)),
+    "hk.MobileNetV1": lambda: haiku(mobilenet, floats(2, 65, 65, 3)),
+    "hk.VQ-VAE": vq_vae,
+    "compact-unet": lambda: linen(linen_sources.UNet(), floats(2, 8, 8, 3), floats(2)),
+    "scanned": lambda: linen(linen_sources.Scanned(linen_sources.Config()), tokens(5, 13)),
 }
-# The last batch, which no rule was written for.
+WAV2VEC2 = {
+    "conv_dim": (8, 12),
+    "conv_stride": (5, 2),
+    "conv_kernel": (10, 3),
+    "num_conv_pos_embeddings": 8,
+    "num_conv_pos_embedding_groups": 2,
+    "do_stable_layer_norm": True,
+    "feat_extract_norm": "layer",
+}
+NARROW = {"embedding_size": 16}
+FLAXMODELS = {"pretrained": None, "normalize": False}
+# Faults that these showed have been mended since.
+TUNED = {
+    "hk.ResNet50": lambda: haiku(resnet50, floats(2, 64, 64, 3)),
+    "bert-base": hf("bert", "FlaxBertModule", "BertConfig", "tmzpn", is_small=False),
+    "bart": hf("bart", "FlaxBartForConditionalGenerationModule", "BartConfig", "tmtmpp"),
+    "albert": hf("albert", "FlaxAlbertForMaskedLMModule", "AlbertConfig", "tmzp", **NARROW),
+    "bloom": hf("bloom", "FlaxBloomForCausalLMModule", "BloomConfig", "tm"),
+    "beit": hf("beit", "FlaxBeitModule", "BeitConfig", "i", use_relative_position_bias=True),
+    "regnet": hf("regnet", "FlaxRegNetModule", "RegNetConfig", "i", **RESNET, groups_width=8),
+    "distilbert": hf("distilbert", "FlaxDistilBertForMaskedLMModule", "DistilBertConfig", "tm"),
+    "roberta": hf("roberta", "FlaxRobertaForMaskedLMModule", "RobertaConfig", "tmzpn"),
+    "electra": hf("electra", "FlaxElectraForPreTrainingModule", "ElectraConfig", "tmzp", **NARROW),
+    "gptj": hf("gptj", "FlaxGPTJForCausalLMModule", "GPTJConfig", "tmp", True, rotary_dim=4),
+    "gemma": hf("gemma", "FlaxGemmaForCausalLMModule", "GemmaConfig", "tmp", decodes=True),
+    "opt": hf("opt", "FlaxOPTForCausalLMModule", "OPTConfig", "tmp", word_embed_proj_dim=16),
+    "roformer": hf("roformer", "FlaxRoFormerForMaskedLMModule", "RoFormerConfig", "tmzn"),
+    "pegasus": hf("pegasus", "FlaxPegasusModule", "PegasusConfig", "tmtmpp"),
+    "dinov2": hf("dinov2", "FlaxDinov2ForImageClassificationModule", "Dinov2Config", "i"),
+    "clip": hf("clip", "FlaxCLIPVisionModule", "CLIPVisionConfig", "i"),
+    "whisper": hf("whisper", "FlaxWhisperModule", "WhisperConfig", "ftmp", max_source_positions=8),
+    "wav2vec2": hf("wav2vec2", "FlaxWav2Vec2ForCTCModule", "Wav2Vec2Config", "s", **WAV2VEC2),
+    "diffusers.vae": diffusers_vae,
+    "diffusers.unet": diffusers_unet,
+    "jax_resnet.ResNet18": of_images("jax_resnet.ResNet18", n_classes=10),
+    "flaxmodels.ResNet18": of_images("flaxmodels.ResNet18", num_classes=10, **FLAXMODELS),
+    "flaxmodels.VGG16": of_images("flaxmodels.VGG16", include_head=False, **FLAXMODELS),
+    "flaim.ConvNeXt": of_images("flaim.models.convnext.ConvNeXt", (1, 2), (8, 16), n_classes=5),
+    "flaim.Swin": of_images("flaim.models.swin.Swin", (2, 1), 8, (2, 4), window_size=4),
+    "jvt.ViT": of_images("jvt.ViT", 8, 5, 16, 2, 2, 24),
+}
+
+
+def mlp(x, is_training):
+    rate, key = (0.2, hk.next_rng_key()) if is_training else (None, None)
+    return hk.nets.MLP([8, 12, 3])(x, rate, key)
+
+
+def conv_lstm(x, is_training):
+    core = hk.Conv2DLSTM(x.shape[2:], 4, 3)
+    return hk.static_unroll(core, x, core.initial_state(x.shape[1]))[0]
+
+
+def botnet():
+    config = named("bottleneck_transformer_flax.botnet.BoTNetConfig")
+    settings = config((1, 1, 1, 1), num_classes=5, num_heads=2, head_dim=32, initial_filters=8)
+    return linen(named("bottleneck_transformer_flax.botnet.BoTNet")(settings), floats(2, 64, 64, 3))
+
+
+def vanilla_transformer():
+    module = named("vtransformer.model.Transformer")(16, 16, 50, 60, 32, 2, 2, 8, 8, 24)
+    return linen(module, tokens(), tokens(), None)
+
+
+# The last batch, which was drawn after the code was frozen.
 UNSEEN = {
-    "roberta": _hf(
-        "roberta", "FlaxRobertaForSequenceClassificationModule", "RobertaConfig", "tmzpn"
+    "xglm": hf("xglm", "FlaxXGLMForCausalLMModule", "XGLMConfig", "tmp"),
+    "gpt_neo": hf(
+        "gpt_neo",
+        "FlaxGPTNeoForCausalLMModule",
+        "GPTNeoConfig",
+        "tmp",
+        decodes=True,
+        attention_types=[[["global", "local"], 1]],
+        window_size=4,
     ),
-    "electra": _hf(
-        "electra", "FlaxElectraForPreTrainingModule", "ElectraConfig", "tmzp", embedding_size=16
+    "hk.MLP": lambda: haiku(mlp, floats(2, 5)),
+    "hk.Conv2DLSTM": lambda: haiku(conv_lstm, floats(3, 2, 5, 5, 3)),
+    "flaim.ConvMixer": of_images("flaim.models.convmixer.ConvMixer", 2, 8, 4, 3, n_classes=5),
+    "flaim.PVTV2": of_images("flaim.models.pvtv2.PVTV2", (1, 1), (8, 16), (1, 2), (2, 1)),
+    "jvt.DeiT": of_images("jvt.DeiT", 8, 5, 16, 2, 2, 24),
+    "botnet": botnet,
+    "vtransformer.Transformer": vanilla_transformer,
+    "rationalnets.RationalMLP": lambda: linen(
+        named("rationalnets.RationalMLP")((8, 6, 2)), floats(2, 5)
     ),
-    "gptj": _hf(
-        "gptj", "FlaxGPTJForCausalLMModule", "GPTJConfig", "tmp", decodes=True, rotary_dim=4
+    "long_range_models.S5": lambda: linen(
+        named("long_range_models.S5Layer")(6, 8), floats(2, 5, 6)
     ),
-    "gemma": _hf("gemma", "FlaxGemmaForCausalLMModule", "GemmaConfig", "tmp", decodes=True),
-    "opt": _hf("opt", "FlaxOPTForCausalLMModule", "OPTConfig", "tmp", word_embed_proj_dim=16),
-    "roformer": _hf("roformer", "FlaxRoFormerForMaskedLMModule", "RoFormerConfig", "tmzn"),
-    "pegasus": _hf("pegasus", "FlaxPegasusModule", "PegasusConfig", "tmtmpp"),
-    "dinov2": _hf("dinov2", "FlaxDinov2ForImageClassificationModule", "Dinov2Config", "i"),
-    "clip": _hf("clip", "FlaxCLIPVisionModule", "CLIPVisionConfig", "i"),
-    "flaxmodels.VGG16": functools.partial(_flaxmodels, "VGG16", include_head=False),
-    "diffusers.unet": _diffusers_unet,
+    "jax_resnet.ResNeSt": of_images("jax_resnet.ResNeSt50Fast", stage_sizes=(1, 1), n_classes=10),
 }
-MODELS = TUNED | UNSEEN
+GROUPS = {"listed": LISTED, "tuned": TUNED, "unseen": UNSEEN}
+MODELS = LISTED | TUNED | UNSEEN

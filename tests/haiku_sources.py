@@ -107,5 +107,12 @@ def recurrent(x, is_training):
 
 
 def channels_first(x):
-    x = hk.Linear(4)(x)
-    return hk.Conv1D(3, 2, data_format="NCW")(x)
+    x = hk.Conv1D(3, 2, data_format="NCW")(hk.Linear(4)(x))
+    return hk.GroupNorm(1, data_format="NCW")(x)
+
+
+def mixer(x, is_training):
+    """Channels come first, options come in a dict, and the widths come in a comprehension."""
+    options = {"stride": 2, "with_bias": False, "w_init": hk.initializers.RandomNormal(0.3)}
+    x = hk.Conv1D(4, 2, **options)(hk.Conv1D(5, 1, data_format="NCW")(x))
+    return hk.Sequential([hk.Linear(2 * size) for size in (3, 4)])(x)

@@ -227,6 +227,44 @@ class Recurrent(nn.Module):
         return nn.Dense(2)(x)
 
 
+class Derived(nn.Module):
+    """`setup` computes with parameters, and a convolution runs on the result."""
+
+    sizes: tuple = (6, 8)
+
+    def setup(self):
+        self.conv = nn.Conv(self.sizes[0], (2,), use_bias=False)
+        shape = (2, 4, self.conv.features)
+        direction = self.param("direction", nn.initializers.normal(0.5), shape)
+        self.gain = jnp.exp(self.param("gain", nn.initializers.zeros, (self.sizes[0],)))
+        self.kernel = self.gain * direction / jnp.linalg.norm(direction, axis=(0, 1))
+        self.head = nn.Sequential([nn.Dense(size) for size in self.sizes])
+
+    def __call__(self, x):
+        return self.head(self.conv.apply({"params": {"kernel": self.kernel}}, x))
+
+
+class Pyramid(nn.Module):
+    """Each stage has a table as long as its input. Nothing reads the last two side layers."""
+
+    depth: int = 2
+
+    @nn.compact
+    def __call__(self, x):
+        side = x
+        for _ in range(self.depth):
+            x = Stage()(x + side[:, : x.shape[1]])[:, ::2]
+            side = nn.Dense(x.shape[-1])(nn.Dense(x.shape[-1])(side))
+        return x
+
+
+class Stage(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        table = self.param("table", nn.initializers.normal(0.5), (x.shape[1], x.shape[-1]))
+        return jnp.tanh(x + table)
+
+
 class Local(nn.Module):
     @nn.compact
     def __call__(self, x):

@@ -8,7 +8,6 @@ import pathlib
 import sys
 import warnings
 from argparse import Namespace
-from typing import Any
 
 import numpy as np
 
@@ -55,7 +54,7 @@ def load(path=WEIGHTS, seed: int = 0):
 '''
 
 
-def _keywords(texts: list[str], flag: str) -> dict[str, Any]:
+def _keywords(texts: list[str], flag: str) -> dict[str, object]:
     found = {}
     for text in texts:
         name, sign, value = text.partition("=")

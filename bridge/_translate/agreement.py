@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ from bridge._core.inside import arrays_of, layout_of
 from bridge._core.leaves import is_inexact, is_key, shape_of, to_host
 from bridge._core.model import Model
 from bridge._core.progress import Progress
+from bridge._core.types import Array, Leaf, RandomKeys
 from bridge._explain.report import Check, Report
 from bridge._explain.verdict import Verdict
 from bridge._graph.function import Function
@@ -35,7 +35,9 @@ _GRADIENT_TOLERANCE = 5e-4
 
 
 class _AtOneShape(Function):
-    def __call__(self, arrays: Sequence[Any], data: Sequence[Any], key: Any) -> Any:
+    def __call__(
+        self, arrays: Sequence[Leaf], data: Sequence[Leaf], key: RandomKeys
+    ) -> tuple[list[Array], list[Array]]:
         if list(map(shape_of, data)) != list(map(shape_of, self.inputs.arrays())):
             raise ValueError("Other shapes were tried with the port.")
         return super().__call__(arrays, data, key)
@@ -121,7 +123,9 @@ def _gradients(function: Function) -> dict[str, np.ndarray]:
         if is_inexact(arrays_of(model)[i])
     ]
 
-    def loss(weights: dict[int, Any], arrays: list[Any], data: list[Any]) -> Any:
+    def loss(
+        weights: dict[int, Array], arrays: list[Array], data: list[Array]
+    ) -> jax.Array | float:
         results, _ = function([weights.get(i, a) for i, a in enumerate(arrays)], data, function.key)
         wide = [jnp.real(y).astype("float32") for y in results if not is_key(y) and is_inexact(y)]
         return sum((jnp.tanh(y) + jnp.cos(y)).sum() for y in wide) + 0.0

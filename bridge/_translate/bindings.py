@@ -9,7 +9,6 @@ import logging
 import sys
 import types
 from collections.abc import Mapping
-from typing import Any
 
 from bridge._translate import records
 from bridge._translate.edits import bound_names
@@ -28,7 +27,7 @@ from bridge._translate.source import (
 
 
 def binding(
-    name: str, value: Any, source: Source | None, namespace: Mapping[str, Any]
+    name: str, value: object, source: Source | None, namespace: Mapping[str, object]
 ) -> Definition | tuple[str, str | None] | None:
     """The definition to copy for a name, or the library module and member to import."""
     if isinstance(value, logging.Logger):
@@ -46,21 +45,22 @@ def binding(
             if not members:
                 continue
             relative = "." * node.level + (node.module or "")
-            module = importlib.util.resolve_name(relative, namespace.get("__package__"))
+            module = importlib.util.resolve_name(relative, str(namespace.get("__package__")))
             if is_imported(module) and not records.is_configuration(value):
                 return module, members[0]
             if (owner := sys.modules.get(module)) is not None and not public_name(value):
                 return binding(members[0], value, source_of_module(owner), vars(owner))
         elif isinstance(node, ast.Assign | ast.AnnAssign) and name in bound_names(node):
             uses = [n for n in statements if not hasattr(n, "body") and _changes(n, name)]
-            targets = getattr(node, "targets", None) or [node.target]  # type: ignore[union-attr]
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             is_alone = len(uses) == 1 and [ast.unparse(t) for t in targets] == [name]
             if source and is_alone and source.parents[node] is source.tree:
                 is_computed = any(isinstance(n, ast.Call) for n in ast.walk(node))
                 if not (is_computed and type(value) in (bool, int, float, str)):
                     return Definition(name, value, source, node, namespace)
             break
-    is_code = isinstance(value, type) or inspect.isfunction(inspect.unwrap(value))
+    is_function = callable(value) and inspect.isfunction(inspect.unwrap(value))
+    is_code = is_function or isinstance(value, type)
     if is_code and not is_library(value.__module__) and not public_name(value):
         found = definition_of(value)
         return None if isinstance(found.node, ast.Lambda) else found

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 import numpy as np
@@ -12,15 +11,16 @@ from flax import nnx
 from bridge._core.inside import arrays_of, layout_of, structure_of
 from bridge._core.leaves import is_traced
 from bridge._core.model import Model
+from bridge._core.types import Leaf, PyTree
 from bridge._translate.compiling import run_once
 from bridge._translate.drawing import drawn
 
 
-def with_real_params(init: Callable[[Any], Model], key: Any) -> Model:
+def with_real_params(init: Callable[[jax.Array], Model], key: jax.Array) -> Model:
     """A new model of which only the parameters are computed, so that it is never run."""
     seen: list[Model] = []
 
-    def params(key: Any) -> dict[int, Any]:
+    def params(key: jax.Array) -> dict[int, Leaf]:
         seen.append(init(key))
         return {
             i: arrays_of(seen[0])[i] for i in layout_of(seen[0]).by_collection.get("params", ())
@@ -29,7 +29,7 @@ def with_real_params(init: Callable[[Any], Model], key: Any) -> Model:
     return _filled(drawn(params, key), seen[0])
 
 
-def _filled(found: dict[int, Any], model: Model) -> Model:
+def _filled(found: dict[int, Leaf], model: Model) -> Model:
     leaves = [
         found.get(i, jax.ShapeDtypeStruct(a.shape, a.dtype)) if is_traced(a) else a
         for i, a in enumerate(arrays_of(model))
@@ -37,22 +37,22 @@ def _filled(found: dict[int, Any], model: Model) -> Model:
     return Model(structure_of(model), leaves)
 
 
-def quick_key(seed: int) -> Any:
+def quick_key(seed: int) -> jax.Array:
     """Initializers compile many times faster with this kind of key."""
     return jax.random.key(seed, impl="unsafe_rbg")
 
 
-def built(build: Callable[[nnx.Rngs], Any], has_weights: bool) -> Any:
+def built(build: Callable[[nnx.Rngs], nnx.Module], has_weights: bool) -> nnx.Module:
     """A new model. All that is not a parameter is real, and the parameters may be only shapes."""
-    seen: list[tuple[Any, Any]] = []
+    seen: list[tuple[nnx.GraphDef[nnx.Module], nnx.State]] = []
 
-    def others(key: Any) -> Any:
+    def others(key: jax.Array) -> nnx.State:
         module = build(nnx.Rngs(key))
         for node in _modules(module):
             for name, value in list(vars(node).items()):
                 if is_traced(value):  # NNX does not take a traced array for data by itself.
                     setattr(node, name, nnx.data(value))
-        parts: Any = nnx.split(module, nnx.Param, ...)
+        parts: PyTree = nnx.split(module, nnx.Param, ...)
         graph, params, rest = parts
         seen.append((graph, jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), params)))
         return rest
@@ -64,17 +64,17 @@ def built(build: Callable[[nnx.Rngs], Any], has_weights: bool) -> Any:
     return nnx.merge(graph, params, rest)
 
 
-def _modules(module: Any) -> list[nnx.Module]:
+def _modules(module: nnx.Module) -> list[nnx.Module]:
     return [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]
 
 
-def without_constants(module: Any) -> Any:
+def without_constants(module: nnx.Module) -> nnx.Module:
     """A copy whose plain arrays, such as a causal mask, are no longer among its weights.
 
     The old model computes them in each call, so `port` would look for their source in vain.
     """
     module = nnx.clone(module)
-    kinds: dict[Any, type] = {}
+    kinds: dict[Hashable, type] = {}
     for node in _modules(module):
         arrays = {n: a for n, a in vars(node).items() if isinstance(a, jax.Array | np.ndarray)}
         if not arrays:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import dataclasses
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bridge._core.model import Model
 from bridge._explain.report import Check
+
+if TYPE_CHECKING:
+    from flax import nnx
 
 
 class Example(NamedTuple):
@@ -51,7 +54,7 @@ class Variant:
 
     label: str
     old: Model
-    new: Callable[[types.ModuleType, Any], Any]
+    new: Callable[[types.ModuleType, nnx.Rngs], nnx.Module]
     example: Example
     is_whole_model: bool = True
 

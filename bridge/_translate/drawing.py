@@ -40,7 +40,7 @@ def drawn(init: Callable[[jax.Array], PyTree], key: jax.Array) -> PyTree:
     def finish(values: list[np.ndarray], key: jax.Array) -> list[jax.Array]:
         return jax.core.eval_jaxpr(rest, [*closed.consts, *values], key)
 
-    return jax.tree.structure(shapes).unflatten(run_once(finish, list(known.values()), key))
+    return jax.tree.unflatten(jax.tree.structure(shapes), run_once(finish, [*known.values()], key))
 
 
 def _needed(equations: Sequence[JaxprEqn], results: Sequence[Var | Literal]) -> list[JaxprEqn]:

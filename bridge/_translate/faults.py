@@ -35,5 +35,5 @@ def _nodes(frame: types.FrameType) -> Iterator[ast.expr | ast.stmt]:
     values = list(frame.f_locals.values())
     holders = [value for value in values if type(value).__module__.startswith("bridge.")]
     for value in [*values, *(getattr(holder, "__dict__", {}).get("node") for holder in holders)]:
-        if issubclass(type(value), ast.expr | ast.stmt):
+        if type(value).__module__ == "ast" and isinstance(value, ast.expr | ast.stmt):
             yield value

@@ -6,7 +6,6 @@ import functools
 import importlib
 import sys
 import types
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -74,7 +73,7 @@ def _public_names() -> dict[int, str]:
     return names
 
 
-def public_name(value: Any) -> str | None:
+def public_name(value: object) -> str | None:
     """How written code names a function, class or dtype of JAX, NumPy or NNX."""
     if isinstance(value, np.dtype):
         name = "bool_" if value.name == "bool" else value.name

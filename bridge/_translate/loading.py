@@ -8,6 +8,7 @@ import difflib
 import hashlib
 import importlib.util
 import pathlib
+import re
 import shutil
 import sys
 import tempfile
@@ -58,7 +59,9 @@ def first_line(error: BaseException) -> str:
 
 
 def whole_model(draft: Draft, reason: str) -> Problem:
-    for origin in draft.origins.values():
+    built = re.findall(r"^def build\(.*-> (\w+):", draft.files.get("__init__.py", ""), re.MULTILINE)
+    models = [origin for (_, name), origin in draft.origins.items() if name in built]
+    for origin in models or draft.origins.values():
         return Problem(origin.file, origin.first_line, origin.lines[0].strip(), reason)
     return Problem("<model>", 0, "the model", reason)
 

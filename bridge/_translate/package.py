@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ast
 import builtins
+import functools
 import inspect
 import pathlib
 import re
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from bridge._translate import records
 from bridge._translate.bindings import binding, first_name
@@ -48,20 +48,20 @@ class Package:
     """
 
     def __init__(
-        self, rewrite: Callable[[Definition], str], is_foreign: Callable[[Any], bool]
+        self, rewrite: Callable[[Definition], str], is_foreign: Callable[[object], bool]
     ) -> None:
         self.problems: list[Problem] = []
         self.origins: dict[tuple[str, str], Origin] = {}
         self.notes: list[str] = []
         # Asked first about each value to spell, with the definition that it is for.
-        self.special: Callable[[Any, Definition | None], str | None] = lambda value, user: None
+        self.special: Callable[[object, Definition | None], str | None] = lambda value, user: None
         self._rewrite, self._is_foreign = rewrite, is_foreign
         self._top = File("__init__")
         self._files: dict[str, File] = {}
         self._added: dict[ast.stmt, Definition] = {}
         self._pending: list[Definition] = []
         self._exports: dict[str, File] = {}
-        self._configurations: dict[type, Any] = {}
+        self._configurations: dict[type, object] = {}
         self._read: set[str] = set()
 
     def add(self, definition: Definition) -> File:
@@ -106,7 +106,7 @@ class Package:
         """Keep the settings that these helpers read in the written configurations."""
         self._read.update(*map(records.attributes_read, texts))
 
-    def spell(self, value: Any, user: Definition | None = None) -> str:
+    def spell(self, value: object, user: Definition | None = None) -> str:
         """Source for a value, in the file of `user`, or else in `build`. Raises `Unspellable`."""
         return self._spell(value, self._file(user.source) if user else self._top)
 
@@ -159,6 +159,10 @@ class Package:
             text = f"# Not translated: {self.problems[-1].reason}.\n{definition.text}"
         self._read |= records.attributes_read(text)
         file.statements[definition.name] = (node.lineno, text)
+        self._note_origin(definition, file, text)
+
+    def _note_origin(self, definition: Definition, file: File, text: str) -> None:
+        node = definition.node
         lines = definition.source.lines[node.lineno - 1 : node.end_lineno]
         for name in {definition.name, *re.findall(r"^(?:class|def) (\w+)", text, re.MULTILINE)}:
             origin = Origin(definition.source.path, node.lineno, lines)
@@ -213,9 +217,9 @@ class Package:
         self,
         alias: str,
         name: str,
-        value: Any,
+        value: object,
         source: Source | None,
-        namespace: Mapping[str, Any],
+        namespace: Mapping[str, object],
         user: Definition,
         construct: str,
     ) -> None:
@@ -255,8 +259,8 @@ class Package:
         line = min((n.lineno for n in same), default=user.node.lineno)
         self.problems.append(Problem(user.source.path, line, construct, reason))
 
-    def _spell(self, value: Any, file: File) -> str:
-        def other(item: Any) -> str | None:
+    def _spell(self, value: object, file: File) -> str:
+        def other(item: object) -> str | None:
             if (text := self.special(item, file.user)) is not None:
                 return text
             if records.is_configuration(type(item)):
@@ -282,7 +286,7 @@ class Package:
         self._standard(text, file)
         return text
 
-    def _spell_configuration(self, instance: Any, file: File) -> str:
+    def _spell_configuration(self, instance: object, file: File) -> str:
         if self._configurations.get(type(instance)) is None:
             self._configurations[type(instance)] = instance
         default = records.default_of(self._configurations[type(instance)])
@@ -301,12 +305,13 @@ class Package:
                 text = records.configuration_text(
                     cls() if instance is None else instance,
                     self._read,
-                    lambda value, file=file: self._spell(value, file),  # type: ignore[misc]
+                    functools.partial(self._spell, file=file),
                 )
             except (Unspellable, TypeError) as error:
                 self.problems.append(definition.source.problem(definition.node, str(error)))
                 continue
             file.statements[definition.name] = (definition.node.lineno, text)
+            self._note_origin(definition, file, text)
             self._standard(text, file)
 
     def _standard(self, text: str, file: File) -> None:

@@ -11,7 +11,6 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 from bridge._translate.libraries import is_library
 from bridge._translate.source import Definition
@@ -31,11 +30,11 @@ class Output:
 '''
 
 
-def is_output(cls: Any) -> bool:
+def is_output(cls: object) -> bool:
     return isinstance(cls, type) and dataclasses.is_dataclass(cls) and issubclass(cls, Mapping)
 
 
-def is_configuration(cls: Any) -> bool:
+def is_configuration(cls: object) -> bool:
     """Whether a class is a bag of settings that can write itself out as a dict."""
     if not isinstance(cls, type) or is_library(cls.__module__):
         return False
@@ -54,7 +53,7 @@ def output_text(definition: Definition) -> str:
     return "\n".join(lines) + "\n"
 
 
-def fields_read(instance: Any, read: Collection[str]) -> dict[str, Any]:
+def fields_read(instance: object, read: Collection[str]) -> dict[str, object]:
     """The settings of `instance` whose names are in `read`, in the constructor's order."""
     order = list(inspect.signature(type(instance).__init__).parameters)
     found = {}
@@ -68,7 +67,7 @@ def fields_read(instance: Any, read: Collection[str]) -> dict[str, Any]:
     return found
 
 
-def aliases(instance: Any, fields: Mapping[str, Any]) -> dict[str, str]:
+def aliases(instance: object, fields: Mapping[str, object]) -> dict[str, str]:
     """The names that only give another setting, with that setting's name."""
     found = {}
     for name in fields.keys() - vars(instance).keys():
@@ -83,20 +82,22 @@ def aliases(instance: Any, fields: Mapping[str, Any]) -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-def settings(instance: Any, read: Collection[str]) -> dict[str, Any]:
+def settings(instance: object, read: Collection[str]) -> dict[str, object]:
     """The fields of the dataclass that stands for the class of `instance`, with its values."""
     other_names = aliases(instance, fields_read(instance, read))
     return fields_read(instance, {*read, *other_names.values()} - other_names.keys())
 
 
-def default_of(instance: Any) -> Any:
+def default_of(instance: object) -> object:
     try:
         return type(instance)()
     except Exception:  # It has required arguments, so the example's values are the defaults.
         return instance
 
 
-def configuration_text(instance: Any, read: Collection[str], spell: Callable[[Any], str]) -> str:
+def configuration_text(
+    instance: object, read: Collection[str], spell: Callable[[object], str]
+) -> str:
     name, default = type(instance).__name__, default_of(instance)
     lines = ["@dataclasses.dataclass(unsafe_hash=True)", f"class {name}:"]
     lines += ['    """The settings that the model reads."""', ""]
@@ -115,8 +116,10 @@ def configuration_text(instance: Any, read: Collection[str], spell: Callable[[An
     return "\n".join(lines) + "\n"
 
 
-def frozen(value: Any) -> Any:
-    return tuple(map(frozen, value)) if type(value) in (list, tuple) else value
+def frozen(value: object) -> object:
+    if type(value) is list or type(value) is tuple:
+        return tuple(map(frozen, value))
+    return value
 
 
 def attributes_read(text: str) -> set[str]:

@@ -16,7 +16,7 @@ from typing import Any
 
 from bridge._translate.draft import Problem, Untranslatable
 
-MISSING: Any = object()
+MISSING: object = object()
 _ALIVE: weakref.WeakSet[Source] = weakref.WeakSet()
 
 
@@ -70,7 +70,7 @@ class Definition:
     value: Any
     source: Source
     node: ast.stmt
-    namespace: Mapping[str, Any]
+    namespace: Mapping[str, object]
 
     @property
     def text(self) -> str:
@@ -92,7 +92,7 @@ def _parsed(path: str, lines: tuple[str, ...]) -> Source:
     return Source(path, lines)
 
 
-def source_at(path: str, namespace: Mapping[str, Any] | None = None) -> Source | None:
+def source_at(path: str, namespace: Mapping[str, object] | None = None) -> Source | None:
     linecache.checkcache(path)
     lines = linecache.getlines(path, dict(namespace) if namespace else None)
     try:
@@ -110,7 +110,7 @@ def source_of_module(module: types.ModuleType) -> Source | None:
     return source_at(path, vars(module)) if path.endswith(".py") else None
 
 
-def closure_of(function: types.FunctionType) -> dict[str, Any]:
+def closure_of(function: types.FunctionType) -> dict[str, object]:
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -146,11 +146,12 @@ def node_of_code(code: types.CodeType, source: Source) -> ast.FunctionDef | ast.
     ]
     if len(found) > 1:  # Several lambdas on one line.
         spans = {(line, column) for line, _, column, _ in code.co_positions()}
-        found = [n for n in found if (n.body.lineno, n.body.col_offset) in spans]  # type: ignore[union-attr]
+        lambdas = (n for n in found if isinstance(n, ast.Lambda))
+        found = [n for n in lambdas if (n.body.lineno, n.body.col_offset) in spans]
     return found[0] if found else None
 
 
-def definition_of(value: Any) -> Definition:
+def definition_of(value: object) -> Definition:
     """The statement that defined a class or a function, at any depth of its file."""
     found = _class(value) if isinstance(value, type) else _function(value)
     if found is None:
@@ -160,8 +161,8 @@ def definition_of(value: Any) -> Definition:
     return found
 
 
-def _function(value: Any) -> Definition | None:
-    function = inspect.unwrap(value)
+def _function(value: object) -> Definition | None:
+    function = inspect.unwrap(value) if callable(value) else None
     if not inspect.isfunction(function):
         return None
     source = source_at(function.__code__.co_filename, function.__globals__)
@@ -169,6 +170,7 @@ def _function(value: Any) -> Definition | None:
     if source is None or node is None:
         return None
     namespace = ChainMap(closure_of(function), function.__globals__)
+    # A lambda stands in for a statement: it has a place and a text, which is all that is read.
     return Definition(function.__code__.co_name, value, source, node, namespace)  # type: ignore[arg-type]
 
 
@@ -194,7 +196,7 @@ def _class(cls: type) -> Definition | None:
         return None
     closures = {name: v for f in functions for name, v in closure_of(f).items()}
     # A class inside a function names its bases without closing over them.
-    bases = {
+    bases: dict[str, object] = {
         node.id: base
         for node, base in zip(nodes[0].bases, cls.__bases__, strict=False)
         if isinstance(node, ast.Name)

@@ -6,13 +6,14 @@ import contextlib
 import importlib
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 from bridge._core.errors import BridgeError, BridgeTypeError
 from bridge._core.garbage import seldom_collected
 from bridge._core.inside import arrays_of, structure_of
+from bridge._core.model import Model
 from bridge._core.progress import Progress
 from bridge._core.registry import require
+from bridge._core.types import NativeModel
 from bridge._core.view import view
 from bridge._explain.verdict import announce
 from bridge._port.subject import untraced
@@ -24,11 +25,11 @@ _FRONT_ENDS = {"linen": "hoisting.front", "haiku": "hoisting.front", "torch": "p
 
 
 def translate(
-    model: Any,
+    model: Model | NativeModel,
     /,
-    *args: Any,
-    kwargs: Mapping[str, Any] | None = None,
-    examples: Iterable[tuple[Sequence[Any], Mapping[str, Any]]] = (),
+    *args: object,
+    kwargs: Mapping[str, object] | None = None,
+    examples: Iterable[tuple[Sequence[object], Mapping[str, object]]] = (),
     strict: bool = False,
 ) -> Translation:
     """Rewrite a model's source as Flax NNX, move its weights there, and verify both.
@@ -103,10 +104,10 @@ def _unlogged() -> Iterator[None]:
         logging.disable(level)
 
 
-def _example(given: Any) -> Example:
-    is_pair = isinstance(given, tuple | list) and len(given) == 2
-    if not (is_pair and isinstance(given[0], tuple | list) and isinstance(given[1], Mapping)):
-        raise BridgeTypeError(
-            "Each of examples= is a pair of a tuple and a dict: examples=[((x,), {'flag': True})]."
-        )
-    return Example(tuple(given[0]), dict(given[1]))
+def _example(given: object) -> Example:
+    match given:
+        case [tuple() | list() as args, Mapping() as kwargs]:
+            return Example(tuple(args), dict(kwargs))
+    raise BridgeTypeError(
+        "Each of examples= is a pair of a tuple and a dict: examples=[((x,), {'flag': True})]."
+    )

@@ -15,6 +15,7 @@ from collections.abc import Hashable
 import jax
 from jax.extend.core import Var
 
+from bridge._core.foreign import with_arrays
 from bridge._core.inside import arrays_of, structure_of, switched
 from bridge._core.leaves import is_abstract
 from bridge._core.model import Model
@@ -99,7 +100,7 @@ def _pairs(old: Model, new: Model, plan: Plan, example: Example) -> dict[str, st
 
 def _first_reads(model: Model, example: Example) -> dict[str, int]:
     """For each array that a training step reads, even in vain, when it first does."""
-    inputs = Inputs(example.args, example.kwargs)
+    inputs = Inputs(*with_arrays((example.args, example.kwargs)))
     function = Function(switched(model, "train"), inputs, jax.random.key(0))
     jaxpr = jax.make_jaxpr(function)(list(arrays_of(model)), inputs.arrays(), function.key).jaxpr
     paths = dict(zip(jaxpr.invars, model.paths(), strict=False))

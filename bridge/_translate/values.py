@@ -9,8 +9,7 @@ import functools
 import inspect
 import logging
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import numpy as np
@@ -25,18 +24,18 @@ class Unspellable(Exception):
     """A value has no source text. The message says what kind of value it is."""
 
 
-def spell(value: Any, other: Callable[[Any], str | None]) -> str:
+def spell(value: object, other: Callable[[object], str | None]) -> str:
     """Source for `value`. `other` is asked first about classes, functions and objects."""
 
-    def each(item: Any) -> str:
+    def each(item: object) -> str:
         return spell(item, other)
 
-    def call(function: str, args: Any, kwargs: Mapping[str, Any]) -> str:
+    def call(function: str, args: Iterable[object], kwargs: Mapping[str, object]) -> str:
         parts = [*map(each, args), *(f"{name}={each(item)}" for name, item in kwargs.items())]
         return f"{function}({', '.join(parts)})"
 
     kind = type(value)
-    if kind is float and not math.isfinite(value):
+    if type(value) is float and not math.isfinite(value):
         return f'float("{value}")'
     if (
         value is None
@@ -44,13 +43,12 @@ def spell(value: Any, other: Callable[[Any], str | None]) -> str:
         or kind in (bool, int, float, complex, str, bytes, range, slice)
     ):
         return repr(value)
-    if kind in (tuple, list) and len(value) > 4 and all(is_same(v, value[0]) for v in value):
-        return f"{each(value[:1])} * {len(value)}"
-    if kind is tuple:
-        return f"({', '.join(map(each, value))}{',' if len(value) == 1 else ''})"
-    if kind is list:
-        return f"[{', '.join(map(each, value))}]"
-    if kind in (set, frozenset):
+    if isinstance(value, tuple | list) and kind in (tuple, list):
+        if len(value) > 4 and all(is_same(item, value[0]) for item in value):
+            return f"{each(value[:1])} * {len(value)}"
+        items = ", ".join(map(each, value))
+        return f"[{items}]" if kind is list else f"({items}{',' if len(value) == 1 else ''})"
+    if isinstance(value, set | frozenset) and kind in (set, frozenset):
         return f"{kind.__name__}([{', '.join(sorted(map(each, value)))}])"
     if kind is not dict and (text := public_name(value) or other(value)) is not None:
         return text
@@ -90,11 +88,11 @@ def spell(value: Any, other: Callable[[Any], str | None]) -> str:
     raise Unspellable(f"a {kind.__name__} cannot be written as source")
 
 
-def is_same(a: Any, b: Any) -> bool:
+def is_same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and type(a) in (int, float, str, tuple) and a == b)
 
 
-def _made_by(function: Any) -> tuple[str, dict[str, Any]] | None:
+def _made_by(function: object) -> tuple[str, dict[str, object]] | None:
     """The initializer factory whose closure `function` is, and the arguments that it was given."""
     if not inspect.isfunction(function):
         return None

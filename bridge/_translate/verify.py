@@ -9,8 +9,7 @@ import math
 import pathlib
 import types
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from bridge._core.inside import arrays_of, structure_of
 from bridge._core.leaves import byte_size, is_abstract, is_inexact, is_key, spec_of, to_host
 from bridge._core.model import Model
 from bridge._core.progress import Progress
+from bridge._core.types import Leaf
 from bridge._core.view import view
 from bridge._explain.report import Report
 from bridge._port import memory
@@ -150,7 +150,9 @@ class Verifier:
         self.merge(report, found, "another configuration")
         report.notes.append(f"The other configuration has {variant.label}.")
 
-    def initializers(self, ported: Ported, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+    def initializers(
+        self, ported: Ported, theirs: Mapping[str, Leaf], ours: Mapping[str, Leaf]
+    ) -> None:
         gaps = {
             path: _gap(theirs[path], array)
             for path, array in ours.items()
@@ -169,14 +171,14 @@ class Verifier:
         )
 
 
-def _real(array: Any) -> Any:
+def _real(array: Leaf) -> Leaf:
     """In host memory, where a plan has nothing to compile. State may have only a shape."""
     if is_abstract(array):
         return np.full(array.shape, 0.5 if is_inexact(array) else 10**4, array.dtype)
     return array if is_key(array) else to_host(array)
 
 
-def _gap(old: Any, new: Any) -> float:
+def _gap(old: Leaf, new: Leaf) -> float:
     """How many standard errors apart the means, or the spreads, of two samples are."""
     a, b = (np.asarray(x).ravel()[: 2**20].astype(np.float64) for x in (old, new))
     if np.allclose(a, b, rtol=1e-5, atol=1e-8):

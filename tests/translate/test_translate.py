@@ -1,6 +1,7 @@
 """`translate` on Linen and Haiku models: what is written, and that it computes what they do."""
 
 import ast
+import dataclasses
 import importlib
 import pathlib
 import subprocess
@@ -18,8 +19,11 @@ from flax import nnx
 
 import bridge
 from bridge._core.progress import Progress
+from bridge._translate.compiling import run_once
 from bridge._translate.draft import Example
+from bridge._translate.drawing import drawn
 from bridge._translate.hoisting.front import draft
+from bridge._translate.hoisting.linen_layers import STOCKS
 
 rng = np.random.default_rng(0)
 KEY = jax.random.key(0)
@@ -158,7 +162,7 @@ def test_a_haiku_function_follows_train_and_eval():
     ("model", "name", "construct"),
     [
         (lambda x: linen(linen_sources.Local(), x), "linen_sources.py", "nn.ConvLocal(3, (2,))"),
-        (lambda x: haiku(haiku_sources.channels_first, x), "haiku_sources.py", "hk.Conv1D(3, 2"),
+        (lambda x: haiku(haiku_sources.channels_first, x), "haiku_sources.py", "hk.GroupNorm(1"),
     ],
 )
 def test_what_has_no_translation_is_refused_at_its_line(model, name, construct):
@@ -199,6 +203,29 @@ def test_a_branch_that_no_example_runs_is_listed():
     assert [p.construct for p in drafted(linen(Optional(), x), x).unreached] == ["x = x + shift"]
 
 
+def test_a_fault_of_the_translator_is_a_refusal_with_a_line_and_a_draft(monkeypatch):
+    make = nn.Dense, dataclasses.replace(STOCKS[nn.Dense], make=lambda given: given.args["?"])
+    monkeypatch.setitem(STOCKS, *make)
+    x = floats(2, 5)
+    with pytest.raises(bridge.TranslationError, match="has a fault here.*KeyError") as caught:
+        bridge.translate(linen(linen_sources.Growing(), x), x)
+    error = caught.value
+    assert "nn.Dense(w)" in pathlib.Path(error.file).read_text().splitlines()[error.line - 1]
+    assert "class Growing" in error.files["linen_sources.py"]
+
+
+def test_initial_weights_are_drawn_as_jax_draws_them():
+    kinds = nn.initializers.lecun_normal(), nn.initializers.he_uniform(), nn.initializers.normal(3)
+
+    def init(key):
+        return [kind(key, (200, 100)) + 1 for kind in kinds]
+
+    levels = np.linspace(0.02, 0.98, 9)
+    for ours, theirs in zip(drawn(init, KEY), run_once(init, KEY), strict=True):
+        gaps = np.quantile(ours, levels) - np.quantile(theirs, levels)
+        assert np.abs(gaps).max() < 0.1 * np.std(theirs)
+
+
 def test_bad_arguments_are_explained():
     x = floats(2, 5)
     old = linen(linen_sources.Growing(), x)
@@ -225,7 +252,12 @@ def test_options_in_a_dict_stay_open():
     forward = haiku_sources.autoencoder((4, 6), hk.nets.VectorQuantizer)
     files = drafted(haiku(forward, x, True), x).files
     assert "**config" in files["haiku_sources.py"]
-    assert "axis_name=cross_replica_axis" in files["layers.py"]
+    helpers, options = {}, {"eps": 0.5, "cross_replica_axis": "batch", "name": "norm"}
+    exec(files["layers.py"], helpers)
+    norm = helpers["make_batch_norm"](4, True, False, 0.9, rngs=nnx.Rngs(0), **options)
+    assert (norm.epsilon, norm.axis_name, norm.use_bias) == (0.5, "batch", False)
+    with pytest.raises(TypeError, match="axis"):  # It means the opposite in NNX.
+        helpers["make_batch_norm"](4, True, True, 0.9, axis=(0, 1), rngs=nnx.Rngs(0))
     for node in (n for text in files.values() for n in ast.walk(ast.parse(text))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert "haiku" not in ast.unparse(node).replace("haiku_sources", "")
@@ -238,6 +270,8 @@ CASES = {
     "factories": lambda: (linen_sources.Factories(), floats(2, 8, 8, 3)),
     "state, vmap and a subclass": lambda: (linen_sources.Assorted(), floats(2, 3, 4)),
     "cells": lambda: (linen_sources.Recurrent(), floats(2, 3, 4)),
+    "computing in setup": lambda: (linen_sources.Derived(), floats(2, 3, 4)),
+    "channels first": lambda: (haiku_sources.mixer, floats(2, 3, 4)),
     "layer_stack": lambda: (haiku_sources.transformer, tokens(2, 5)),
     "unroll": lambda: (haiku_sources.recurrent, floats(2, 3, 4)),
     "moving averages": lambda: (
@@ -257,6 +291,18 @@ def test_a_translation_agrees_at_another_batch_size(case):
     args = [jnp.concatenate([x, x[:1][::-1] // 2]) for x in args]
     ours = nnx.jit(lambda model, *args: model(*args))(new, *args)
     assert_close(ours, jax.jit(lambda *args: old.eval().apply(*args, key=KEY)[0])(*args))
+
+
+@pytest.mark.slow
+def test_layers_that_no_output_needs_get_their_own_weights():
+    x = floats(2, 6, 4)
+    old = linen(linen_sources.Pyramid(), x)
+    with pytest.warns(bridge.BridgeWarning):
+        done = bridge.translate(old, x)
+    new, params = done.model.unwrap(), old.unwrap()["params"]
+    assert "length_per_layer=(6, 3)" in done.files["__init__.py"]
+    assert_close(new.linears_1[1].kernel[...], params["Dense_3"]["kernel"])
+    assert_close(new.linears_2[1].kernel[...], params["Dense_2"]["kernel"])
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ def build():
     return net, jax.eval_shape(net.init, jax.random.key(0), jax.numpy.ones((2, 5)))
 
 def refused():
-    net = hk.transform(lambda x: hk.Conv1D(3, 2, data_format="NCW")(x))
+    net = hk.transform(lambda x: hk.GroupNorm(1, data_format="NCW")(x))
     return net, net.init(jax.random.key(0), jax.numpy.ones((2, 5, 4)))
 """
 ALONE = """
@@ -82,6 +82,6 @@ def test_a_refusal_names_the_line_and_writes_only_a_draft(folder, capsys):
         main(["translate", "old.py:refused", "--input", "2,5,4", "-o", "new", "--draft", "draft"])
         == 1
     )
-    assert "old.py:13: `hk.Conv1D(" in capsys.readouterr().err
+    assert "old.py:13: `hk.GroupNorm(" in capsys.readouterr().err
     assert not (folder / "new").exists()
     assert (folder / "draft" / "__init__.py").exists()

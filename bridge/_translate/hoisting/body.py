@@ -5,16 +5,16 @@ from __future__ import annotations
 import ast
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from bridge._translate.draft import Untranslatable
-from bridge._translate.hoisting import calls, fitting
+from bridge._translate.hoisting import calls
 from bridge._translate.hoisting.dialect import Unsupported
 from bridge._translate.hoisting.facts import holds_arrays, is_array
 from bridge._translate.hoisting.flow import is_dynamic
+from bridge._translate.hoisting.guards import guarded
 from bridge._translate.hoisting.lines import Line, pruned
 from bridge._translate.hoisting.printer import Printer
-from bridge._translate.hoisting.program import Scope, Site
+from bridge._translate.hoisting.program import Scope
 from bridge._translate.hoisting.signatures import Parameter, header, own_parameters, with_needs
 from bridge._translate.hoisting.sites import is_initializer
 from bridge._translate.hoisting.syntax import (
@@ -26,6 +26,7 @@ from bridge._translate.hoisting.syntax import (
     reads,
     targets_of,
 )
+from bridge._translate.hoisting.units import Site
 from bridge._translate.hoisting.widths import Widths
 
 
@@ -105,7 +106,7 @@ class Body:
             raise Unsupported("this needs more than one statement in NNX. Make it a def")
         return f"{line.text}: {line.body[0].text.removeprefix('return ')}"
 
-    def contained(self, text: str, values: Sequence[Any]) -> str:
+    def contained(self, text: str, values: Sequence[object]) -> str:
         """`text`, as an attribute: NNX has to be told of a container of layers or arrays."""
         holds = self.printer.dialect.holds_modules
         containers = [
@@ -163,7 +164,7 @@ class Constructor(Body):
             return [*before, *self._as_loop(node, value, lines[0], after)]
         if before and lines:
             before[0].above, lines[0].above = lines[0].above, []
-        return [*before, *self._guarded(node, lines), *after]
+        return [*before, *guarded(self.printer, node, lines), *after]
 
     def _as_loop(
         self, node: ast.stmt, items: ast.ListComp, line: Line, after: list[Line]
@@ -233,66 +234,6 @@ class Constructor(Body):
             and not fields & moving
             and any(map(holds_arrays, self.scope.values(value)))
         )
-
-    def _guarded(self, node: ast.stmt, lines: list[Line]) -> list[Line]:
-        """The old frameworks give no weights to a layer that is never called, but NNX would."""
-        site = self.scope.sites.get(getattr(node, "value", node))
-        name = next(filter(None, map(own_attribute, targets_of(node))), None)
-        if site is None or name is None or site.kind != "layer" or not site.made:
-            return lines
-        if site.stock is not None and not site.stock.has_weights:
-            return lines
-        uses = self.scope.program.facts.uses
-        samples = [(made.step, made.key in uses and made.key is not None) for made in site.made]
-        if all(is_used for _, is_used in samples):
-            return lines
-        if self._is_only_applied(name):
-            if site.stock is not None and site.stock.new == "nnx.Linear":
-                return []  # Its uses are written as products.
-            made = lines[-1].text.removeprefix(f"self.{name} = ")
-            lines[-1].text = f"self.{name} = {self.printer.helper('without_weights')}({made})"
-            return lines
-        conditions = self._conditions_on(name)
-        if fitting.varies(samples):
-            conditions += fitting.Vocabulary(self.scope, node, samples).conditions()
-        term = fitting.matching(samples, [*conditions, *map(fitting.opposite, conditions)])
-        if term is None:
-            return lines
-        guard = Line(f"if {term.text()}", lines, above=lines[0].above)
-        lines[0].above = []
-        return [guard]
-
-    def _conditions_on(self, name: str) -> list[fitting.Term]:
-        """The tests of the module's settings under which its methods call a layer."""
-        methods = [
-            s for s in (self.scope.owner.scopes if self.scope.owner else []) if s is not self.scope
-        ]
-        calls = [
-            (m, n)
-            for m in methods
-            for n in m.nodes
-            if own_attribute(getattr(n, "func", None)) == name
-        ]
-        tests = [
-            {
-                ast.unparse(a.test)
-                for a in m.ancestors(n)
-                if isinstance(a, ast.If | ast.IfExp)
-                and reads(a.test) == {"self"}
-                and not is_dynamic(m, a.test, or_modal=True)
-            }
-            for m, n in calls
-        ]
-        common = set.intersection(*tests) if tests else set()
-        return [fitting.expression(test) for test in sorted(common) if f"self.{name}" not in test]
-
-    def _is_only_applied(self, name: str) -> bool:
-        """Whether the layer only ever runs on another's weights."""
-        methods = [
-            s for s in (self.scope.owner.scopes if self.scope.owner else []) if s is not self.scope
-        ]
-        found = [m.source.parents[n] for m in methods for n in m.nodes if own_attribute(n) == name]
-        return bool(found) and all(getattr(parent, "attr", "") == "apply" for parent in found)
 
 
 _COMPUTED = (

@@ -5,14 +5,13 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
 
 from bridge._translate.hoisting import flow, transforms
 from bridge._translate.hoisting.dialect import Given, Unsupported
 from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Need, Scope, Site, Unit, fields_of
+from bridge._translate.hoisting.program import Scope
 from bridge._translate.hoisting.sites import arguments, function_of, used_sites
 from bridge._translate.hoisting.syntax import (
     atom,
@@ -22,9 +21,10 @@ from bridge._translate.hoisting.syntax import (
     parameters,
     positional_names,
 )
+from bridge._translate.hoisting.units import Need, Site, Unit, fields_of
 
 # The text of a width for a site, from its name, its value by layer, and the parameter it measures.
-Width = Callable[[Site, str, dict[Hashable, Any], str | None], str]
+Width = Callable[[Site, str, Mapping[Hashable, object], str | None], str]
 
 
 def construction(printer: Printer, site: Site, width: Width) -> str:

@@ -4,49 +4,38 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import re
 
 from bridge._core.modes import MODE_FLAGS
-from bridge._translate.edits import bound_names
 from bridge._translate.faults import problem_of
 from bridge._translate.hoisting import calls, flow
+from bridge._translate.hoisting.bases import base_call, stock_need
 from bridge._translate.hoisting.body import function
 from bridge._translate.hoisting.derived import Derived
-from bridge._translate.hoisting.dialect import Given, Unsupported
-from bridge._translate.hoisting.fitting import needed
 from bridge._translate.hoisting.layout import Layout
 from bridge._translate.hoisting.lines import (
     Line,
-    as_text,
     every,
     propagated,
     pruned,
-    substituted,
-    with_short_updates,
-    without_idle_counters,
 )
 from bridge._translate.hoisting.methods import Method
+from bridge._translate.hoisting.outputs import output_width
 from bridge._translate.hoisting.printer import Context, Printer
-from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import (
-    Scope,
+from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.shadow import Shadow
+from bridge._translate.hoisting.signatures import Parameter, header, own_parameters
+from bridge._translate.hoisting.sites import survey_unit
+from bridge._translate.hoisting.syntax import (
+    own_attribute,
+    stored,
+    targets_of,
+)
+from bridge._translate.hoisting.units import (
     Unit,
     adjusts_weights,
     calls_base,
     extends_stock,
     fields_of,
-)
-from bridge._translate.hoisting.shadow import Shadow
-from bridge._translate.hoisting.signatures import Parameter, header, own_parameters
-from bridge._translate.hoisting.sites import survey_unit
-from bridge._translate.hoisting.syntax import (
-    bind,
-    is_super_call,
-    mentions,
-    own_attribute,
-    positional_names,
-    stored,
-    targets_of,
 )
 from bridge._translate.hoisting.widths import Widths
 
@@ -111,7 +100,7 @@ class Classes:
                 is_array = site.kind == "param" or program.dialect.constructor == "__init__"
                 unit.attributes[names[0] or ""] = "param" if is_array else "variable"
         if fields_of(unit) and extends_stock(unit):
-            self.stock_need(unit)
+            stock_need(self.context, unit)
         making = [s for s in unit.scopes if s.role == "method" or unit.cls is None]
         layouts = {scope: Layout(Printer(self.context, scope), unit) for scope in making}
         lines = self._constructor(unit, constructor) if constructor else []
@@ -135,61 +124,12 @@ class Classes:
             unit.attributes.pop(name, None)
         self.parts[unit].added += derived.properties()
         body = derived.constructor(widths)
-        printer.first.insert(0, lambda node: self._base_call(printer, unit, node))
+        printer.first.insert(0, lambda node: base_call(printer, unit, node))
         lines = pruned(body.block(scope.body), set())
         entry = unit.method("__call__")
         if self._tells_width(unit) and not (entry and entry.role == "method"):
-            lines.append(Line(f"self.out_features = {widths.output()}"))
+            lines.append(Line(f"self.out_features = {output_width(widths)}"))
         return lines
-
-    def _base_call(self, printer: Printer, unit: Unit, node: ast.AST) -> str | None:
-        """`super().__init__(...)`, or nothing if the base class is the framework's own."""
-        call = node.value if isinstance(node, ast.Expr) else node
-        if not isinstance(node, ast.Expr) or not any(
-            is_super_call(call, n) for n in (printer.scope.name, "__init__")
-        ):
-            return None
-        assert isinstance(call, ast.Call)
-        if printer.scope.name != "__init__":
-            return ""
-        if unit.stock is not None:
-            given = printer.given(call, positional_names(unit.stock.cls))
-            if given.spread:
-                raise Unsupported("spell out the arguments that ** passes to the stock layer")
-            return self.stock_base(unit, given)
-        if unit.base is None or unit.base.cls is None:
-            return ""
-        found = bind(call, positional_names(unit.base.cls))
-        keeps = calls.keeps_name(unit.base)
-        named = {n: printer(v) for n, v in found.named.items() if n != "name" or keeps}
-        count = found.positional.index("name") if "name" in found.positional and not keeps else None
-        positional = [named.pop(name) for name in found.positional[:count]]
-        spread = [f"**{printer(value)}" for value in found.spread]
-        return call_text(
-            "super().__init__",
-            [*positional, *map(printer, found.rest)],
-            named | forwarded(unit.base),
-            *spread,
-        )
-
-    def stock_base(self, unit: Unit, given: Given) -> str:
-        """The call of a stock layer's constructor, in its subclass."""
-        assert unit.stock is not None
-        given.callee = "super().__init__"
-        given.args.pop("name", None)
-        given.widths = self.stock_need(unit)
-        return unit.stock.make(given)
-
-    def stock_need(self, unit: Unit) -> dict[str, str]:
-        if unit.stock is None or unit.cls is None or not unit.stock.needs_width:
-            return {}
-        facts = self.context.program.facts
-        uses = [use for key, every in facts.uses.items() for use in every if key is not None]
-        uses = [u for u in uses if isinstance(u.module, unit.cls) and u.method == "__call__"]
-        widths = {use.key: unit.stock.widths(use)["in_features"] for use in uses}
-        first = next(iter(uses[0].arguments), "") if uses else ""
-        need = needed(unit, ("__call__", first), "in_features", widths, is_input=True)
-        return {"in_features": need.name}
 
     def _hoisted(self, unit: Unit, scope: Scope, layout: Layout) -> list[Line]:
         printer = Printer(self.context, scope, in_constructor=True)
@@ -317,50 +257,3 @@ def _kept(unit: Unit, name: str) -> str:
     if name in flow.mode_fields(unit):
         return "not self.deterministic" if MODE_FLAGS[name] else "self.deterministic"
     return f"self.{name}"
-
-
-def forwarded(base: Unit) -> dict[str, str]:
-    return {need.name: need.name for need in base.needs.values()} | {"rngs": "rngs"}
-
-
-def polished(lines: list[Line], arguments: list[str], unit: Unit) -> list[Line]:
-    """`self.a` is read as the argument `a`, and an input's width is updated in place."""
-    for line in every(lines):
-        found = re.fullmatch(r"(\w+) = self\.(\w+)", line.text)
-        if found and found[1] == found[2] and found[1] in arguments:
-            line.text, line.keep, line.width = f"{found[1]} = {found[1]}", False, found[1]
-    lines = pruned(lines, set())
-    text = as_text(lines)
-    assigned = bound_names(ast.parse(text))
-    for name in arguments:
-        stores = re.findall(
-            rf"^\s*self\.{name}\b(?: =|:| [-+*/]+=|\.append|\.update)(.*)", text, re.MULTILINE
-        )
-        is_same = (
-            [s.strip() for s in stores] == [name]
-            if stores
-            else bool(fields_of(unit) or not unit.cls)
-        )
-        if name not in assigned and is_same:
-            for line in every(lines):
-                line.text = re.sub(rf"(?<![\w.])self\.{name}\b(?! =)", name, line.text)
-    for i, line in enumerate(lines):
-        source = line.text.removeprefix(f"{line.width} = ")
-        rest = as_text(lines[i + 1 :])
-        is_need = any(need.name == source for need in unit.needs.values())
-        if (
-            line.width
-            and is_need
-            and not re.search(rf"(?<![\w.]){source}\b(?!=)", rest)
-            and not mentions(as_text(lines[:i]), line.width)
-        ):
-            for later in every(lines[i + 1 :]):
-                later.text = substituted(later, {line.width: source}, stores=True)
-                later.width = source if later.width == line.width else later.width
-            if lines[i + 1 :]:
-                lines[i + 1].above = [*line.above, *lines[i + 1].above]
-            line.text, line.width = f"{source} = {source}", source
-    lines = pruned(lines, set())
-    with_short_updates(lines)
-    without_idle_counters(lines)
-    return lines

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from flax import nnx
 from bridge._core.inside import arrays_of
 from bridge._core.leaves import is_array
 from bridge._core.model import Model
+from bridge._core.types import Array, PyTree
 from bridge._core.view import view
 from bridge._explain.report import Check
 from bridge._graph.outputs import error_between
@@ -21,6 +22,8 @@ from bridge._translate.compiling import hasty_options, run_once
 from bridge._translate.draft import Example
 from bridge._translate.options import dressed
 
+Weights = TypeVar("Weights")
+Result = TypeVar("Result")
 _STEPS = 3
 _TOLERANCE = {4: 2e-3, 2: 1e-1}
 
@@ -33,12 +36,12 @@ def check_decoding(old: Model, new: Model, example: Example) -> Check | None:
     module = nnx.clone(new.eval().unwrap())
     graph, state = nnx.split(module)
 
-    def started(state: Any, given: Example) -> Any:
+    def started(state: nnx.State, given: Example) -> Model:
         copy = nnx.merge(graph, state, copy=True)
         copy.init_cache(*given.args, **given.kwargs)
         return dressed(view(copy), old).eval()
 
-    new = _run(started, state, example, lambda run: functools.partial(run_once, run))
+    new = _run(started, state, example, run_once)
     old = _apply(old, example)[1]
     errors, sizes = [], {4}
     for step in _steps(old, example):
@@ -50,30 +53,37 @@ def check_decoding(old: Model, new: Model, example: Example) -> Check | None:
     return Check("decoding with the cache", max(errors), _TOLERANCE[2 if 2 in sizes else 4])
 
 
-def _run(function: Any, model: Any, example: Example, transform: Any) -> Any:
-    tree: Any
+def _run(
+    function: Callable[[Weights, Example], Result],
+    model: Weights,
+    example: Example,
+    runner: Callable[..., PyTree],
+) -> Result:
+    tree: PyTree
     leaves, tree = jax.tree.flatten((example.args, example.kwargs))
 
-    def run(model: Any, arrays: dict[int, Any]) -> Any:
+    def run(model: Weights, arrays: dict[int, Array]) -> Result:
         return function(
             model, Example(*tree.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)]))
         )
 
-    return transform(run)(model, {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)})
+    return runner(run, model, {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)})
 
 
-def _call(model: Model, example: Example) -> tuple[Any, Model]:
+def _call(model: Model, example: Example) -> tuple[PyTree, Model]:
     return model.apply(*example.args, key=jax.random.key(0), **example.kwargs)
 
 
-def _apply(model: Model, example: Example) -> tuple[Any, Model]:
-    tree: Any
+def _apply(model: Model, example: Example) -> tuple[PyTree, Model]:
+    tree: PyTree
     leaves, tree = jax.tree.flatten((example.args, example.kwargs))
     static = tuple(None if is_array(leaf) else leaf for leaf in leaves)
     return _jitted()(tree, static, model, [leaf if is_array(leaf) else None for leaf in leaves])
 
 
-def _step(tree: Any, static: tuple[Any, ...], model: Model, arrays: list[Any]) -> tuple[Any, Model]:
+def _step(
+    tree: PyTree, static: tuple[object, ...], model: Model, arrays: list[Array | None]
+) -> tuple[PyTree, Model]:
     leaves = [
         other if array is None else array for other, array in zip(static, arrays, strict=True)
     ]
@@ -81,17 +91,17 @@ def _step(tree: Any, static: tuple[Any, ...], model: Model, arrays: list[Any]) -
 
 
 @functools.cache
-def _jitted() -> Any:
+def _jitted() -> Callable[..., tuple[PyTree, Model]]:
     return jax.jit(_step, static_argnums=(0, 1), compiler_options=hasty_options())
 
 
-def _shapes(model: Model, example: Example) -> tuple[Any, Model]:
-    return _run(_call, model, example, lambda run: lambda *args: jax.eval_shape(run, *args))
+def _shapes(model: Model, example: Example) -> tuple[PyTree, Model]:
+    return _run(_call, model, example, jax.eval_shape)
 
 
 def _steps(old: Model, example: Example) -> Iterator[Example]:
     """One position at a time. A mask, or an encoder's output, may have to stay whole."""
-    tree: Any
+    tree: PyTree
     leaves, tree = jax.tree.flatten((example.args, example.kwargs))
     long = [i for i, leaf in enumerate(leaves) if is_array(leaf) and leaf.ndim > 1]
 

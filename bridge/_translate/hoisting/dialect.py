@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import abc
+import ast
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import TypeGuard
 
-from bridge._translate.hoisting.facts import Activation, Use
-from bridge._translate.hoisting.syntax import Function
+from bridge._core.types import NativeModel
+from bridge._translate.hoisting.facts import Activation, Size, Use
+from bridge._translate.hoisting.syntax import Function, atom
 
-PathOf = Callable[[Any], Hashable]
+PathOf = Callable[[NativeModel], Hashable]
 
 
 class Unsupported(Exception):
@@ -39,15 +41,22 @@ class Given:
     widths: dict[str, str] = dataclasses.field(default_factory=dict)
     callee: str | None = None
     preset: frozenset[str] = frozenset()
-    values: Callable[[str], list[Any]] = lambda name: []
+    values: Callable[[str], list[object]] = lambda name: []
     use: Use | None = None
 
 
-def _last_axis(use: Use) -> dict[str, Any]:
+def sequential(given: Given) -> str:
+    """NNX's takes its layers one by one."""
+    text = given.args["layers"]
+    is_listed = text[0] == "[" and isinstance(ast.parse(text, mode="eval").body, ast.List)
+    return f"{given.callee or 'nnx.Sequential'}({text[1:-1] if is_listed else f'*{atom(text)}'})"
+
+
+def _last_axis(use: Use) -> dict[str, Size]:
     return {"in_features": use.input.shape[-1] if use.input.shape else 1}
 
 
-def _no_widths(use: Use) -> dict[str, Any]:
+def _no_widths(use: Use) -> dict[str, Size]:
     return {}
 
 
@@ -74,7 +83,7 @@ class Stock:
     out: str | None = None
     width_attribute: str = "out_features"
     needs_width: bool = True
-    measure: Callable[[Use], dict[str, Any]] = _last_axis
+    measure: Callable[[Use], dict[str, Size]] = _last_axis
     flags: tuple[str, ...] = ()
     call: Callable[[Given], str] | None = None
     arrays: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -82,7 +91,7 @@ class Stock:
     has_weights: bool = True
     is_function: bool = False
 
-    def widths(self, use: Use) -> dict[str, Any]:
+    def widths(self, use: Use) -> dict[str, Size]:
         return self.measure(use) if self.needs_width else _no_widths(use)
 
 
@@ -90,13 +99,13 @@ class Dialect(abc.ABC):
     base: type
     constructor: str
 
-    def is_module(self, value: Any) -> bool:
+    def is_module(self, value: object) -> bool:
         return issubclass(type(value), self.base)  # `isinstance` would run the value's own code.
 
-    def is_module_class(self, value: Any) -> bool:
+    def is_module_class(self, value: object) -> TypeGuard[type]:
         return isinstance(value, type) and issubclass(value, self.base)
 
-    def holds_modules(self, value: Any) -> bool:
+    def holds_modules(self, value: object) -> bool:
         if isinstance(value, list | tuple):
             return any(map(self.holds_modules, value))
         if isinstance(value, Mapping):
@@ -115,12 +124,12 @@ class Dialect(abc.ABC):
         """Whether a module's functions are left unwatched."""
 
     @abc.abstractmethod
-    def is_foreign(self, value: Any) -> bool:
+    def is_foreign(self, value: object) -> bool:
         """Whether a value is the framework's own machinery, which cannot be copied."""
 
     @abc.abstractmethod
     def observing(
-        self, interceptor: Callable[..., Any]
+        self, interceptor: Callable[..., object]
     ) -> contextlib.AbstractContextManager[PathOf]:
         """Intercept each call of a layer. Yields a function that gives a layer's place."""
 
@@ -129,7 +138,7 @@ class Dialect(abc.ABC):
         """Whether each call of a method makes layers of its own, where others share them."""
 
     @abc.abstractmethod
-    def kind_of(self, function: Any, method: str | None) -> str | None:
+    def kind_of(self, function: object, method: str | None) -> str | None:
         """The word for a call of the framework's `function`, or of `self.method`.
 
         It is one of `param`, `state`, `key`, `context`, `dropout`, and the transforms' names.

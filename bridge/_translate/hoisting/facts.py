@@ -8,11 +8,12 @@ import functools
 import types
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import jax
 import numpy as np
 
+from bridge._core.types import Array, NativeModel
 from bridge._translate.hoisting.syntax import Function, last_name
 from bridge._translate.source import MISSING
 
@@ -32,14 +33,14 @@ class Activation:
 
     node: Function
     caller: Step | None
-    module: Any
-    namespace: dict[str, Any]
+    module: NativeModel
+    namespace: dict[str, object]
     key: Hashable = None
     steps: list[Step] = dataclasses.field(default_factory=list)
     current: dict[int, Step] = dataclasses.field(default_factory=dict)
     made: list[Made] = dataclasses.field(default_factory=list)
-    result: Any = None
-    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    result: object = None
+    attributes: dict[str, object] = dataclasses.field(default_factory=dict)
     is_altered: bool = False
     time: int = 0
 
@@ -50,13 +51,13 @@ class Step:
 
     node: ast.AST
     activation: Activation
-    names: dict[str, Any]
+    names: dict[str, object]
     time: int
-    values: dict[ast.AST, Any] = dataclasses.field(default_factory=dict)
-    callees: dict[ast.AST, Any] = dataclasses.field(default_factory=dict)
+    values: dict[ast.AST, object] = dataclasses.field(default_factory=dict)
+    callees: dict[ast.AST, object] = dataclasses.field(default_factory=dict)
     made: dict[ast.AST, Made] = dataclasses.field(default_factory=dict)
 
-    def value(self, node: ast.AST | str) -> Any:
+    def value(self, node: ast.AST | str) -> object:
         """What an expression was, or would have been, at this step. Else `MISSING`."""
         if not isinstance(node, str) and node in self.values:
             return self.values[node]
@@ -96,8 +97,8 @@ class Made:
 
     node: ast.AST
     step: Step
-    value: Any
-    callee: Any = None
+    value: object
+    callee: object = None
     activation: Activation | None = None
     key: Hashable = None
 
@@ -106,17 +107,21 @@ class Made:
 class Use:
     """One call of a layer."""
 
-    module: Any
+    module: NativeModel
     method: str
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
     step: Step | None
     time: int
-    output: Any = None
+    output: object = None
     key: Hashable = None
 
     @property
-    def input(self) -> Any:
-        return next((value for value in self.arguments.values() if is_array(value)), None)
+    def has_input(self) -> bool:
+        return any(map(is_array, self.arguments.values()))
+
+    @property
+    def input(self) -> Array:
+        return next(value for value in self.arguments.values() if is_array(value))
 
 
 class Facts:
@@ -127,23 +132,23 @@ class Facts:
         self.steps: dict[ast.AST, list[Step]] = defaultdict(list)
         self.made: dict[ast.AST, list[Made]] = defaultdict(list)
         self.uses: dict[Hashable, list[Use]] = defaultdict(list)
-        self.modules: dict[Hashable, Any] = {}
+        self.modules: dict[Hashable, NativeModel] = {}
         self.keys: dict[int, Hashable] = {}  # By the `id` of a layer, which its facts keep alive.
         self.origins: dict[Hashable, tuple[ast.AST, type]] = {}  # Where each layer was made.
         self.reached: set[ast.AST] = set()
 
     def first_use(self, made: Made) -> Use | None:
         """In the trace that made it, or else in another of the same configuration."""
-        uses = [use for use in self.uses.get(made.key, ()) if use.input is not None]
+        uses = [use for use in self.uses.get(made.key, ()) if use.has_input]
         later = (use for use in uses if use.time > made.step.time)
         return next(later, uses[0] if uses else None)
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> TypeGuard[Array]:
     return isinstance(value, jax.Array | jax.core.Tracer | np.ndarray)
 
 
-def holds_arrays(value: Any) -> bool:
+def holds_arrays(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(holds_arrays, value))
     if isinstance(value, Mapping):
@@ -151,15 +156,19 @@ def holds_arrays(value: Any) -> bool:
     return is_array(value)
 
 
-def width_of(value: Any) -> int | None:
+def width_of(value: object) -> int | None:
     """The size of an array's last axis."""
     if not is_array(value):
         return None
     return value.shape[-1] if value.shape else 1
 
 
-def first_width(value: Any) -> int | None:
+def first_width(value: object) -> int | None:
     """The width of a result, or of the first array in it."""
     while isinstance(value, list | tuple | Mapping) and value:
         value = next(iter(value.values())) if isinstance(value, Mapping) else value[0]
     return width_of(value)
+
+
+def widths_in(value: object) -> int | tuple[object, ...] | None:
+    return tuple(map(widths_in, value)) if isinstance(value, list | tuple) else width_of(value)

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from bridge._core.modes import MODE_FLAGS
 from bridge._translate.hoisting.facts import holds_arrays
-from bridge._translate.hoisting.program import Program, Scope, Site, Unit, fields_of
+from bridge._translate.hoisting.program import Program, Scope
 from bridge._translate.hoisting.sites import arguments, survey, targets, used_sites
 from bridge._translate.hoisting.syntax import (
     COMPREHENSIONS,
@@ -26,6 +26,7 @@ from bridge._translate.hoisting.syntax import (
     stored,
     targets_of,
 )
+from bridge._translate.hoisting.units import Site, Unit, fields_of
 
 MEASURES = ("shape", "ndim", "dtype", "size")
 
@@ -102,7 +103,8 @@ def is_sized(scope: Scope, node: ast.AST, seen: set[ast.AST] | None = None) -> b
 def is_factory_partial(scope: Scope, node: ast.AST) -> bool:
     if not (isinstance(node, ast.Call) and scope.resolve(node.func) is functools.partial):
         return False
-    found = targets(scope, node) or [v.func for v in scope.values(node)]
+    functions = [getattr(value, "func", None) for value in scope.values(node)]
+    found = targets(scope, node) or functions
     is_class = scope.program.dialect.is_module_class
     return any(is_class(t) or getattr(t, "role", "") == "factory" for t in found)
 
@@ -237,7 +239,8 @@ def carried_by(scope: Scope, node: ast.AST) -> dict[str, ast.expr | str]:
         return {}
     flags = carried_by(scope, node.args[0])
     classes = [t for t in targets(scope, node) if isinstance(t, type)]
-    classes += [value.func for value in scope.values(node) if isinstance(value.func, type)]
+    functions = (getattr(value, "func", None) for value in scope.values(node))
+    classes += [function for function in functions if isinstance(function, type)]
     is_own = scope.program.dialect.stock
     units = [scope.program.class_unit(cls) for cls in classes if not is_own(cls)]
     return flags | _handed(scope, {k.arg: k.value for k in node.keywords if k.arg}, units)
@@ -295,3 +298,11 @@ def _pass_on(site: Site) -> None:
 
 def _moves(scope: Scope, value: ast.expr | str) -> bool:
     return isinstance(value, str) or is_dynamic(scope, value)
+
+
+def measured_array(node: ast.expr) -> ast.expr:
+    return node.args[0] if isinstance(node, ast.Call) else vars(node)["value"]
+
+
+def measures_an_input(scope: Scope, node: ast.expr) -> bool:
+    return is_measure(node) and is_dynamic(scope, measured_array(node))

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import ast
+import functools
 import importlib
 import sys
 import types
 import warnings
 from collections.abc import Hashable, Iterator
-from typing import Any
+
+from flax import nnx
 
 from bridge._core.errors import BridgeTypeError, BridgeValueError
 from bridge._core.inside import arrays_of, structure_of
 from bridge._core.model import Model
 from bridge._core.progress import Progress
+from bridge._core.types import PyTree
 from bridge._translate.building import quick_key
 from bridge._translate.draft import Draft, Example, Problem, Variant
 from bridge._translate.hoisting import flow
 from bridge._translate.hoisting.decoding import check_decoding
 from bridge._translate.hoisting.facts import Facts, width_of
 from bridge._translate.hoisting.lines import Line
-from bridge._translate.hoisting.program import Program, Unit
+from bridge._translate.hoisting.program import Program
 from bridge._translate.hoisting.sites import survey, survey_unit
-from bridge._translate.hoisting.subject import Setting, Subject
+from bridge._translate.hoisting.subject import Needs, Setting, Subject
 from bridge._translate.hoisting.tracing import is_the_observers
+from bridge._translate.hoisting.units import Unit
 from bridge._translate.hoisting.varying import Variations
 from bridge._translate.hoisting.writer import Writer
 from bridge._translate.libraries import STANDARD_IMPORTS
@@ -40,7 +44,7 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
             f"translate needs the model's code, but this {type(native).__name__} holds only its "
             "weights. Give bridge.view(module, variables), or bridge.view(transformed, params)."
         )
-    module = importlib.import_module(f"bridge._translate.hoisting.{old.backend}")
+    module = importlib.import_module(f"bridge._translate.hoisting.{old.backend}_subject")
     subject: Subject = getattr(module, _SUBJECTS[old.backend])(old)
     first, facts, later = Setting("as given", {}, examples[0]), Facts(), Facts()
     with warnings.catch_warnings(action="ignore"):
@@ -77,7 +81,7 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
     )
 
 
-def _traced(subject: Subject, setting: Setting, example: Example, facts: Facts) -> Any:
+def _traced(subject: Subject, setting: Setting, example: Example, facts: Facts) -> PyTree:
     try:
         subject.trace(setting, example, "eval", facts)
         return subject.trace(setting, example, "train", facts)
@@ -96,9 +100,7 @@ def _analysed(subject: Subject, facts: Facts, exposed: set[ast.AST] | None = Non
     for _ in range(_ROUNDS):
         program = Program(subject.dialect, facts, subject.tracer.instruments, set(exposed))
         writer = Writer(program, subject.rules)
-        writer.package.special = lambda value, user, w=writer: subject.rules.value(
-            w.context, value, user
-        )  # type: ignore[misc]
+        writer.package.special = functools.partial(subject.rules.value, writer.context)
         root, entries = subject.root(writer)
         writer.classes.entries.update(entries)
         classes = {program.dialect.written_class(type(module)) for module in facts.modules.values()}
@@ -121,7 +123,7 @@ def _analysed(subject: Subject, facts: Facts, exposed: set[ast.AST] | None = Non
     return writer
 
 
-def _needs(writer: Writer, known: Writer, facts: Facts) -> Any:
+def _needs(writer: Writer, known: Writer, facts: Facts) -> Needs:
     """The values of a class's added arguments, as the traces of `known` had them."""
 
     def values(unit: Unit, key: Hashable) -> dict[str, str]:
@@ -178,8 +180,8 @@ def _variant(subject: Subject, writer: Writer, setting: Setting, facts: Facts) -
     except Unspellable:
         return []
 
-    def new(package: types.ModuleType, rngs: Any) -> Any:
-        names: dict[str, Any] = {"rngs": rngs}
+    def new(package: types.ModuleType, rngs: nnx.Rngs) -> nnx.Module:
+        names: dict[str, object] = {"rngs": rngs}
         used = {n.id for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Name)}
         exec("\n".join(line for name, line in STANDARD_IMPORTS.items() if name in used), names)
         for name, module in list(sys.modules.items()):

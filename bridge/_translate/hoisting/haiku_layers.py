@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import haiku as hk
 
-from bridge._translate.hoisting.dialect import Given, Stock, Unsupported
+from bridge._translate.hoisting.dialect import Given, Stock, Unsupported, sequential
 from bridge._translate.hoisting.facts import Size, Use
 from bridge._translate.hoisting.printing import call_text
 from bridge._translate.hoisting.syntax import atom, literal, negated, operation
@@ -92,8 +91,8 @@ def _linear(given: Given) -> str:
 def _convolution(count: int | None, kind: str) -> Callable[[Given], str]:
     def make(given: Given) -> str:
         reader = _Reader(given, "nnx.ConvTranspose" if kind == "transposed" else "nnx.Conv")
-        axes: Any = count or reader.args.pop("num_spatial_dims")
-        axes = literal(axes, axes) if isinstance(axes, str) else axes
+        text = str(count or reader.args.pop("num_spatial_dims"))
+        axes = int(text) if text.isdigit() else text
         kernel = reader.per_axis("kernel_shape", axes)
         reader.take("stride", "strides", implied="1")
         reader.take("padding", "padding", implied='"SAME"')
@@ -208,12 +207,6 @@ def _embed(given: Given) -> str:
     return reader.text(*sizes)
 
 
-def _sequential(given: Given) -> str:
-    text = given.args["layers"]
-    is_literal = text[0] == "[" and atom(text) == text and text[-1] == "]" and " for " not in text
-    return f"{given.callee or 'nnx.Sequential'}({text[1:-1] if is_literal else f'*{atom(text)}'})"
-
-
 def _flatten(given: Given) -> str:
     options = {name: text for name, text in given.args.items() if name != "name"}
     return (
@@ -229,11 +222,11 @@ def _moving_average(given: Given) -> str:
     return call_text(given.helper("ExponentialMovingAverage"), [], options, f"shape={shape}")
 
 
-def _whole_shape(use: Use) -> dict[str, Any]:
+def _whole_shape(use: Use) -> dict[str, Size]:
     return {"shape": use.input.shape}
 
 
-def _param_axis(use: Use) -> dict[str, Any]:
+def _param_axis(use: Use) -> dict[str, Size]:
     axes = use.module.param_axis
     return {"in_features": use.input.shape[axes[0] if isinstance(axes, tuple) and axes else -1]}
 
@@ -292,7 +285,7 @@ _STOCKS = [
             "embed_dim": "features",
         },
     ),
-    Stock(hk.Sequential, "nnx.Sequential", "layers", _sequential, needs_width=False),
+    Stock(hk.Sequential, "nnx.Sequential", "layers", sequential, needs_width=False),
     Stock(hk.Flatten, "flatten", "flatten", _flatten, needs_width=False, is_function=True),
     Stock(
         hk.ExponentialMovingAverage,

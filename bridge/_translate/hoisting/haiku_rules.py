@@ -6,9 +6,9 @@ import ast
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any
 
 import haiku as hk
+import jax
 import jax.numpy as jnp
 
 from bridge._translate.hoisting import transforms
@@ -18,7 +18,6 @@ from bridge._translate.hoisting.haiku_layers import STOCKS
 from bridge._translate.hoisting.layout import state_attribute
 from bridge._translate.hoisting.printer import Context, Printer
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Site
 from bridge._translate.hoisting.sites import is_initializer, used_sites
 from bridge._translate.hoisting.syntax import (
     atom,
@@ -29,6 +28,7 @@ from bridge._translate.hoisting.syntax import (
     own_attribute,
     positional_names,
 )
+from bridge._translate.hoisting.units import Site
 from bridge._translate.source import Definition
 
 _NAMES = {
@@ -87,7 +87,7 @@ def initializer(cls: type, args: dict[str, str], helper: Callable[[str], str]) -
     )
 
 
-def _is_stock_initializer(cls: Any) -> bool:
+def _is_stock_initializer(cls: object) -> bool:
     return (
         isinstance(cls, type)
         and getattr(_KINDS, cls.__name__, None) is cls
@@ -96,7 +96,7 @@ def _is_stock_initializer(cls: Any) -> bool:
 
 
 class HaikuRules:
-    def value(self, context: Context, value: Any, user: Definition | None) -> str | None:
+    def value(self, context: Context, value: object, user: Definition | None) -> str | None:
         def helper(name: str) -> str:
             return context.helper(name, user)
 
@@ -227,7 +227,7 @@ def _set_state(printer: Printer, call: ast.Call) -> str:
     return f"self.{name if unit.attributes.get(name) == 'param' else attribute}[...] = {value}"
 
 
-def _pool(printer: Printer, call: ast.Call, function: Any) -> str | None:
+def _pool(printer: Printer, call: ast.Call, function: Callable[..., jax.Array]) -> str | None:
     """As NNX's pooling, if the window covers the spatial axes alone. Else Haiku's is copied."""
     found = bind(call, positional_names(function)).named
     ranks = {value.ndim for value in printer.scope.values(found["value"]) if hasattr(value, "ndim")}

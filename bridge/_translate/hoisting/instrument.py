@@ -59,8 +59,9 @@ class _Instrumenter(ast.NodeTransformer):
         else:
             self.generic_visit(node)
         is_read = isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Load)
-        if is_read or isinstance(node, (ast.Call, ast.ListComp, *_VALUES)):
-            return self.tell("value", node, self.function, self.step, number, node)  # type: ignore[arg-type]
+        is_value = is_read or isinstance(node, (ast.Call, ast.ListComp, *_VALUES))
+        if is_value and isinstance(node, ast.expr):
+            return self.tell("value", node, self.function, self.step, number, node)
         return node
 
     def comprehension(self, node: ast.ListComp | ast.GeneratorExp | ast.DictComp) -> None:
@@ -170,5 +171,5 @@ class Instruments:
                     copies[function], self._origins[id(new)] = new, function
             return new
 
-        linked(compile(tree, source.path, "exec", dont_inherit=True))  # type: ignore[call-overload]
+        linked(compile(tree, source.path, "exec", dont_inherit=True))
         return copies

@@ -13,7 +13,6 @@ from flax import nnx
 from bridge._translate.hoisting.calls import arguments_of_dropout
 from bridge._translate.hoisting.flow import is_dynamic
 from bridge._translate.hoisting.printer import Printer
-from bridge._translate.hoisting.program import Site, Unit, fields_of
 from bridge._translate.hoisting.sites import arguments
 from bridge._translate.hoisting.syntax import (
     COMPREHENSIONS,
@@ -28,6 +27,7 @@ from bridge._translate.hoisting.syntax import (
     targets_of,
     unused_name,
 )
+from bridge._translate.hoisting.units import Site, Unit, fields_of
 
 
 @dataclasses.dataclass
@@ -106,8 +106,8 @@ class Layout:
             statement,
             variable,
             call,
-            loops,  # type: ignore[arg-type]
-        )  # type: ignore[arg-type]
+            loops,
+        )
 
     def _builds(self, node: ast.AST) -> bool:
         return node in self.scope.sites and self.scope.sites[node].kind == "layer"

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 from flax import nnx
 
-from bridge._translate.hoisting.dialect import Given, Stock, Unsupported
-from bridge._translate.hoisting.facts import Use, is_array
+from bridge._translate.hoisting.dialect import Given, Stock, Unsupported, sequential
+from bridge._translate.hoisting.facts import Size, Use, is_array, width_of
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.syntax import atom, literal, positional_names
+from bridge._translate.hoisting.syntax import atom, constructor_of, literal, positional_names
 
 _BEHIND_HELPERS = {"GRUCell": nnx.GRUCell, "CachedAttention": nnx.MultiHeadAttention}
 # NNX always does what these do by default.
@@ -25,7 +26,7 @@ def new_class(name: str) -> type:
 
 def renamed(stock: Stock, args: dict[str, str]) -> dict[str, str]:
     """Arguments by their NNX names."""
-    known = inspect.signature(new_class(stock.new).__init__).parameters  # type: ignore[misc]
+    known = inspect.signature(constructor_of(new_class(stock.new))).parameters
     found = {}
     for name, text in args.items():
         new = name if name in known else stock.width_attribute if name == "features" else name
@@ -54,7 +55,7 @@ def _make(stock: Stock, given: Given, **added: str) -> str:
         ):
             break
         positional.append(args.pop(name))
-    if "rngs" in inspect.signature(new.__init__).parameters:  # type: ignore[misc]
+    if "rngs" in inspect.signature(constructor_of(new)).parameters:
         added["rngs"] = "rngs"
     callee = given.callee or (stock.new if "." in stock.new else given.helper(stock.new))
     return call_text(callee, positional, args | added, *(f"**{text}" for text in given.spread))
@@ -70,8 +71,8 @@ def _stock(cls: type, new: str, attribute: str, **options: Any) -> Stock:
     return stock
 
 
-def _along(field: str) -> Any:
-    def measure(use: Use) -> dict[str, Any]:
+def _along(field: str) -> Callable[[Use], dict[str, Size]]:
+    def measure(use: Use) -> dict[str, Size]:
         axes, shape = getattr(use.module, field), use.input.shape
         if isinstance(axes, int):
             return {"in_features": shape[axes]}
@@ -95,8 +96,8 @@ def _attention(cls: type) -> Stock:
         chosen = dataclasses.replace(stock, new="CachedAttention") if decodes else stock
         return _make(chosen, given, **({} if is_set else {"decode": "False"}))
 
-    def measure(use: Use) -> dict[str, Any]:
-        others: list[Any] = [use.arguments.get(name) for name in ("inputs_k", "inputs_kv")]
+    def measure(use: Use) -> dict[str, Size]:
+        others = [use.arguments.get(name) for name in ("inputs_k", "inputs_kv")]
         keys = [x.shape[-1] for x in others if is_array(x) and x is not use.input]
         return {"in_features": use.input.shape[-1]} | ({"in_kv_features": keys[0]} if keys else {})
 
@@ -115,13 +116,6 @@ def _attention(cls: type) -> Stock:
         out="out_features",
     )
     return stock
-
-
-def _sequential(given: Given) -> str:
-    text = given.args["layers"]
-    is_literal = text[0] == "[" and atom(text) == text and text[-1] == "]" and literal(text) is ...
-    inner = text[1:-1] if is_literal and " for " not in text else f"*{atom(text)}"
-    return f"{given.callee or 'nnx.Sequential'}({inner})"
 
 
 def _einsum(given: Given) -> str:
@@ -143,8 +137,8 @@ def _norm(cls: type, attribute: str, **options: Any) -> Stock:
 
 
 def _cell(cls: type, new: str) -> Stock:
-    def measure(use: Use) -> dict[str, Any]:
-        return {"in_features": use.arguments["inputs"].shape[-1]}
+    def measure(use: Use) -> dict[str, Size]:
+        return {"in_features": width_of(use.arguments["inputs"]) or 1}
 
     return _stock(
         cls, new, "cell", out="features", width_attribute="hidden_features", measure=measure
@@ -191,7 +185,7 @@ _STOCKS = [
         call=lambda given: _with_keywords(given, 1, {"rng": "rngs"}),
     ),
     *map(_attention, (nn.MultiHeadDotProductAttention, nn.MultiHeadAttention, nn.SelfAttention)),
-    _stock(nn.Sequential, "nnx.Sequential", "layers", make=_sequential, needs_width=False),
+    _stock(nn.Sequential, "nnx.Sequential", "layers", make=sequential, needs_width=False),
     _cell(nn.LSTMCell, "nnx.LSTMCell"),
     _cell(nn.OptimizedLSTMCell, "nnx.OptimizedLSTMCell"),
     _cell(nn.SimpleCell, "nnx.SimpleCell"),

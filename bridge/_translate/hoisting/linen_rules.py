@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import types
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 from flax import nnx
@@ -15,21 +14,29 @@ from bridge._translate.hoisting import transforms
 from bridge._translate.hoisting.dialect import Unsupported
 from bridge._translate.hoisting.layout import state_attribute
 from bridge._translate.hoisting.linen_layers import STOCKS
+from bridge._translate.hoisting.linen_variables import (
+    collection,
+    is_variable,
+    parameter,
+    read_by_name,
+    sown,
+    unit_of,
+    with_other_weights,
+)
 from bridge._translate.hoisting.printer import Context, Printer
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Scope, Site, Unit, adjusts_weights, fields_of
-from bridge._translate.hoisting.sites import arguments, targets, used_sites
+from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.sites import targets
 from bridge._translate.hoisting.syntax import (
     atom,
     bind,
-    camel_case,
-    is_name,
     is_super_call,
     last_name,
     literal,
     own_attribute,
     parameters,
 )
+from bridge._translate.hoisting.units import Site, adjusts_weights, fields_of
 from bridge._translate.libraries import public_name
 from bridge._translate.source import Definition
 
@@ -49,18 +56,12 @@ _NAMES = {id(getattr(nn, name)): f"nnx.{name}" for name in _NAMESAKES.split()} |
     id(dtypes.promote_dtype): "promote_dtype",
     id(dtypes.canonicalize_dtype): "canonicalize_dtype",
 }
-_VARIABLES = {
-    "params": "nnx.Param",
-    "batch_stats": "nnx.BatchStat",
-    "cache": "nnx.Cache",
-    "intermediates": "nnx.Intermediate",
-}
 _CONSTRAINTS = (nn.with_logical_constraint, partitioning.with_sharding_constraint)
 _MODULE_API = {name for name in dir(nn.Module) if not name.startswith("_")} | {"parent", "scope"}
 
 
 class LinenRules:
-    def value(self, context: Context, value: Any, user: Definition | None) -> str | None:
+    def value(self, context: Context, value: object, user: Definition | None) -> str | None:
         if isinstance(value, type) and value in STOCKS:
             new = STOCKS[value].new
             return new if "." in new else context.helper(new, user)
@@ -84,29 +85,17 @@ class LinenRules:
             init, rest = found.named["init_fn"], [printer(node) for node in found.rest]
             options = {n: printer(v) for n, v in found.named.items() if n not in (*names, "unbox")}
             if site.kind == "param":
-                return _param(printer, init, rest, options)
-            kind = self._collection(printer, found.named["col"])
+                return parameter(printer, init, rest, options)
+            kind = collection(printer, found.named["col"])
             if isinstance(init, ast.Lambda) and not parameters(init) and not rest:
                 return f"{kind}({printer(init.body)})"
             return f"{kind}({call_text(atom(printer(init)), rest, options)})"
 
         return found.named.get("name"), make if "init_fn" in found.named else None
 
-    def _collection(self, printer: Printer, node: ast.expr) -> str:
-        name = literal(node, None) or next(iter(printer.scope.values(node)), None)
-        if not isinstance(name, str):
-            raise Unsupported("spell out this collection's name")
-        if name in _VARIABLES:
-            return _VARIABLES[name]
-        cls = camel_case(name) + (
-            "Variable" if camel_case(name) in printer.scope.definition.namespace else ""
-        )
-        text = f'class {cls}(nnx.Variable):\n    """What the collection "{name}" held."""\n'
-        return printer.context.helper(cls, printer.scope.definition, text)
-
     def rewrite(self, printer: Printer, node: ast.AST) -> str | None:
         if isinstance(node, ast.Expr) and own_attribute(getattr(node.value, "func", None)) == "sow":
-            return self._sow(printer, node.value)
+            return sown(printer, node.value)
         if isinstance(node, ast.Call):
             return self._method(printer, node) or self._function(printer, node)
         if isinstance(node, ast.BoolOp):  # Without what always holds now, such as `not False`.
@@ -128,7 +117,7 @@ class LinenRules:
                 ]
                 return (" and " if isinstance(node.op, ast.And) else " or ").join(texts)
         if isinstance(node, ast.Subscript):
-            return _read_by_name(printer, node)
+            return read_by_name(printer, node)
         if not isinstance(node, ast.Attribute | ast.Name):
             return None
         scope, value = printer.scope, printer.scope.resolve(node)
@@ -146,7 +135,7 @@ class LinenRules:
                 if _is_from_linen(scope, node.id) and public_name(value)
                 else None
             )
-        if node.attr == "value" and _is_variable(scope, node.value):
+        if node.attr == "value" and is_variable(scope, node.value):
             return f"{printer(node.value)}[...]"
         if (name := own_attribute(node)) and scope.owner is not None:
             if name == "name":
@@ -158,21 +147,6 @@ class LinenRules:
             ):
                 raise Unsupported(f"NNX modules have no {name} of this kind")
         return None
-
-    def _sow(self, printer: Printer, call: ast.AST) -> str:
-        assert isinstance(call, ast.Call)
-        found = bind(call, ["col", "name", "value", "reduce_fn", "init_fn"]).named
-        kind, name, unit = (
-            self._collection(printer, found.pop("col")),
-            literal(found["name"]),
-            _unit(printer.scope),
-        )
-        in_loop = any(isinstance(n, ast.For | ast.While) for n in printer.scope.ancestors(call))
-        if isinstance(name, str) and len(found) == 2 and not in_loop:
-            attribute = state_attribute(printer, unit, name, "sown")
-            return f"self.{attribute} = {kind}({printer(found['value'])})"
-        texts = {n: printer(v) for n, v in found.items()}
-        return call_text("self.sow", [kind, texts.pop("name"), texts.pop("value")], texts)
 
     def _method(self, printer: Printer, call: ast.Call) -> str | None:
         scope, name = printer.scope, own_attribute(call.func)
@@ -199,23 +173,22 @@ class LinenRules:
             if first != "cache" or printer.in_constructor:
                 return "True"
             if isinstance(variable := literal(call.args[1]), str):
-                return (
-                    f"self.{state_attribute(printer, _unit(scope), variable, 'cache')} is not None"
-                )
+                attribute = state_attribute(printer, unit_of(scope), variable, "cache")
+                return f"self.{attribute} is not None"
         if name == "is_mutable_collection" and isinstance(first, str):
             if first != "batch_stats":
                 return str(first not in ("params", "intermediates"))
-            printer.context.modal.add(_unit(scope))
+            printer.context.modal.add(unit_of(scope))
             return "not self.deterministic"
         if name == "get_variable" and isinstance(variable := literal(call.args[1]), str):
-            return f"self.{state_attribute(printer, _unit(scope), variable, 'state')}[...]"
+            return f"self.{state_attribute(printer, unit_of(scope), variable, 'state')}[...]"
         if name == "put_variable" and isinstance(variable := literal(call.args[1]), str):
-            attribute = state_attribute(printer, _unit(scope), variable, "state")
+            attribute = state_attribute(printer, unit_of(scope), variable, "state")
             return f"self.{attribute}.set_value({printer(call.args[2])})"
         if name == "perturb":
             return printer(call.args[1])
         if isinstance(call.func, ast.Attribute) and call.func.attr == "apply" and name is None:
-            return _with_other_weights(printer, call, call.func.value)
+            return with_other_weights(printer, call, call.func.value)
         if (
             isinstance(call.func, ast.Attribute)
             and call.func.attr == "initialize_carry"
@@ -263,39 +236,6 @@ class LinenRules:
         )
 
 
-def _param(printer: Printer, init: ast.expr, rest: list[str], options: dict[str, str]) -> str:
-    metadata = []
-    if isinstance(init, ast.Call) and printer.scope.resolve(init.func) in (
-        nn.with_partitioning,
-        nn.with_logical_partitioning,
-    ):
-        found = bind(init, ["fn", "names"]).named
-        init, metadata = (
-            found["fn"],
-            [f"out_sharding={printer(found['names'])}", "eager_sharding=False"],
-        )
-    value = call_text(atom(printer(init)), ["rngs.params()", *rest], options)
-    if isinstance(init, ast.Lambda) and not (options or init.args.vararg or init.args.defaults):
-        key, *names = [arg.arg for arg in parameters(init)]
-        used = [n.id for n in ast.walk(init.body) if isinstance(n, ast.Name)]
-        if (
-            len(names) == len(rest)
-            and used.count(key) < 2
-            and all(used.count(n) < 2 for n in names)
-        ):
-            outer = printer.renames
-            printer.renames = outer | {key: "rngs.params()"} | dict(zip(names, rest, strict=True))
-            value, printer.renames = printer(init.body), outer
-    return f"nnx.Param({', '.join([value, *metadata])})"
-
-
-def _unit(scope: Scope) -> Unit:
-    unit = next((s.unit for s in scope.outwards() if s.role == "layer"), scope.owner)
-    if unit is None:
-        raise Unsupported("this is outside any module")
-    return unit
-
-
 def _is_from_linen(scope: Scope, name: str) -> bool:
     imports = (n for n in scope.source.top_level() if isinstance(n, ast.ImportFrom))
     return any(
@@ -304,60 +244,3 @@ def _is_from_linen(scope: Scope, name: str) -> bool:
         if "flax.linen" in (n.module or "")
         for a in n.names
     )
-
-
-def _is_variable(scope: Scope, node: ast.expr) -> bool:
-    sites = [scope.sites.get(node), *(s.sites.get(value) for s, value in scope.assignments(node))]
-    if any(site is not None and site.kind in ("state", "cache") for site in sites):
-        return True
-    return any(isinstance(value, nn.Variable) for value in scope.values(node)[:1])
-
-
-def _read_by_name(printer: Printer, node: ast.Subscript) -> str | None:
-    """`module.variables["params"]["a"]["b"]` is `module.a.b[...]`."""
-    keys: list[Any] = []
-    inner: ast.expr = node
-    while isinstance(inner, ast.Subscript):
-        keys.insert(0, literal(inner.slice))
-        inner = inner.value
-    if not (isinstance(inner, ast.Attribute) and inner.attr == "variables") or len(keys) < 2:
-        return None
-    if not all(isinstance(key, str) for key in keys):
-        return None
-    if is_name(inner.value, "self") and len(keys) == 2 and keys[0] != "params":
-        keys[1] = state_attribute(printer, _unit(printer.scope), keys[1], "cache")
-    if not all(key.isidentifier() for key in keys):
-        raise Unsupported("read this parameter through the layer that has it")
-    return f"{printer(inner.value)}.{'.'.join(keys[1:])}[...]"
-
-
-def _with_other_weights(printer: Printer, call: ast.Call, layer: ast.expr) -> str | None:
-    """`dense.apply({"params": {"kernel": w}}, x)`, the way to tie or normalise weights."""
-    sites = used_sites(printer.scope, layer)
-    if not sites:
-        return None
-    weights: Any = call.args[0] if len(call.args) == 2 else None
-    for _ in range(2):
-        is_dict = isinstance(weights, ast.Dict)
-        named = (
-            dict(zip(map(literal, weights.keys), weights.values, strict=True)) if is_dict else {}
-        )
-        weights = named.get("params")
-    is_flat = all(isinstance(n, str) and not isinstance(v, ast.Dict) for n, v in named.items())
-    if sites[0].stock is None or not named or not is_flat or "params" in named or call.keywords:
-        raise Unsupported("only a stock layer can be run on other weights, each given by its name")
-    if sites[0].cls is not nn.Dense:
-        given = {str(name): printer(value) for name, value in named.items()}
-        copy = call_text(printer.helper("with_weights"), [printer(layer)], given)
-        return f"{copy}({printer(call.args[1])})"
-    dtype = arguments(sites[0]).named.get("dtype")
-    texts = [
-        printer(call.args[1]),
-        printer(named["kernel"]),
-        *([printer(named["bias"])] if "bias" in named else []),
-    ]
-    if dtype is not None and all(
-        is_name(n, "self") for n in ast.walk(dtype) if isinstance(n, ast.Name)
-    ):
-        texts = [f"jnp.asarray({text}, {ast.unparse(dtype)})" for text in texts]
-    return " + ".join([f"{atom(texts[0])} @ {atom(texts[1])}", *texts[2:]])

@@ -11,7 +11,15 @@ import re
 from collections.abc import Callable, Iterator
 
 from bridge._translate.edits import global_names, replaced
-from bridge._translate.hoisting.syntax import atom, mutated, negated, reads, stored, targets_of
+from bridge._translate.hoisting.syntax import (
+    COMPREHENSIONS,
+    atom,
+    mutated,
+    negated,
+    reads,
+    stored,
+    targets_of,
+)
 
 _SHORT = 40
 
@@ -50,6 +58,8 @@ class Line:
         if self.later is not None:
             self.text, self.later = self.later(), None
         found = reads(self.node)
+        if self.body is None and any(isinstance(n, COMPREHENSIONS) for n in ast.walk(self.node)):
+            found &= set(global_names(self.text))
         if self.is_function:
             return set(global_names(as_text([self])))
         return (
@@ -77,7 +87,8 @@ def every(lines: list[Line]) -> Iterator[Line]:
 
 def as_text(lines: list[Line], depth: int = 0) -> str:
     """Only a statement's first line is indented: the rest are inside brackets or a string."""
-    margin, parts = "    " * depth, []
+    margin = "    " * depth
+    parts: list[str] = []
     for line in lines:
         above = line.above if parts else itertools.dropwhile(operator.not_, line.above)
         parts += [f"{margin}{comment}\n" if comment else "\n" for comment in above]
@@ -160,7 +171,7 @@ def propagated(lines: list[Line], known: dict[str, str]) -> list[Line]:
         is_loop = line.text.startswith(("for ", "while "))
         if line.text.startswith("while "):
             _forget(known, changed)
-        line = dataclasses.replace(line, text=substituted(line, known))
+        line = dataclasses.replace(line, text=_with_products(substituted(line, known)))
         if line.body is None:
             _forget(known, changed)
             value = getattr(line.node, "value", None)
@@ -179,6 +190,12 @@ def propagated(lines: list[Line], known: dict[str, str]) -> list[Line]:
             known.update({name: text for name, text in first.items() if second.get(name) == text})
         result.append(line)
     return result
+
+
+def _with_products(text: str) -> str:
+    """`a + a + a`, the width of like arrays that are joined, becomes `3 * a`."""
+    pattern = r"(?:(?<== )|(?<=[(=]))([A-Za-z_][\w.]*)(?: \+ \1(?![\w.]))+(?=[,)]|$)"
+    return re.sub(pattern, lambda found: f"{found[0].count('+') + 1} * {found[1]}", text)
 
 
 def _forget(known: dict[str, str], changed: set[str]) -> None:
@@ -217,5 +234,7 @@ def with_short_updates(lines: list[Line]) -> None:
     """`a = a + b` becomes `a += b`."""
     for line in every(lines):
         value = getattr(line.node, "value", None) if line.width else None
-        if isinstance(value, ast.BinOp) and ast.unparse(value.left) == line.width:
-            line.text = ast.unparse(ast.AugAssign(value.left, value.op, value.right))  # type: ignore[arg-type]
+        if not isinstance(value, ast.BinOp):
+            continue
+        if isinstance(value.left, ast.Name) and value.left.id == line.width:
+            line.text = ast.unparse(ast.AugAssign(value.left, value.op, value.right))

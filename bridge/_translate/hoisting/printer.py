@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from bridge._core.modes import MODE_FLAGS
 from bridge._translate.edits import global_names
@@ -16,7 +16,7 @@ from bridge._translate.hoisting.dialect import Given, Stock, Unsupported
 from bridge._translate.hoisting.helpers import HELPERS
 from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.printing import bracketed, call_text
-from bridge._translate.hoisting.program import Program, Scope, Site, Unit, fields_of
+from bridge._translate.hoisting.program import Program, Scope
 from bridge._translate.hoisting.sites import used_sites
 from bridge._translate.hoisting.syntax import (
     atom,
@@ -26,6 +26,7 @@ from bridge._translate.hoisting.syntax import (
     root_of,
 )
 from bridge._translate.hoisting.tracing import module_of
+from bridge._translate.hoisting.units import Site, Unit, fields_of
 from bridge._translate.package import Package
 from bridge._translate.source import MISSING, Definition
 from bridge._translate.values import Unspellable
@@ -34,7 +35,7 @@ from bridge._translate.values import Unspellable
 class Rules(Protocol):
     """A framework's own constructs. Each answers `None` for what is not its business."""
 
-    def value(self, context: Context, value: Any, user: Definition | None) -> str | None:
+    def value(self, context: Context, value: object, user: Definition | None) -> str | None:
         """The new name of one of the framework's classes, functions or modules."""
 
     def rewrite(self, printer: Printer, node: ast.AST) -> str | None: ...
@@ -132,7 +133,7 @@ class Printer:
     def helper(self, name: str) -> str:
         return self.context.helper(name, self.scope.definition)
 
-    def spell(self, value: Any) -> str:
+    def spell(self, value: object) -> str:
         return self.context.package.spell(value, self.scope.definition)
 
     def rngs(self) -> str:

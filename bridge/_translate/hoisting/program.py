@@ -1,112 +1,31 @@
-"""The model's code as scopes, the sites in them that make layers, and the classes to write."""
+"""The model's code as scopes, each with what the traces saw in it."""
 
 from __future__ import annotations
 
 import ast
-import dataclasses
 import functools
 import inspect
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from bridge._translate.draft import Problem, Untranslatable
-from bridge._translate.hoisting.dialect import Dialect, Stock
-from bridge._translate.hoisting.facts import Facts, Made, Step
+from bridge._translate.hoisting.dialect import Dialect
+from bridge._translate.hoisting.facts import Facts, Step
 from bridge._translate.hoisting.instrument import Instruments
-from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.printing import text_of
 from bridge._translate.hoisting.syntax import (
     Function,
     camel_case,
     inside,
     is_name,
-    is_super_call,
     local_names,
     own_attribute,
     root_of,
     targets_of,
     unused_name,
 )
+from bridge._translate.hoisting.units import Site, Unit
 from bridge._translate.source import MISSING, Definition, definition_of
-
-
-@dataclasses.dataclass(eq=False)
-class Need:
-    """An argument that a constructor gains, because only its caller can know the value.
-
-    Attributes:
-        input: The method and parameter whose width it is, if it is one.
-        values: By the key of each instance that was traced.
-    """
-
-    name: str
-    input: tuple[str, str] | None
-    values: dict[Hashable, Any]
-    is_optional: bool = False
-    annotation: str = "int"
-
-
-@dataclasses.dataclass(eq=False)
-class Unit:
-    """A module class, a function that becomes one, or a factory, which stays a function.
-
-    Attributes:
-        moving: The arguments whose values are known only when it is called.
-        carried: By argument that is a factory, the flags that its layers must be called with.
-        attributes: The names taken on `self`, and for the parameters and state, their kind.
-        lines: What its methods add to `__init__`.
-        fault: Why it cannot be written at all.
-    """
-
-    name: str
-    definition: Definition
-    cls: type | None = None
-    base: Unit | None = None
-    stock: Stock | None = None
-    scopes: list[Scope] = dataclasses.field(default_factory=list)
-    needs: dict[Hashable, Need] = dataclasses.field(default_factory=dict)
-    moving: set[str] = dataclasses.field(default_factory=set)
-    carried: dict[str, set[str]] = dataclasses.field(default_factory=dict)
-    attributes: dict[str, str] = dataclasses.field(default_factory=dict)
-    lines: list[Line] | None = None
-    uses_rngs: bool = False
-    fault: Problem | None = None
-
-    def lineage(self) -> Iterator[Unit]:
-        unit: Unit | None = self
-        while unit is not None:
-            yield unit
-            unit = unit.base
-
-    def method(self, name: str) -> Scope | None:
-        return next((s for u in self.lineage() for s in u.scopes if s.name == name), None)
-
-
-@dataclasses.dataclass(eq=False)
-class Site:
-    """An expression that makes a layer, a parameter or a piece of state.
-
-    Attributes:
-        kind: `layer`, `param`, `state`, `cache` or `dropout`. A `function` is a call of a function
-            that makes layers, and a `reference` hands such a function to something else.
-        transforms: The `scan`, `vmap`, `stack` and `remat` calls around it, outermost first.
-        passed: Keywords that each call of the layer gains: old nodes, or text.
-        viewed: Likewise for layers that are inside it, and cannot be passed any.
-        reference: How the method refers to it, once it is hoisted.
-    """
-
-    node: ast.expr
-    scope: Scope
-    kind: str
-    units: list[Unit] = dataclasses.field(default_factory=list)
-    stock: Stock | None = None
-    cls: type | None = None
-    transforms: list[tuple[str, ast.expr]] = dataclasses.field(default_factory=list)
-    made: list[Made] = dataclasses.field(default_factory=list)
-    passed: dict[str, ast.expr | str] = dataclasses.field(default_factory=dict)
-    viewed: dict[str, ast.expr | str] = dataclasses.field(default_factory=dict)
-    attribute: str = ""
-    reference: str = ""
 
 
 class Scope:
@@ -133,8 +52,8 @@ class Scope:
         self.dynamic: set[str] = set()
         self.modal: set[str] = set()
         self.carried: dict[str, dict[str, ast.expr | str]] = {}
-        self._samples: dict[ast.AST, list[tuple[Step, Any]]] = {}
-        self._callees: dict[ast.AST, list[Any]] = {}
+        self._samples: dict[ast.AST, list[tuple[Step, object]]] = {}
+        self._callees: dict[ast.AST, list[object]] = {}
         program.scopes[node] = self
         self.children = [
             Scope(program, inner, definition, self, owner)
@@ -209,24 +128,25 @@ class Scope:
         is_whole = isinstance(self.node, ast.Lambda) or not isinstance(inner, ast.stmt)
         return self.program.facts.steps.get(self.node if is_whole else inner, [])
 
-    def samples(self, node: ast.AST) -> list[tuple[Step, Any]]:
+    def samples(self, node: ast.AST) -> list[tuple[Step, object]]:
         if node not in self._samples:
             found = ((step, step.value(node)) for step in self.steps(node))
             self._samples[node] = [(step, value) for step, value in found if value is not MISSING]
         return self._samples[node]
 
-    def values(self, node: ast.AST) -> list[Any]:
+    def values(self, node: ast.AST) -> list[object]:
         return [value for _, value in self.samples(node)]
 
-    def callees(self, call: ast.AST) -> list[Any]:
+    def callees(self, call: ast.AST) -> list[object]:
         """What a call called. Of the layers that one site made, the first stands for all."""
         if call not in self._callees:
             facts = self.program.facts
-            found: dict[Hashable, Any] = {}
+            found: dict[object, object] = {}
             for callee in (step.callees[call] for step in self.steps(call) if call in step.callees):
-                is_method = inspect.ismethod(callee)
-                kind = (type(callee.__self__), callee.__func__) if is_method else id(callee)
-                found.setdefault(facts.origins.get(facts.keys.get(id(callee)), kind), callee)  # type: ignore[arg-type]
+                kind: object = id(callee)
+                if inspect.ismethod(callee):
+                    kind = type(callee.__self__), callee.__func__
+                found.setdefault(facts.origins.get(facts.keys.get(id(callee))) or kind, callee)
             self._callees[call] = list(found.values())
         return self._callees[call]
 
@@ -297,7 +217,7 @@ class Program:
                 if isinstance(node, ast.Attribute) and not is_name(node.value, "self"):
                     self.read_outside.add(node.attr)
 
-    def scope_of(self, function: Any) -> Scope | None:
+    def scope_of(self, function: object) -> Scope | None:
         """The scope of one of the model's own functions or methods."""
         if inspect.ismethod(function) and self.dialect.is_module(function.__self__):
             cls = self.dialect.written_class(type(function.__self__))
@@ -330,47 +250,3 @@ class Program:
                 name = unused_name(name if name not in taken else f"{name}Module", taken)
             self.units[scope.node] = Unit(name, scope.definition, scopes=[scope])
         return self.units[scope.node]
-
-
-def calls_base(unit: Unit, constructor: str) -> bool:
-    """Whether a class's layers include those that its base class makes."""
-    if unit.base is None:
-        return False
-    own = {scope.name: scope for scope in unit.scopes}
-    makers = [
-        scope.name
-        for base in unit.base.lineage()
-        for scope in base.scopes
-        if scope.role in ("constructor", "method") or base.stock
-    ]
-    return (
-        not makers
-        or any(
-            name not in own or any(is_super_call(node, name) for node in own[name].nodes)
-            for name in makers
-        )
-        or constructor == "__init__"
-    )
-
-
-def fields_of(unit: Unit) -> Mapping[str, dataclasses.Field[Any]]:
-    """A Linen class's fields."""
-    if unit.cls is None or not dataclasses.is_dataclass(unit.cls):
-        return {}
-    fields = dataclasses.fields(unit.cls)
-    return {f.name: f for f in fields if f.init and f.name not in ("parent", "name")}
-
-
-def extends_stock(unit: Unit) -> bool:
-    """Whether a subclass of a stock layer still runs that layer."""
-    own = next((scope for scope in unit.scopes if scope.name == "__call__"), None)
-    return unit.stock is not None and (
-        own is None or any(is_super_call(n, "__call__") for n in own.nodes)
-    )
-
-
-def adjusts_weights(scope: Scope) -> bool:
-    """Whether it is a stock layer's `param`, overridden to change the weights in each call."""
-    owner = scope.owner
-    is_stock = owner is not None and owner.stock is not None and not owner.method("__call__")
-    return is_stock and scope.is_method and scope.name == "param"

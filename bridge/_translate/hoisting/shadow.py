@@ -7,28 +7,28 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable
+import itertools
 
 from bridge._translate.hoisting import calls
+from bridge._translate.hoisting.assignments import Assignments
 from bridge._translate.hoisting.body import Body
-from bridge._translate.hoisting.dialect import Unsupported
+from bridge._translate.hoisting.conditions import Conditions
 from bridge._translate.hoisting.flow import is_dynamic
+from bridge._translate.hoisting.holes import Holes
 from bridge._translate.hoisting.layout import Layout, Place
 from bridge._translate.hoisting.lines import Line, every, pruned
 from bridge._translate.hoisting.measuring import Measurer
 from bridge._translate.hoisting.printer import Printer
-from bridge._translate.hoisting.program import Site, Unit
 from bridge._translate.hoisting.syntax import (
     COMPREHENSIONS,
     last_name,
     mutated,
     negated,
     reads,
-    root_of,
     stored,
     targets_of,
 )
-from bridge._translate.values import Unspellable
+from bridge._translate.hoisting.units import Site, Unit
 
 _JUMPS = (ast.Return, ast.Raise, ast.Continue, ast.Break)
 
@@ -37,18 +37,22 @@ class Shadow:
     def __init__(self, printer: Printer, unit: Unit, layout: Layout, tells_width: bool) -> None:
         self.printer, self.scope, self.layout = printer, printer.scope, layout
         self.measurer = measurer = Measurer(printer, unit, layout)
-        self.body = Body(printer)
+        self.body, self.conditions = Body(printer), Conditions(measurer)
+        self.assignments = Assignments(measurer)
+        self.later = self.assignments.later
         self.tells_width = tells_width
-        printer.first += [self._layer, measurer.hole]
+        printer.first += [self._layer, Holes(measurer).hole]
         for site, place in layout.places.items():
             measurer.holders[site] = f"self.{site.attribute}{'[-1]' if place.loops else ''}"
 
     def lines(self) -> list[Line]:
         measurer, layout = self.measurer, self.layout
         start = [
-            self._width(name, self.scope.node, lambda n=name: measurer.at_entry(n))  # type: ignore[misc]
+            self.assignments.width_line(
+                name, self.scope.node, functools.partial(measurer.at_entry, name)
+            )
             for name in measurer.parameters
-        ]  # type: ignore[misc]
+        ]
         lines = [*start, *self.block(self.scope.body)]
         for name, attribute in layout.holders.items():
             if any(name in reads(s) for s in self._staying()):
@@ -99,27 +103,6 @@ class Shadow:
             return calls.construction(self.printer, inner, self.measurer)
         return None
 
-    def _later(self, node: ast.AST, text: Callable[[], str], otherwise: str) -> Callable[[], str]:
-        aliases = dict(self.measurer.aliases)
-
-        def find() -> str:
-            self.measurer.aliases = aliases
-            try:
-                return text()
-            except (Unsupported, Unspellable) as error:
-                self.scope.refuse(node, str(error))
-                return otherwise
-
-        return find
-
-    def _width(
-        self, name: str, node: ast.AST, value: Callable[[], str], variable: str | None = None
-    ) -> Line:
-        target = variable or self.measurer.variable(name)
-        stand_in = f"{target} = ..."
-        later = self._later(node, lambda: f"{target} = {value()}", stand_in)
-        return Line(stand_in, keep=False, width=target, later=later)
-
     def block(self, statements: list[ast.stmt]) -> list[Line]:
         lines: list[Line] = []
         for i, statement in enumerate(statements):
@@ -129,7 +112,7 @@ class Shadow:
                     bool(b) and isinstance(b[-1], ast.Return)
                     for b in (statement.body, statement.orelse)
                 ]
-                is_static = self.measurer.test(statement.test) is not None
+                is_static = self.conditions.test(statement.test) is not None
                 if is_static and rest and ends[0] != ends[1]:
                     body = statement.body if ends[0] else [*statement.body, *rest]
                     return [
@@ -147,8 +130,8 @@ class Shadow:
 
     def _if(self, node: ast.If, body: list[ast.stmt], orelse: list[ast.stmt]) -> list[Line]:
         made = self._made(node)
-        if (test := self.measurer.test(node.test)) is not None:
-            header = self._later(node.test, lambda: f"if {test()}", "if ...")
+        if (test := self.conditions.test(node.test)) is not None:
+            header = self.later(node.test, lambda: f"if {test()}", "if ...")
             return [
                 *made,
                 Line(
@@ -209,11 +192,11 @@ class Shadow:
             for line in lines:
                 line.keep = False
             return lines
-        lines = [*self._pops(node), *self._made(node)]
+        lines = [*self.assignments.pops(node), *self._made(node)]
         value = getattr(node, "value", None)
         if isinstance(node, ast.Return) and value is not None and self.tells_width:
             index = 0 if self.measurer.is_list(value) else None
-            text = self._later(
+            text = self.later(
                 node,
                 lambda: f"self.out_features = {self.measurer.width(value, index=index)}",
                 "pass",
@@ -229,7 +212,11 @@ class Shadow:
             is_static and not {n for t in targets_of(node) for n in stored(t)} & self.scope.dynamic
         )
         is_static = is_static and not (mutated(node) & self.scope.dynamic)
-        return [*lines, *(self._copy(node) if is_static else []), *self._widths(node, value)]
+        return [
+            *lines,
+            *(self.assignments.copy(node) if is_static else []),
+            *self.assignments.widths(node, value),
+        ]
 
     def _loop(self, node: ast.For | ast.While) -> list[Line]:
         body = self.block(node.body)
@@ -244,7 +231,7 @@ class Shadow:
         if not makes and (is_sized or over_array or isinstance(node, ast.While)):
             return [line for line in body if line.text not in ("break", "continue")]
         if isinstance(node, ast.While):
-            later = self._later(header, lambda: f"while {self.printer(header)}", "while ...")
+            later = self.later(header, lambda: f"while {self.printer(header)}", "while ...")
             return [
                 *self._lists(node),
                 Line("while ...", body, keep=False, later=later, origin=node),
@@ -253,7 +240,7 @@ class Shadow:
             self.measurer.variable(n) if n in self.scope.dynamic else n for n in stored(node.target)
         ]
         stand_in = f"for {', '.join(names)}, in ()"
-        later = self._later(header, lambda: self.measurer.loop(node), stand_in)
+        later = self.later(header, lambda: self.measurer.loop(node), stand_in)
         return [*self._lists(node), Line(stand_in, body, keep=False, later=later, origin=node)]
 
     def _lists(self, loop: ast.AST) -> list[Line]:
@@ -263,20 +250,6 @@ class Shadow:
             for site, p in places
             if p.loops[:1] == [loop]
         ]
-
-    def _pops(self, node: ast.stmt) -> list[Line]:
-        lines: list[Line] = []
-        for call in (
-            n for n in ast.walk(node) if isinstance(n, ast.Call) and last_name(n) == "pop"
-        ):
-            owner = getattr(call.func, "value", None)
-            if isinstance(owner, ast.Name) and owner.id in self.scope.dynamic:
-                name = f"{owner.id.removesuffix('s')}_width{'_' * len(lines)}"
-                self.measurer.popped[call] = name
-                index = ", ".join(map(ast.unparse, call.args))
-                text = f"{name} = {self.measurer.variable(owner.id)}.pop({index})"
-                lines.append(Line(text, keep=False, width=name))
-        return lines
 
     def _made(self, statement: ast.stmt) -> list[Line]:
         places = self.layout.places.items()
@@ -292,151 +265,29 @@ class Shadow:
             if place.loops
             else f"self.{site.attribute} = {{}}"
         )
-        text = self._later(
+        text = self.later(
             site.node,
             lambda: form.format(calls.construction(self.printer, site, self.measurer)),
             form.format("..."),
         )
-        lines, inner = [Line("pass", later=text)], site.node
-        for outer in self.scope.ancestors(site.node):
+        lines = [Line("pass", later=text)]
+        for inner, outer in itertools.pairwise([site.node, *self.scope.ancestors(site.node)]):
             if isinstance(outer, ast.stmt):
                 break
-            if (
-                isinstance(outer, ast.IfExp)
-                and inner is not outer.test
-                and (test := self.measurer.test(outer.test))
-            ):
-                condition = test if inner is outer.body else lambda t=test: negated(t())
-                lines = [
-                    Line(
-                        "if ...",
-                        lines,
-                        later=self._later(outer, lambda c=condition: f"if {c()}", "if ..."),  # type: ignore[misc]
-                    )
-                ]  # type: ignore[misc]
+            if isinstance(outer, ast.IfExp) and inner is not outer.test:
+                lines = self._under_test(outer, inner is outer.body, lines)
             elif isinstance(outer, COMPREHENSIONS) and place.loops:
                 for generator in reversed(outer.generators):
                     for check in generator.ifs:
                         lines = [Line(f"if {self.printer(check)}", lines)]
-                    lines = [
-                        Line(
-                            self._later(
-                                outer,
-                                functools.partial(self.measurer.loop, generator),
-                                "for _ in ()",  # type: ignore[misc]
-                            )(),
-                            lines,
-                        )
-                    ]  # type: ignore[misc]
+                    header = functools.partial(self.measurer.loop, generator)
+                    lines = [Line(self.later(outer, header, "for _ in ()")(), lines)]
                 if place.loops[0] is outer:
                     lines.insert(0, Line(f"self.{site.attribute} = nnx.List()"))
-            inner = outer  # type: ignore[assignment]
         return lines
 
-    def _copy(self, node: ast.stmt) -> list[Line]:
-        targets, value = targets_of(node), vars(node)["value"]
-        if targets and isinstance(targets[0], ast.Tuple | ast.List):
-            if self.measurer.hole_in_shape(value):
-                return self._unpacked(node, targets[0], value)
-            if (
-                isinstance(value, ast.Tuple)
-                and not set(stored(targets[0])) & reads(value)
-                and any(last_name(n) == "shape" for n in ast.walk(value))
-            ):
-                pairs = zip(targets[0].elts, value.elts, strict=False)
-                return [
-                    self._static(ast.unparse(t), v, functools.partial(self.printer, v))
-                    for t, v in pairs  # type: ignore[misc]
-                ]  # type: ignore[misc]
-        names = [*(n for t in targets for n in stored(t))]
-        if not names and root_of(targets[0] if targets else value) == "self":
-            return []
-        changes = "".join(f"{name}.update(), " for name in sorted(mutated(node)))
-        stand_in = f"{', '.join(names)}, = {changes or ()}" if names else changes or "pass"
-        later = self._later(node, lambda: self.printer(node), stand_in)
-        return [Line(stand_in, keep=node in self.layout.moved, later=later, origin=node)]
-
-    def _static(self, name: str, node: ast.AST, value: Callable[[], str]) -> Line:
-        line = self._width(name, node, value, variable=name)
-        line.width = None
-        return line
-
-    def _unpacked(
-        self, node: ast.stmt, target: ast.Tuple | ast.List, shape: ast.expr
-    ) -> list[Line]:
-        """`b, n, c = x.shape`."""
-        lines, count = [], len(target.elts)
-        array, is_whole = self.measurer.hole_in_shape(shape)
-        starred = next((i for i, t in enumerate(target.elts) if isinstance(t, ast.Starred)), count)
-        for i, item in enumerate(target.elts):
-            if not isinstance(item, ast.Name):
-                continue
-            samples = [
-                (s, v[i if i < starred else i - count]) for s, v in self.scope.samples(shape)
-            ]
-
-            def value(i: int = i, name: str = item.id, samples: list = samples) -> str:  # type: ignore[type-arg]
-                if is_whole and i == count - 1:
-                    return self.measurer.width(array)
-                return self.measurer.observed(
-                    (node, i), f"{name}_size" if len(name) < 3 else f"input_{name}", samples
-                )
-
-            lines.append(self._static(item.id, node, value))
-        return lines
-
-    def _widths(self, node: ast.stmt, value: ast.expr) -> list[Line]:
-        measurer, lines = self.measurer, []
-        if isinstance(node, ast.Expr):
-            owner = getattr(getattr(value, "func", None), "value", None)
-            is_change = isinstance(value, ast.Call) and last_name(value) in (
-                "append",
-                "extend",
-                "insert",
-                "reverse",
-            )
-            if is_change and isinstance(value, ast.Call) and isinstance(owner, ast.Name):
-                head = f"{measurer.variable(owner.id)}.{last_name(value)}"
-
-                def text() -> str:
-                    parts = [
-                        *map(self.printer, value.args[:-1]),
-                        *map(measurer.width, value.args[-1:]),
-                    ]
-                    return f"{head}({', '.join(parts)})"
-
-                lines.append(
-                    Line(f"{head}()", keep=False, later=self._later(node, text, f"{head}()"))
-                )
+    def _under_test(self, node: ast.IfExp, holds: bool, lines: list[Line]) -> list[Line]:
+        if (test := self.conditions.test(node.test)) is None:
             return lines
-        for target in targets_of(node):
-            if isinstance(node, ast.AugAssign):
-                if isinstance(target, ast.Name) and measurer.is_list(value):
-                    lines.append(
-                        self._width(
-                            target.id,
-                            node,
-                            lambda t=target: f"{measurer.variable(t.id)} + {measurer.width(value)}",  # type: ignore[misc]
-                        )
-                    )  # type: ignore[misc]
-            elif isinstance(target, ast.Name):
-                lines.append(
-                    self._width(target.id, node, lambda t=target: measurer.width(value, t.id))  # type: ignore[misc]
-                )  # type: ignore[misc]
-            elif isinstance(target, ast.Tuple | ast.List):
-                items = [(i, t.id) for i, t in enumerate(target.elts) if isinstance(t, ast.Name)]
-                for i, name in sorted(items, key=lambda item: item[1] in reads(value)):
-                    lines.append(
-                        self._width(name, node, lambda i=i, n=name: measurer.width(value, n, i))  # type: ignore[misc]
-                    )  # type: ignore[misc]
-            elif isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
-                head = measurer.variable(target.value.id)
-                later = self._later(
-                    node,
-                    lambda t=target, h=head: (  # type: ignore[misc]
-                        f"{h}[{self.printer(t.slice)}] = {measurer.width(value)}"
-                    ),
-                    "pass",
-                )  # type: ignore[misc]
-                lines.append(Line(f"{head}[0] = ...", keep=False, later=later))
-        return lines
+        header = self.later(node, lambda: f"if {test() if holds else negated(test())}", "if ...")
+        return [Line("if ...", lines, later=header)]

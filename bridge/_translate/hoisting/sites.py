@@ -5,10 +5,9 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Mapping
-from typing import Any
 
-from bridge._translate.hoisting.facts import Made
-from bridge._translate.hoisting.program import Scope, Site, Unit, fields_of
+from bridge._translate.hoisting.facts import Made, Step
+from bridge._translate.hoisting.program import Scope
 from bridge._translate.hoisting.syntax import (
     Arguments,
     Function,
@@ -21,6 +20,7 @@ from bridge._translate.hoisting.syntax import (
     targets_of,
 )
 from bridge._translate.hoisting.tracing import unwrapped
+from bridge._translate.hoisting.units import Site, Unit, fields_of
 from bridge._translate.source import MISSING
 
 TRANSFORMS = ("scan", "vmap", "remat", "jit")
@@ -83,7 +83,7 @@ def _role(scope: Scope) -> str:
     return "method" if shares or only_state else "layer"
 
 
-def _runs_in_constructor(caller: Any, scope: Scope) -> bool:
+def _runs_in_constructor(caller: Step | None, scope: Scope) -> bool:
     name = getattr(caller.activation.node, "name", "") if caller else ""
     return name == scope.program.dialect.constructor
 
@@ -141,7 +141,7 @@ def _widen(site: Site) -> None:
             around.insert(0, ("remat", call))
         elif scope.kind_of(call.func) == "stack" and isinstance(call.func, ast.Call):
             del scope.sites[site.node]
-            site.node, site.transforms = call, [("stack", call.func), *around]  # type: ignore[list-item]
+            site.node, site.transforms = call, [("stack", call.func), *around]
             scope.sites[call] = site
             return
         else:
@@ -220,7 +220,7 @@ def targets(scope: Scope, node: ast.AST, depth: int = 0) -> list[Target]:
     return found
 
 
-def _as_targets(scope: Scope, values: list[Any]) -> list[Target]:
+def _as_targets(scope: Scope, values: list[object]) -> list[Target]:
     found: list[Target] = []
     for value in {id(v): v for v in map(unwrapped, values)}.values():
         if scope.program.dialect.is_module_class(value):

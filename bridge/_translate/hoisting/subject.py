@@ -6,7 +6,6 @@ import abc
 import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
 
 import jax
 
@@ -14,12 +13,14 @@ from bridge._core.inside import structure_of
 from bridge._core.leaves import is_array
 from bridge._core.model import Model
 from bridge._core.modes import flags_for
+from bridge._core.types import PyTree
 from bridge._translate.draft import Example
 from bridge._translate.hoisting.dialect import Dialect
 from bridge._translate.hoisting.facts import Facts
 from bridge._translate.hoisting.printer import Rules
-from bridge._translate.hoisting.program import Scope, Unit
+from bridge._translate.hoisting.program import Scope
 from bridge._translate.hoisting.tracing import Tracer
+from bridge._translate.hoisting.units import Unit
 from bridge._translate.hoisting.writer import Writer
 
 # For a class and the key of one of its instances: the arguments that it has gained, as text.
@@ -36,7 +37,7 @@ class Setting:
     """
 
     name: str
-    values: Mapping[Hashable, Any]
+    values: Mapping[Hashable, object]
     example: Example
 
 
@@ -50,7 +51,7 @@ class Subject(abc.ABC):
 
     def flags(
         self, signature: inspect.Signature, example: Example, mode: str, skip: int
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         """The keywords that put the model in a mode, and those that its view has bound."""
         options = structure_of(self.old).options
         names = list(signature.parameters)[skip + len(example.args) :]
@@ -60,7 +61,7 @@ class Subject(abc.ABC):
             **dict(options.bound.get()),
         }
 
-    def trace(self, setting: Setting, example: Example, mode: str, facts: Facts) -> Any:
+    def trace(self, setting: Setting, example: Example, mode: str, facts: Facts) -> PyTree:
         """The shapes of the model's arrays. What its run shows is added to `facts`."""
         self.tracer.watch(self.entry())
         return self.tracer.trace(lambda: self.run(setting, example, mode), setting.name, facts)
@@ -77,18 +78,18 @@ class Subject(abc.ABC):
         return old, self.construction(writer, setting, needs, facts), setting.example
 
     @abc.abstractmethod
-    def entry(self) -> Any:
+    def entry(self) -> Callable[..., object]:
         """The class or the function that is the model."""
 
     @abc.abstractmethod
-    def settings(self, facts: Facts) -> dict[Hashable, Any]:
+    def settings(self, facts: Facts) -> dict[Hashable, object]:
         """What can be changed, with the present values."""
 
     @abc.abstractmethod
-    def run(self, setting: Setting, example: Example, mode: str) -> Any: ...
+    def run(self, setting: Setting, example: Example, mode: str) -> PyTree: ...
 
     @abc.abstractmethod
-    def initialised(self, setting: Setting, example: Example, key: Any) -> Model:
+    def initialised(self, setting: Setting, example: Example, key: jax.Array | None) -> Model:
         """With new weights, or with only their shapes if there is no key."""
 
     @abc.abstractmethod
@@ -101,13 +102,13 @@ class Subject(abc.ABC):
     ) -> str: ...
 
 
-def on_shapes(function: Callable[[Example, Any], Any], example: Example) -> Any:
+def on_shapes(function: Callable[[Example, jax.Array], PyTree], example: Example) -> PyTree:
     """Run a function of an example and a key, with only the shapes of the example's arrays."""
-    tree: Any
+    tree: PyTree
     leaves, tree = jax.tree.flatten((example.args, example.kwargs))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)}
 
-    def run(traced: dict[int, Any]) -> Any:
+    def run(traced: dict[int, jax.Array]) -> PyTree:
         args, kwargs = tree.unflatten([traced.get(i, leaf) for i, leaf in enumerate(leaves)])
         return function(Example(args, kwargs), jax.random.key(0))
 

@@ -12,6 +12,8 @@ Function = ast.FunctionDef | ast.Lambda
 COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
 SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef)
 _MUTATORS = {"append", "extend", "insert", "pop", "setdefault", "update", "reverse", "sort"}
+_PAIRS = ((ast.Eq, ast.NotEq), (ast.Is, ast.IsNot), (ast.In, ast.NotIn))
+_OPPOSITES: dict[type, type[ast.cmpop]] = {a: b for p in _PAIRS for a, b in (p, p[::-1])}
 
 
 def inside(node: ast.AST) -> Iterator[ast.AST]:
@@ -180,6 +182,10 @@ def negated(text: str) -> str:
         return ast.unparse(node.operand)
     if isinstance(node, ast.Constant):
         return str(not node.value)
+    if isinstance(node, ast.Compare) and len(node.ops) == 1 and type(node.ops[0]) in _OPPOSITES:
+        return ast.unparse(
+            ast.Compare(node.left, [_OPPOSITES[type(node.ops[0])]()], node.comparators)
+        )
     return ast.unparse(ast.UnaryOp(ast.Not(), node))
 
 

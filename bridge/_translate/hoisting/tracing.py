@@ -10,39 +10,48 @@ import sys
 import traceback
 import types
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
+from bridge._core.types import NativeModel
 from bridge._translate.hoisting.dialect import Dialect
 from bridge._translate.hoisting.facts import Activation, Facts, Made, Step, Use
 from bridge._translate.hoisting.instrument import Instruments
 from bridge._translate.hoisting.syntax import Function, last_name
 from bridge._translate.source import own_functions
 
-Override = Callable[[Any], Any]
+Override = Callable[[Callable[..., object]], Callable[..., object]]
+Result = TypeVar("Result")
+
+
+class _Call(Protocol):
+    """What either framework tells an interceptor."""
+
+    module: NativeModel
+    method_name: str
 
 
 class Frozen:
     """A module's attributes as they were at one step."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: object) -> None:
         vars(self).update({name: _copied(value) for name, value in vars(module).items()})
         vars(self)["_frozen_module"] = module
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         value = inspect.getattr_static(type(vars(self)["_frozen_module"]), name)
         return value.fget(self) if isinstance(value, property) and value.fget else value
 
 
-def module_of(value: Any) -> Any:
+def module_of(value: object) -> object:
     return vars(value)["_frozen_module"] if isinstance(value, Frozen) else value
 
 
-def _copied(value: Any) -> Any:
-    return value.copy() if type(value) in (list, dict) else value
+def _copied(value: object) -> object:
+    return value.copy() if type(value) is list or type(value) is dict else value
 
 
-def unwrapped(callee: Any) -> Any:
+def unwrapped(callee: object) -> object:
     while isinstance(callee, functools.partial):
         callee = callee.func
     return callee
@@ -67,7 +76,7 @@ class Tracer:
         self._activations: list[Activation] = []
         self._uses: list[Use] = []
 
-    def trace(self, run: Callable[[], Any], configuration: Hashable, facts: Facts) -> Any:
+    def trace(self, run: Callable[[], Result], configuration: Hashable, facts: Facts) -> Result:
         """Run the model once. What was seen is added to `facts`, unless it raises."""
         self._begin()
         with self.dialect.observing(self._intercept) as path_of:
@@ -76,9 +85,9 @@ class Tracer:
         counts: Counter[Hashable] = Counter()
         for activation in self._activations:
             if activation.key is None:
-                place = configuration, activation.node
+                place: Hashable = configuration, activation.node
                 if (caller := activation.caller) is not None:
-                    place = caller.activation.key, caller.node, activation.node  # type: ignore[assignment]
+                    place = caller.activation.key, caller.node, activation.node
                 owner = place, caller and caller.activation
                 activation.key = place, counts[owner]
                 counts[owner] += 1
@@ -88,7 +97,7 @@ class Tracer:
                     made.key = made.activation.key
         return result
 
-    def _record(self, facts: Facts, key_of: Callable[[Any], Hashable]) -> None:
+    def _record(self, facts: Facts, key_of: Callable[[object], Hashable]) -> None:
         for use in self._uses:
             use.key = facts.keys[id(use.module)] = key_of(use.module)
             facts.uses[use.key].append(use)
@@ -114,7 +123,7 @@ class Tracer:
         is_method = isinstance(source.parents[activation.node], ast.ClassDef)
         return is_method and not self.dialect.makes_anew(activation.node, activation)
 
-    def watch(self, value: Any) -> Function | None:
+    def watch(self, value: object) -> Function | None:
         """Instrument a function, or each method of a class or of its instance."""
         value = unwrapped(value)
         if isinstance(value, types.FunctionType | types.MethodType):
@@ -128,7 +137,13 @@ class Tracer:
                         self.instruments.node_of(function)
         return None
 
-    def _intercept(self, run: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    def _intercept(
+        self,
+        run: Callable[..., object],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        context: _Call,
+    ) -> object:
         module, name = context.module, context.method_name
         if name in ("setup", "__init__"):
             return run(*args, **kwargs)
@@ -145,7 +160,7 @@ class Tracer:
         node = self._nodes[function]
         return next((a for a in reversed(self._stack) if a.node is node), None)
 
-    def _names(self, frame: types.FrameType | None) -> dict[str, Any]:
+    def _names(self, frame: types.FrameType | None) -> dict[str, object]:
         assert frame is not None
         names = {name: _copied(value) for name, value in frame.f_locals.items()}
         if self.dialect.is_module(names.get("self")):
@@ -170,7 +185,7 @@ class Tracer:
         self._running.append(step)
         self._activations.append(activation)
 
-    def leave(self, entered: None = None, value: Any = None) -> Any:
+    def leave(self, entered: None = None, value: object = None) -> object:
         self._running.pop()
         activation = self._finished = self._stack.pop()
         if isinstance(activation.node, ast.Lambda):
@@ -179,11 +194,11 @@ class Tracer:
             activation.attributes = dict(vars(activation.module))
         return value
 
-    def result(self, value: Any) -> Any:
+    def result(self, value: object) -> object:
         self._stack[-1].result = value
         return value
 
-    def last(self, first: None, value: Any) -> Any:
+    def last(self, first: None, value: object) -> object:
         return value
 
     def step(self, function: int, number: int) -> None:
@@ -200,13 +215,15 @@ class Tracer:
         activation = self._activation(function)
         return activation.current.get(number) if activation else None
 
-    def test(self, function: int, number: int, value: Any) -> bool:
+    def test(self, function: int, number: int, value: object) -> bool:
         result = bool(value)
         if (step := self._step(function, number)) is not None:
             step.values[step.node] = result
         return result
 
-    def callee(self, function: int, owner: int, number: int, callee: Any) -> Any:
+    def callee(
+        self, function: int, owner: int, number: int, callee: Callable[..., object]
+    ) -> Callable[..., object]:
         self.watch(callee)
         node, step = self._nodes[number], self._step(function, owner)
         assert isinstance(node, ast.Call)
@@ -221,7 +238,7 @@ class Tracer:
             return self.overrides[node](callee)
         return callee
 
-    def value(self, function: int, owner: int, number: int, value: Any) -> Any:
+    def value(self, function: int, owner: int, number: int, value: object) -> object:
         node, step = self._nodes[number], self._step(function, owner)
         if step is None:
             return value
@@ -251,8 +268,10 @@ def is_the_observers(error: Exception) -> bool:
     return bool(frames) and frames[-1].f_code.co_name not in ("trace", "_intercept")
 
 
-def _named(module: Any, method: str, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    cls: Any = type(module)
+def _named(
+    module: object, method: str, args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, object]:
+    cls: type = type(module)
     names = _parameter_names(cls, method)
     extra = {f"*{i}": value for i, value in enumerate(args[len(names) :])}
     return {**dict(zip(names, args, strict=False)), **extra, **kwargs}

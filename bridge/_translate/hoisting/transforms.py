@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping
-from typing import Any
 
 from flax import nnx
 
@@ -12,7 +11,7 @@ from bridge._translate.hoisting.dialect import Unsupported
 from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Scope, Site
+from bridge._translate.hoisting.program import Scope
 from bridge._translate.hoisting.syntax import (
     bind,
     is_name,
@@ -22,6 +21,7 @@ from bridge._translate.hoisting.syntax import (
     parameters,
     unused_name,
 )
+from bridge._translate.hoisting.units import Site
 from bridge._translate.source import MISSING
 
 SHARED = "nnx.StateAxes({nnx.Param: None, ...: nnx.Carry})"
@@ -60,7 +60,7 @@ class Transform:
             if name in self.args:
                 raise Unsupported(f"NNX's {kind} has no {name}")
 
-    def value(self, name: str, default: Any) -> Any:
+    def value(self, name: str, default: object) -> object:
         if name not in self.args:
             return default
         node = self.args[name]
@@ -162,7 +162,7 @@ def called(
         names, axes = [one, carry], [stack_axis, "nnx.Carry"]
         given.append(texts[0] if len(texts) == 1 else f"({', '.join(texts)})")
     else:
-        every: list[Any] = transform.axes(len(args))
+        every: list[int | str | None] = [*transform.axes(len(args))]
         every = every if transform.kind == "vmap" else ["nnx.Carry", *every]
         for text, axis in zip(texts, [*every, *[None] * len(texts)], strict=False):
             if axis is None or (text == "None" and axis != "nnx.Carry"):

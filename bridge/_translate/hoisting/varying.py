@@ -3,126 +3,43 @@
 from __future__ import annotations
 
 import ast
-import copy
 import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
 
 import jax
-import numpy as np
 
 from bridge._core.leaves import is_array
 from bridge._core.modes import MODE_FLAGS
 from bridge._core.progress import Progress
-from bridge._translate import records
+from bridge._core.types import PyTree, Shape
 from bridge._translate.draft import Example
 from bridge._translate.hoisting.facts import Facts
-from bridge._translate.hoisting.fitting import SOUNDS_LIKE_A_WIDTH, is_integer
+from bridge._translate.hoisting.fitting import is_integer
+from bridge._translate.hoisting.knobs import Knob, Path, changed, knobs_in, resized_example
 from bridge._translate.hoisting.subject import Setting, Subject
 from bridge._translate.hoisting.syntax import last_name, literal
+from bridge._translate.hoisting.vocabulary import SOUNDS_LIKE_A_WIDTH
 
 # How many layers all further traces may call together. A count, so that each run writes the same.
 _BUDGET = 2400
 _LEAST, _PAIRS = 8, 6
 _SOUNDS_LIKE_A_DEPTH = re.compile(r"layers?$|layers_|depths?$|blocks|stage_sizes|^num_res|repeats")
-Path = tuple[Hashable, ...]
-
-
-class Knob(NamedTuple):
-    path: Path
-    value: Any
-
-    @property
-    def name(self) -> str:
-        names = [key[-1] if isinstance(key, tuple) else key for key in self.path]
-        return next(str(name) for name in reversed(names) if isinstance(name, str))
-
-
-def _parts(value: Any, read: set[str]) -> Mapping[Any, Any]:
-    if isinstance(value, type):
-        return {}
-    if isinstance(value, Mapping):
-        return value
-    if isinstance(value, functools.partial):
-        return value.keywords
-    if records.is_configuration(type(value)):
-        return records.settings(value, read)
-    if dataclasses.is_dataclass(value):
-        fields = (f.name for f in dataclasses.fields(value) if f.init)
-        return {n: getattr(value, n) for n in fields if n not in ("parent", "name")}
-    if hasattr(value, "_asdict") or "Namespace" in type(value).__name__:
-        return value._asdict() if hasattr(value, "_asdict") else vars(value)
-    is_plain = isinstance(value, list | tuple) and not all(map(is_integer, value))
-    return dict(enumerate(value)) if is_plain else {}
-
-
-def _knobs(value: Any, path: Path, read: set[str]) -> Iterator[Knob]:
-    if parts := _parts(value, read):
-        for key, part in parts.items():
-            yield from _knobs(part, (*path, key), read)
-    elif value is None or isinstance(value, int | str | list | tuple):
-        yield Knob(path, value)
-
-
-def _changed(value: Any, path: Path, new: Any) -> Any:
-    if not path:
-        return new
-    key: Any = path[0]
-    is_item = isinstance(value, Mapping | list) or type(value) is tuple
-    old = (
-        value.keywords[key]
-        if isinstance(value, functools.partial)
-        else value[key]
-        if is_item
-        else getattr(value, key)
-    )
-    part = _changed(old, path[1:], new)
-    if isinstance(value, functools.partial):
-        return functools.partial(value, **{key: part})
-    if isinstance(value, Mapping):
-        return type(value)({**value, key: part})  # type: ignore[call-arg]
-    if is_item:
-        return type(value)([*value[:key], part, *value[key + 1 :]])
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return (
-            value.clone(**{key: part})
-            if hasattr(value, "clone")
-            else dataclasses.replace(value, **{key: part})
-        )
-    if hasattr(value, "_replace"):
-        return value._replace(**{key: part})
-    value = copy.copy(value)
-    setattr(value, key, part)
-    return value
-
-
-def _resized(example: Example, sizes: Mapping[int, int], axes: slice) -> Example:
-    """With those of its arrays' axes that have one of the sizes changed."""
-
-    def resized(leaf: Any) -> Any:
-        if not is_array(leaf) or not leaf.ndim:
-            return leaf
-        chosen = range(leaf.ndim)[axes]
-        shape = [sizes.get(n, n) if axis in chosen else n for axis, n in enumerate(leaf.shape)]
-        return leaf if tuple(shape) == leaf.shape else np.resize(np.asarray(leaf), shape)
-
-    return Example(*jax.tree.map(resized, (example.args, example.kwargs)))
 
 
 class Variations:
     """Attributes: base: The smallest configuration so far, which the others are changes of."""
 
-    def __init__(self, subject: Subject, facts: Facts, first: Setting, shapes: Any) -> None:
+    def __init__(self, subject: Subject, facts: Facts, first: Setting, shapes: PyTree) -> None:
         self.subject, self.facts = subject, facts
         self.base = dataclasses.replace(first, values=subject.settings(facts))
         self._shapes = _shapes(shapes)
         self._spent, self._count = 0, 0
         self._sizes: list[Knob] = []
-        self._switches: list[tuple[Path, Any]] = []
-        self._allowed: dict[Path, Any] = {}
+        self._switches: list[tuple[Path, object]] = []
+        self._allowed: dict[Path, object] = {}
         self._tried: set[Path] = set()
 
     def trace(self, progress: Progress) -> None:
@@ -144,7 +61,7 @@ class Variations:
     def _all(self) -> list[Knob]:
         nodes = [node for function in self.facts.activations for node in ast.walk(function)]
         read = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-        found = [k for k in _knobs(self.base.values, (), read) if k.name not in MODE_FLAGS]
+        found = [k for k in knobs_in(self.base.values, (), read) if k.name not in MODE_FLAGS]
 
         def rank(knob: Knob) -> tuple[int, int]:
             is_size = type(knob.value) is not bool and isinstance(knob.value, int | tuple | list)
@@ -164,15 +81,15 @@ class Variations:
     def _attempt(
         self,
         name: str,
-        changes: Mapping[Path, Any],
+        changes: Mapping[Path, object],
         example: Example | None = None,
         facts: Facts | None = None,
-    ) -> tuple[Setting, Any] | None:
+    ) -> tuple[Setting, list[Shape]] | None:
         facts = facts or self.facts
         before = len(facts.keys)
         try:
             values = functools.reduce(
-                lambda v, item: _changed(v, *item), changes.items(), self.base.values
+                lambda v, item: changed(v, *item), changes.items(), self.base.values
             )
             setting = Setting(f"{name} #{self._count}", values, example or self.base.example)
             self._count += 1
@@ -185,7 +102,7 @@ class Variations:
 
     def _shrink(self, knob: Knob) -> None:
         if is_integer(knob.value) and knob.value > 2:
-            new: Any = 2
+            new: object = 2
         elif isinstance(knob.value, tuple | list) and knob.value and max(knob.value) > 1:
             new = type(knob.value)(min(n, 2 if i == 1 else 1) for i, n in enumerate(knob.value))
         else:
@@ -203,7 +120,9 @@ class Variations:
             for x in jax.tree.leaves((example.args, example.kwargs))
             if is_array(x) and x.ndim
         }
-        other = _resized(example, {min(sizes): min(sizes) + 1}, slice(0, 1)) if sizes else None
+        other = (
+            resized_example(example, {min(sizes): min(sizes) + 1}, slice(0, 1)) if sizes else None
+        )
         self._attempt("the batch size", {}, other)
 
     def _inputs(self) -> None:
@@ -213,12 +132,16 @@ class Variations:
         ]
         for width in sorted({x.shape[-1] for x in arrays}):
             self._attempt(
-                "the input's width", {}, _resized(example, {width: 2 * width + 1}, slice(-1, None))
+                "the input's width",
+                {},
+                resized_example(example, {width: 2 * width + 1}, slice(-1, None)),
             ) or self._attempt(
-                "the input's width", {}, _resized(example, {width: 2 * width}, slice(-1, None))
+                "the input's width",
+                {},
+                resized_example(example, {width: 2 * width}, slice(-1, None)),
             )
         if middle := {n: 2 * n for x in arrays for n in x.shape[1:-1]}:
-            self._attempt("the input's size", {}, _resized(example, middle, slice(1, -1)))
+            self._attempt("the input's size", {}, resized_example(example, middle, slice(1, -1)))
 
     def _vary(self, knob: Knob) -> None:
         for new in self._alternatives(knob):
@@ -234,14 +157,15 @@ class Variations:
                     self._allowed[knob.path] = new
                 return
 
-    def _following(self, old: Any, new: Any) -> Example | None:
+    def _following(self, old: object, new: object) -> Example | None:
         """The example for a setting that has to equal one of the input's sizes."""
         example = self.base.example
         shapes = [x.shape for x in jax.tree.leaves((example.args, example.kwargs)) if is_array(x)]
-        is_there = is_integer(old) and any(old in shape[1:] for shape in shapes)
-        return _resized(example, {old: new}, slice(1, None)) if is_there else None
+        if not (is_integer(old) and is_integer(new) and any(old in s[1:] for s in shapes)):
+            return None
+        return resized_example(example, {old: new}, slice(1, None))
 
-    def _alternatives(self, knob: Knob) -> list[Any]:
+    def _alternatives(self, knob: Knob) -> Sequence[object]:
         value = knob.value
         if isinstance(value, bool):
             return [not value]
@@ -266,7 +190,7 @@ class Variations:
                 and "init" not in knob.name
                 else []
             )
-        compared: list[Any] = []
+        compared: list[object] = []
         for node in (n for function in self.facts.activations for n in ast.walk(function)):
             if isinstance(node, ast.Compare) and last_name(node.left) == knob.name:
                 other = literal(node.comparators[0])
@@ -283,13 +207,13 @@ class Variations:
             for k in self._sizes
             if "vocab" not in k.name and self.subject.can_rebuild(k.path, self._sizes[0].path)
         ]
-        knobs = [k for k in knobs if np.max(k.value) <= 4096]
+        knobs = [k for k in knobs if max(jax.tree.leaves(k.value)) <= 4096]
         knobs = [k for k in knobs if not _SOUNDS_LIKE_A_DEPTH.search(k.name)][:3] or knobs[:1]
 
-        def third(value: Any, allowed: Any) -> Any:
-            if not is_integer(value):
+        def third(value: object, allowed: object) -> object:
+            if isinstance(value, tuple | list) and isinstance(allowed, tuple | list):
                 return type(value)(map(third, value, allowed))
-            if value == allowed:
+            if value == allowed or not is_integer(value):
                 return value
             return value * 3 if value < 256 else value * 3 // 4
 
@@ -303,5 +227,5 @@ class Variations:
         return None
 
 
-def _shapes(arrays: Any) -> list[tuple[int, ...]]:
+def _shapes(arrays: PyTree) -> list[Shape]:
     return [leaf.shape for leaf in jax.tree.leaves(arrays)]

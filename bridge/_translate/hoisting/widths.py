@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import ast
-import functools
 import itertools
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
 
 from bridge._translate.hoisting import fitting
 from bridge._translate.hoisting.dialect import Unsupported
@@ -19,21 +17,21 @@ from bridge._translate.hoisting.facts import (
     is_array,
     width_of,
 )
-from bridge._translate.hoisting.fitting import Samples, Term, Vocabulary, matching, needed
+from bridge._translate.hoisting.fitting import Samples, Term, matching, needed
 from bridge._translate.hoisting.flow import is_dynamic
+from bridge._translate.hoisting.guessing import guessed
 from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.printer import Printer
-from bridge._translate.hoisting.program import Site, Unit
+from bridge._translate.hoisting.running import running_width
 from bridge._translate.hoisting.sites import arguments
 from bridge._translate.hoisting.syntax import (
-    last_name,
     own_attribute,
-    parameters,
     reads,
     stored,
     targets_of,
-    unused_name,
 )
+from bridge._translate.hoisting.units import Site, Unit
+from bridge._translate.hoisting.vocabulary import SOUNDS_LIKE_A_WIDTH, Vocabulary, change_of_shape
 from bridge._translate.source import MISSING
 
 _LOOKED_AT = 24
@@ -45,6 +43,9 @@ class Widths:
     Attributes:
         before, after: Statements to add around old ones, for a width that runs through a loop.
         holders: How `__init__` refers to the layer of a site, once it is made.
+        rewritten: The parts of comprehensions that now also give each layer's width.
+        running: The variables that loops have left behind.
+        chosen: The text of each input width so far.
     """
 
     def __init__(self, printer: Printer, unit: Unit) -> None:
@@ -53,18 +54,20 @@ class Widths:
         self.before: dict[ast.AST, list[Line]] = {}
         self.after: dict[ast.AST, list[Line]] = {}
         self.holders: dict[Site, str] = {}
-        self._running: list[Term] = []
-        self._chosen: list[str] = []
+        self.rewritten: dict[ast.AST, str] = {}
+        printer.first.append(self.rewritten.get)
+        self.running: list[Term] = []
+        self.chosen: list[str] = []
 
     def __call__(
-        self, site: Site, name: str, values: dict[Hashable, Any], parameter: str | None
+        self, site: Site, name: str, values: Mapping[Hashable, object], parameter: str | None
     ) -> str:
         samples = [(made.step, values[made.key]) for made in site.made if made.key in values]
         if not samples:
-            return self.guessed(site)
+            return guessed(self, site)
         text = self.explained(site, site.node, name, samples)
         if name == "in_features":
-            self._chosen.append(text)
+            self.chosen.append(text)
         return text
 
     def explained(self, site: Site, node: ast.AST, name: str, samples: Samples) -> str:
@@ -76,13 +79,14 @@ class Widths:
             if (whole := matching(samples, words.convincing(samples))) is not None:
                 return whole.text()
             if name in ("in_features", "shape"):
-                parts = [[(step, value[i]) for step, value in samples] for i in range(len(first))]
+                tuples = [(step, value) for step, value in samples if isinstance(value, tuple)]
+                parts = [[(step, value[i]) for step, value in tuples] for i in range(len(first))]
                 return (
                     f"({''.join(self.explained(site, node, 'features', p) + ', ' for p in parts)})"
                 )
         if name in ("changes_shape", "keeps_shape"):
             changes = [(step, value == (name == "changes_shape")) for step, value in samples]
-            term = fitting.change_of_shape(changes, self.inputs(samples[0][0]), words)
+            term = change_of_shape(changes, self.inputs(samples[0][0]), words)
             if term is not None:
                 return (term if name == "changes_shape" else fitting.opposite(term)).text()
             if not fitting.varies(samples):
@@ -92,9 +96,9 @@ class Widths:
 
         def simply(part: Samples) -> Term | None:
             terms = [
-                *self._running,
+                *self.running,
                 *producers,
-                *self._known(),
+                *self.known(),
                 *words.convincing(samples),
                 *inputs,
             ]
@@ -102,18 +106,18 @@ class Widths:
 
         term = simply(samples)
         if term is None and name.endswith("features"):
-            term = self._carried(site, samples, producers)
+            term = running_width(self, site, samples, producers)
         if term is None and fitting.varies(samples):
             term = fitting.piecewise(samples, [*words.conditions(), *self._tests()], simply)
             term = term or fitting.combined(samples, [*producers, *inputs, *words.integers()])
         elif term is None and fitting.is_integer(first) and name.endswith("features"):
             term = matching(samples, words.plausible()) or fitting.constant(int(first))
-        term = term or matching(samples, self._told(site, samples))
+        term = term or matching(samples, self.told(site, samples))
         return term.text() if term else self.argument(site, name, samples)
 
     def argument(self, key: Hashable, name: str, samples: Samples) -> str:
         """Nothing here explains the value, so the caller has to give it."""
-        values: dict[Hashable, Any] = {}
+        values: dict[Hashable, object] = {}
         for step, value in samples:
             if not fitting.equal(values.setdefault(step.activation.key, value), value):
                 return self._one_for_each(key, name, samples)
@@ -147,18 +151,15 @@ class Widths:
         loops = [n for n in self.scope.ancestors(node) if isinstance(n, ast.For)]
         counted = [set(ast.walk(loop)) for loop in loops if reads(node) & set(stored(loop))]
 
-        def value(step: Step) -> Any:  # A loop's names are not to be read after it.
+        def value(step: Step) -> object:  # A loop's names are not to be read after it.
             is_inside = all(step.node in loop for loop in counted)
             return step.value(text) if is_static and is_inside else MISSING
 
         return Term(lambda: self.printer(node), value)
 
-    def _known(self) -> list[Term]:
+    def known(self) -> list[Term]:
         return [
-            Term(
-                lambda need=need: need.name,  # type: ignore[misc]
-                lambda s, need=need: need.values.get(s.activation.key, MISSING),  # type: ignore[misc]
-            )  # type: ignore[misc]
+            fitting.of_need(need)
             for need in self.unit.needs.values()
             if self.scope.role in ("constructor", "factory")
         ]
@@ -172,9 +173,11 @@ class Widths:
         activations = self.scope.activations
         if self.scope.role == "factory":
             uses = {a.key: _first_use_under(self, a) for a in activations}
-            widths = {key: width_of(use.input) for key, use in uses.items() if use is not None}
+            widths = {
+                key: width_of(use.input) for key, use in uses.items() if use and use.has_input
+            }
             return [self._input(("", "x"), "in_features", widths)]
-        found: dict[tuple[str, str], dict[Hashable, Any]] = {}
+        found: dict[tuple[str, str], dict[Hashable, object]] = {}
         first: dict[str, str] = {}
         for activation in activations:
             for use in sorted(self.facts.uses.get(activation.key, ()), key=lambda use: use.time):
@@ -195,7 +198,7 @@ class Widths:
             if key[1].isidentifier() or key == (main, first[main])
         ]
 
-    def _input(self, key: tuple[str, str], name: str, widths: dict[Hashable, Any]) -> Term:
+    def _input(self, key: tuple[str, str], name: str, widths: Mapping[Hashable, object]) -> Term:
         return Term(
             lambda: needed(self.unit, key, name, widths, is_input=True).name,
             lambda step: widths.get(step.activation.key, MISSING),
@@ -211,7 +214,8 @@ class Widths:
         for made in site.made[:: max(1, len(site.made) // _LOOKED_AT)]:
             use = self.use_of(made)
             owner = self.facts.uses.get(made.step.activation.key, ())
-            if use is None or any(use.input is v for u in owner for v in u.arguments.values()):
+            given = [value for u in owner for value in u.arguments.values()]
+            if use is None or not use.has_input or any(use.input is value for value in given):
                 continue
             others = [
                 (m, u)
@@ -238,13 +242,13 @@ class Widths:
         named = arguments(site).named
         if site.stock is None:
             ranked = sorted(
-                named, key=lambda n: (n.startswith("in"), not fitting.SOUNDS_LIKE_A_WIDTH.search(n))
+                named, key=lambda n: (n.startswith("in"), not SOUNDS_LIKE_A_WIDTH.search(n))
             )
             literal = [n for n in ranked if isinstance(named[n], ast.Constant)]
             unlikely = [
                 n
                 for n in literal
-                if not fitting.SOUNDS_LIKE_A_WIDTH.search(n) and "size" not in n and "out" not in n
+                if not SOUNDS_LIKE_A_WIDTH.search(n) and "size" not in n and "out" not in n
             ]
             terms = [self.authors(named[name]) for name in ranked if name not in unlikely]
             lists = [
@@ -255,8 +259,8 @@ class Widths:
             last = [
                 self.authors(vars(named[n])["elts"][-1])
                 for n in ranked
-                if getattr(named[n], "elts", None)  # type: ignore[attr-defined]
-            ]  # type: ignore[attr-defined]
+                if getattr(named[n], "elts", None)
+            ]
             return [*terms, *last, *map(fitting.expression, lists)]
         if site.stock.out in named:
             return [
@@ -271,7 +275,7 @@ class Widths:
         direct = targets_of(statement) if getattr(statement, "value", None) is site.node else []
         holder = self.holders.get(site) or (ast.unparse(direct[0]) if direct else None)
 
-        def value(step: Step) -> Any:
+        def value(step: Step) -> object:
             made = [
                 m for m in step.activation.made if m.node is site.node and m.step.time < step.time
             ]
@@ -280,7 +284,7 @@ class Widths:
 
         return Term(lambda: f"{holder}.{attribute}", value)
 
-    def _told(self, site: Site, samples: Samples) -> list[Term]:
+    def told(self, site: Site, samples: Samples) -> list[Term]:
         producers = dict.fromkeys(found for found, _ in self._earlier(site))
         return [
             self.telling(p, self._asked(p, "out_features"))
@@ -299,186 +303,6 @@ class Widths:
             return term.text()
 
         return Term(text, term.value)
-
-    def _carried(self, site: Site, samples: Samples, producers: list[Term]) -> Term | None:
-        """A variable that starts before the loop, and that each layer leaves for the next."""
-        around = list(self.scope.ancestors(site.node))
-        loops = [node for node in around if isinstance(node, ast.For | ast.While)]
-        statement = self.scope.statement_of(site.node)
-        is_list = (
-            isinstance(getattr(statement, "value", None), ast.ListComp)
-            and around[0] is vars(statement)["value"]
-        )
-        if not (loops or is_list):
-            return None
-        top = loops[-1] if loops else statement
-        runs = [list(run) for _, run in itertools.groupby(samples, lambda s: s[0].activation)]
-        starts = [
-            (next(step for step in run[0][0].activation.steps if step.node is top), run[0][1])
-            for run in runs
-        ]
-        updates = [(a[0], b[1]) for run in runs for a, b in itertools.pairwise(run)]
-        if not updates:
-            return None
-        current = dict(samples)
-        own = Term(lambda: name, lambda step: current.get(step, MISSING))
-        words, outside = (
-            Vocabulary(self.scope, site.node, updates),
-            Vocabulary(self.scope, top, starts),
-        )
-        siblings = [
-            s
-            for s in self.scope.sites.values()
-            if top in self.scope.ancestors(s.node) and s.kind == "layer"
-        ]
-        givers = [*self.outputs(site), *producers, *(t for s in siblings for t in self.outputs(s))]
-        update = matching(updates, [*givers, *words.convincing(updates)])
-        update = update or fitting.combined(updates, [own, *givers, *words.integers()])
-        if update is None:
-            return None
-        inputs = self.inputs(starts[0][0])
-        candidates = [
-            *producers,
-            *self._running,
-            *self._known(),
-            *outside.convincing(starts),
-            *inputs,
-        ]
-        start = matching(starts, candidates) or matching(starts, self._told(site, starts))
-        start = start or (
-            fitting.combined(starts, [*candidates, *outside.integers()])
-            if fitting.varies(starts)
-            else fitting.constant(starts[0][1])
-        )
-        taken = {
-            *self.scope.locals,
-            *(line.width or "" for lines in self.before.values() for line in lines),
-        }
-        name = unused_name(
-            "features",
-            taken
-            | {arg.arg for arg in parameters(self.scope.node)}
-            | set(getattr(self.unit.cls, "__dataclass_fields__", ())),
-        )
-        first = start.text() if start else self.argument(site, "in_features", starts)
-        self.before.setdefault(top, []).append(Line(f"{name} = {first}", width=name))
-        self.after.setdefault(statement, []).append(Line(f"{name} = {update.text()}", width=name))
-        last = {run[-1][0].activation: (run[-1][0].time, update.value(run[-1][0])) for run in runs}
-
-        def final(step: Step) -> Any:
-            time, value = last.get(step.activation, (step.time, MISSING))
-            return (
-                value
-                if time < step.time and top not in self.scope.ancestors(step.node)
-                else MISSING
-            )
-
-        self._running.insert(0, Term(lambda: name, final))
-        return own
-
-    def guessed(self, site: Site) -> str:
-        """For a layer that no trace called: by the layer whose result the source hands to it."""
-        statement = self.scope.statement_of(site.node)
-        name = next(filter(None, map(own_attribute, targets_of(statement))), None)
-        for method in self.unit.scopes if name else ():
-            calls = [n for n in method.nodes if isinstance(n, ast.Call) and own_attribute(n.func)]
-            mine = next((c for c in calls if own_attribute(c.func) == name and c.args), None)
-            wanted = (
-                {n.id for n in ast.walk(mine.args[0]) if isinstance(n, ast.Name)} if mine else set()
-            )
-            for call in reversed(calls[: calls.index(mine)] if mine else []):
-                result = {ast.unparse(t) for t in targets_of(method.statement_of(call))}
-                if not result & wanted and call not in ast.walk(mine or call):
-                    continue
-                for home, value in method.assignments(call.func):
-                    other = home.sites.get(value)
-                    out = (
-                        arguments(other).named.get(other.stock.out or "")
-                        if other and other.stock
-                        else None
-                    )
-                    if out is not None and out.lineno < site.node.lineno:
-                        return self.printer(out)
-                    if out is not None and all(
-                        n.id == "self" for n in ast.walk(out) if isinstance(n, ast.Name)
-                    ):
-                        return self.printer(out)
-        earlier = [s for s in self.scope.sites.values() if s.node.lineno < site.node.lineno]
-        if name is None:  # Layers that are kept in a list tend to run in the order of their making.
-            for other in (
-                s for s in reversed(earlier) if s.stock and s.stock.out in arguments(s).named
-            ):
-                return self.outputs(other)[0].text()
-        if self._chosen:
-            return self._chosen[0]
-        for other in reversed(earlier):
-            used = [
-                (m.step, first_width(u.output))
-                for m in other.made
-                if (u := self.facts.first_use(m))
-            ]
-            used = [(step, width) for step, width in used if width is not None]
-            words = Vocabulary(self.scope, other.node, used)
-            if used and (term := matching(used, words.convincing(used))) is not None:
-                return term.text()
-        activations = self.scope.activations
-        if activations:
-            steps = [(a, a.steps[0]) for a in activations]
-            for term in self.inputs(steps[0][1])[:1]:
-                samples = [(s, v) for _, s in steps if (v := term.value(s)) is not MISSING]
-                words = Vocabulary(self.scope, site.node, samples)
-                return (matching(samples, words.convincing(samples)) or term).text()
-        return needed(self.unit, ("__call__", ""), "in_features", {}).name
-
-    def output(self) -> str:
-        """The width of the module's output, as the end of its constructor can tell it."""
-        samples = []
-        for activation in self.scope.activations:
-            uses = [u for u in self.facts.uses.get(activation.key, ()) if u.method == "__call__"]
-            samples += [(activation.steps[-1], first_width(use.output)) for use in uses[:1]]
-        if not samples:
-            reason = "no example calls this module, so the width of its output cannot be told"
-            self.scope.refuse(self.scope.node, reason)
-            return "None"
-        sites = [s for s in reversed(self.scope.sites.values()) if s.kind == "layer"]
-        words = Vocabulary(self.scope, self.scope.body[-1], samples)
-        terms = [
-            *(t for s in sites for t in self.outputs(s)),
-            *words.convincing(samples),
-            *self._known(),
-        ]
-        term = matching(samples, terms) or fitting.piecewise(
-            samples, words.conditions(), lambda part: matching(part, terms)
-        )
-        term = term or matching(samples, self._told_at_the_end(sites))
-        term = term or fitting.combined(samples, terms)
-        return term.text() if term else self.argument(self.scope.node, "out_features", samples)
-
-    def _told_at_the_end(self, sites: list[Site]) -> Iterator[Term]:
-        """The `out_features` of each of the model's own layers, or of the last in a list."""
-        by_holder: dict[str, list[Site]] = {}
-        for site in (s for s in sites if s.stock is None and all(u.cls for u in s.units)):
-            statement = self.scope.statement_of(site.node)
-            value = getattr(statement, "value", statement)
-            is_added = isinstance(value, ast.Call) and last_name(value) == "append"
-            for target in [vars(value)["func"].value] if is_added else targets_of(statement):
-                is_item = is_added or isinstance(value, ast.List | ast.ListComp)
-                if own_attribute(target) and self.scope.source.parents[site.node] in (
-                    (value,) if is_item else (statement,)
-                ):
-                    holder = ast.unparse(target) + ("[-1]" if is_item else "")
-                    by_holder.setdefault(holder, []).append(site)
-        for holder, makers in by_holder.items():
-            nodes = {site.node for site in makers}
-            term = Term(f"{holder}.out_features".format, functools.partial(self._last_width, nodes))
-            for site in makers:
-                term = self.telling(site, term)
-            yield term
-
-    def _last_width(self, nodes: set[ast.expr], step: Step) -> object:
-        made = [m for m in step.activation.made if m.node in nodes]
-        use = self.facts.first_use(made[-1]) if made else None
-        return first_width(use.output) if use else MISSING
 
 
 def _first_use_under(widths: Widths, activation: Activation) -> Use | None:
