@@ -21,7 +21,7 @@ from bridge._core.jaxprs import Trace, at_trace, current_trace, is_batched
 from bridge._core.leaves import NUMBERS, is_array, shape_of
 from bridge._core.param import BaseParam
 from bridge._core.rehearsing import holding, rehearsing
-from bridge._core.types import Array, PyTree
+from bridge._core.types import Array, PyTree, TreeDef
 
 T = TypeVar("T")
 ShapeLike = int | Sequence[int]
@@ -225,9 +225,10 @@ def store_state(frame: Frame, key: str, value: PyTree) -> None:
         raise BridgeValueError(
             f"There is no state {key!r} to set. Create it with get_state. {nearest(key, states)}"
         )
+    treedef: TreeDef
     old, old_treedef = jax.tree.flatten(states[key])
     new, treedef = jax.tree.flatten(value)
-    if old_treedef != treedef or list(map(shape_of, old)) != list(map(shape_of, new)):
+    if treedef != old_treedef or list(map(shape_of, old)) != list(map(shape_of, new)):
         raise BridgeValueError(
             f"The state {key!r} has the structure and shapes {_shapes(states[key])}, but the new "
             f"value has {_shapes(value)}. State keeps the structure that it was created with."
@@ -269,7 +270,7 @@ def next_rng_key() -> jax.Array:
             "next_rng_key() has no key to draw from. Give init or apply a key; a view takes key=."
         )
     if rehearsing.get():
-        return frame.rng
+        return jnp.asarray(frame.rng)
     _check_level(frame, "next_rng_key() is called")
     return jax.random.fold_in(frame.rng, next(frame.draws))
 

@@ -122,8 +122,9 @@ class Stateful:
 
 
 def _children(module: Stateful) -> dict[str, Stateful]:
-    fields = dataclasses.fields(module) if dataclasses.is_dataclass(module) else ()
-    stacks = {field.name for field in fields if field.metadata.get("stack")}
+    stacks: set[str] = set()
+    if dataclasses.is_dataclass(module):
+        stacks = {field.name for field in dataclasses.fields(module) if field.metadata.get("stack")}
     found: dict[str, Stateful] = {}
     for name, value in vars(module).items():
         members = enumerate(value) if type(value) in (list, tuple) else [("", value)]

@@ -53,7 +53,8 @@ def _values(given: Values, what: str) -> dict[str, PyTree]:
 def _key(rng: Rng) -> Array | None:
     if isinstance(rng, int):
         return jax.random.key(rng)
-    if rng is not None and not is_array(rng):
+    is_valid = rng is None or is_array(rng)
+    if not is_valid:
         raise BridgeTypeError(f"rng must be a key, a seed or None, not {describe(rng)}.")
     return rng
 

@@ -52,7 +52,7 @@ class Numbers:
         leaves = list(self._leaves)
         for keys, value in values.items():
             leaves[self._positions[keys]] = value
-        return with_skeleton(self._model, self._treedef.unflatten(leaves))
+        return with_skeleton(self._model, jax.tree.unflatten(self._treedef, leaves))
 
 
 def number_like(old: Number, stored: np.ndarray) -> Number:

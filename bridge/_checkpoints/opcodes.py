@@ -134,7 +134,8 @@ def run(source: Source, persistent: Callable[[Unpickled], Unpickled] | None = No
             stack.append(pop())
         elif name in ("APPEND", "APPENDS", "ADDITEMS"):
             items = pop(1 if name == "APPEND" else None)
-            getattr(stack[-1], "elements", stack[-1]).extend(items)
+            sequence = stack[-1].elements if isinstance(stack[-1], StandIn) else stack[-1]
+            sequence.extend(items)
         elif name in ("DICT", "SETITEM", "SETITEMS"):
             items = pop(2 if name == "SETITEM" else None)
             if name == "DICT":

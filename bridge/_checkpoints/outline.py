@@ -9,9 +9,10 @@ from bridge._checkpoints.extras import Blank, Names
 from bridge._checkpoints.positional import skeleton_of
 from bridge._core.model import Model
 from bridge._core.tree import one_level, path_key
+from bridge._core.types import PyTree
 
 
-def _blanks(node: object, names: Names) -> Iterator[tuple[Names, Blank]]:
+def _blanks(node: PyTree, names: Names) -> Iterator[tuple[Names, Blank]]:
     if node is None or type(node) in (str, bool, float) or _is_small_integer(node):
         yield names, node
     elif isinstance(node, Mapping | list | tuple) or dataclasses.is_dataclass(node):

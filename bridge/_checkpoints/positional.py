@@ -57,7 +57,7 @@ class Records:
         pairs = zip(leaves, self._leaves, strict=True)
         if any(isinstance(a, NUMBERS) and a != b for a, b in pairs):
             # As in Equinox, settings such as a dropout rate come from the file too.
-            model = with_skeleton(model, self._treedef.unflatten(leaves))
+            model = with_skeleton(model, jax.tree.unflatten(self._treedef, leaves))
         return model if model.mode is None else switched(model, model.mode)
 
 

@@ -86,7 +86,9 @@ def in_memory(
         )
     spec = jax.eval_shape(jax.random.key_data, value) if is_key(value) else value
     dtype = np.dtype(getattr(spec, "dtype", dtype_of(spec))).newbyteorder("=")
-    impl = str(jax.random.key_impl(value)) if is_key(value) else None
+    impl = None
+    if isinstance(value, jax.Array) and is_key(value):
+        impl = str(jax.random.key_impl(value))
 
     def read(box: Box) -> np.ndarray:
         before_reading()

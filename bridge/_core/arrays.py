@@ -147,7 +147,7 @@ def set_arrays(model: M, arrays: Mapping[Any, Any], *, strict: bool = True) -> M
                     f"{other!r} and {path!r} are one array, but were given different values. "
                     "Give it once."
                 )
-        old = old_arrays[i]
+        old: Any = old_arrays[i]  # Asking whether it has an `aval` costs more than trying.
         if new is old:
             continue
         try:

@@ -33,7 +33,7 @@ from bridge._core.leaves import (
 from bridge._core.protocol import Call
 from bridge._core.rehearsing import holding, rehearsal, rehearsing
 from bridge._core.structure import Structure
-from bridge._core.types import Array, Leaf, PyTree, RandomKeys
+from bridge._core.types import Array, Leaf, PyTree, RandomKeys, TreeDef
 
 # The traces outside and inside the `vmap` of the batched view that is running.
 batch_traces: contextvars.ContextVar[tuple[Trace | None, Trace | None]] = contextvars.ContextVar(
@@ -49,6 +49,7 @@ def _run_batched(structure: Structure, arrays: Sequence[Leaf], call: Call) -> Re
             f"in_axes has {len(per_argument)} entries, but the call has {len(call.args)} "
             "positional arguments. Give one entry for each, or a single axis."
         )
+    treedef: TreeDef
     leaves, treedef = jax.tree.flatten(with_arrays(call.args))
     spread = jax.tree.broadcast(tuple(per_argument), call.args, is_leaf=lambda x: x is None)
     axes = treedef.flatten_up_to(spread)
@@ -135,10 +136,10 @@ def _lacks_key(structure: Structure, arrays: Sequence[Leaf], call: Call) -> bool
     return _traces(with_key) and not _traces(lambda: _run(structure, arrays, call))
 
 
-def _same_values(old: Array, new: Array) -> bool:
+def _same_values(old: Leaf, new: Leaf) -> bool:
     if (shape_of(old), dtype_of(old)) != (shape_of(new), dtype_of(new)):
         return False
-    if is_key(old):
+    if is_key(old) and isinstance(old, jax.Array) and isinstance(new, jax.Array):
         old, new = jax.random.key_data(old), jax.random.key_data(new)
     with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
         # NaN counts as equal to NaN.

@@ -6,13 +6,13 @@ import contextlib
 import os
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, TypeAlias, TypeGuard, cast
 
 import jax
 import jax.experimental
 from jax.extend import core
 
-from bridge._core.types import Array
+from bridge._core.types import Array, Shaped
 
 Atom: TypeAlias = core.Var | core.Literal
 # The transformation that JAX is running. Its class has moved between releases.
@@ -74,6 +74,11 @@ def is_batched(value: object) -> bool:
     return isinstance(value, jax.core.Tracer) and getattr(value, "batch_dim", None) is not None
 
 
+def type_of(atom: Atom) -> Shaped:
+    """JAX's own annotation allows types without a shape, such as tokens, which no array has."""
+    return cast(Shaped, atom.aval)
+
+
 def is_literal(atom: Atom) -> TypeGuard[core.Literal]:
     return isinstance(atom, core.Literal)
 
@@ -131,7 +136,9 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 def _own_frames(eqn: core.JaxprEqn) -> Iterator[Any]:
     """Frames outside the traced function may be stale, since JAX reuses traces."""
     traceback = eqn.source_info.traceback
-    for frame in traceback.frames if traceback is not None else ():
+    if traceback is None:
+        return
+    for frame in traceback.frames:
         if frame.function_name.startswith("trace_to_jaxpr"):
             return
         yield frame
@@ -192,8 +199,9 @@ def _forward_equation(eqn: core.JaxprEqn, given: list[_Origin]) -> list[_Origin]
     name = eqn.primitive.name
     if name in IDENTITIES:
         return given
-    if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.params["new_dtype"]:
-        return given
+    if name == "convert_element_type":
+        is_same = getattr(eqn.invars[0].aval, "dtype", None) == eqn.params["new_dtype"]
+        return given if is_same else []
     if name == "transpose" and given[0]:
         return [(given[0][0], tuple(given[0][1][i] for i in eqn.params["permutation"]))]
     if (body := called_body(eqn)) is not None:

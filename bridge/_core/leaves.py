@@ -42,7 +42,8 @@ def shape_of(value: object) -> Shape:
 def dtype_of(value: Shaped | Number) -> np.dtype:
     """The dtype that JAX gives `value`. That of random keys only acts as a NumPy dtype."""
     dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
-    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+    canonical: Any = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+    return canonical
 
 
 def is_key(value: object) -> bool:
@@ -92,7 +93,7 @@ def place(value: Array, sharding: jax.sharding.Sharding | None) -> jax.Array:
 
 def to_host(value: Leaf | ArrayLike) -> np.ndarray:
     """The whole array in this process's memory; of typed keys, their data."""
-    if is_key(value):
+    if isinstance(value, jax.Array) and is_key(value):
         value = jax.random.key_data(value)
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
         from jax.experimental import multihost_utils

@@ -25,8 +25,8 @@ class Loan:
         for i, array in enumerate(arrays):
             if isinstance(array, np.ndarray):
                 if layout.entries[i].collection == "params":
-                    self.arrays[i] = np.asarray(array).view()
-                    self.arrays[i].flags.writeable = False
+                    self.arrays[i] = read_only = np.asarray(array).view()
+                    read_only.flags.writeable = False
                 else:
                     self.arrays[i] = np.array(array)
                     self._copies.append(i)

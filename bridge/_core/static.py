@@ -60,7 +60,7 @@ def _attributes(value: Any) -> dict[str, object]:
 
 
 def _fingerprint(value: Any, by_equality: bool) -> Hashable:
-    kind = type(value)
+    kind: type = type(value)
     if kind in _OWN_KEY:
         return value
     if kind is bool or kind is int:

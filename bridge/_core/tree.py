@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax.tree_util import PyTreeDef
 
 from bridge._core import param as params
 from bridge._core.errors import BridgeValueError
@@ -17,7 +16,7 @@ from bridge._core.path import Key, Keys, as_key, write
 from bridge._core.protocol import BaseBackend, Parts
 from bridge._core.registry import active_backends
 from bridge._core.static import ATOMS, NO_METADATA, Keyed, Metadata, Static, snapshot
-from bridge._core.types import Leaf, NativeModel, PyTree
+from bridge._core.types import Leaf, NativeModel, PyTree, TreeDef
 
 K = TypeVar("K", bound=Any)  # A dict's keys, which may or may not have an order.
 
@@ -75,7 +74,7 @@ def sorted_keys(mapping: Mapping[K, object]) -> list[K]:
         return sorted(mapping, key=lambda key: (type(key).__name__, repr(key)))
 
 
-def one_level(node: PyTree) -> tuple[list[tuple[Hashable, PyTree]], PyTreeDef]:
+def one_level(node: PyTree) -> tuple[list[tuple[Hashable, PyTree]], TreeDef]:
     """The children of a pytree node with their keys, and the treedef that holds only them."""
     # JAX asks about the root first. All that it asks about afterwards is a child.
     below_root = iter([False])
@@ -98,7 +97,7 @@ class Walker:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.arrays: list[Leaf] = []
-        self.key: list[Hashable] = []
+        self.key: list[object] = []
         self.embedded: list[tuple[BaseBackend, NativeModel]] = []
         self.notes: dict[str, Any] = {}  # For one backend's rules to share what they find.
         self._open: dict[int, Keys] = {}
@@ -203,7 +202,7 @@ class Walker:
         return build
 
 
-def _with_data(treedef: PyTreeDef, data: object) -> PyTreeDef:
+def _with_data(treedef: TreeDef, data: object) -> TreeDef:
     make = getattr(jax.tree_util.PyTreeDef, "from_node_data_and_children", None)
     if make is None:  # Older JAX cannot swap a node's static data, so it stays shared there.
         return treedef

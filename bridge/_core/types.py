@@ -28,10 +28,12 @@ class Shaped(Protocol):
     def dtype(self) -> np.dtype: ...
 
 
-# Python's types cannot describe these three, so their names are for the reader alone.
+# Python's types cannot describe these, so their names are for the reader alone.
 # Containers that JAX can flatten, nested to any depth, with anything in them.
 PyTree: TypeAlias = Any
 # A model as its own framework has it, such as an `nnx.Module`. Only its backend looks inside.
 NativeModel: TypeAlias = Any
 # What `json.loads` made of a file. It is unchecked, so its reader reports any error in using it.
 Json: TypeAlias = Any
+# A `jax.tree_util.PyTreeDef`, which JAX declares in a way that mypy cannot use.
+TreeDef: TypeAlias = Any

@@ -20,7 +20,8 @@ def unpinned(value: Array) -> Array:
     return value
 
 
-def _automatic(mesh: jax.sharding.Mesh) -> jax.sharding.Mesh:
+def _automatic(mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh) -> jax.sharding.Mesh:
+    assert isinstance(mesh, jax.sharding.Mesh)  # Only a traced array has an abstract one.
     return jax.sharding.Mesh(
         mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
     )

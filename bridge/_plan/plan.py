@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +65,7 @@ class Plan:
         Raises:
             ValueError: An array is unknown, lacking or of another shape, or would be lost.
         """
-        given = arrays if _is_flat(arrays) else get_arrays(arrays)
+        given: Mapping[str, Array] = arrays if _is_flat(arrays) else get_arrays(arrays)
         if isinstance(given, dict):  # Not a checkpoint, whose values would all be read.
             given = self._without_ties(given)
             if any_borrowed(given.values()):
@@ -289,7 +289,7 @@ def dtype_for(plan: Plan, name: str, given: Mapping[str, DTypeLike]) -> np.dtype
     return plan._dtype(name, given)
 
 
-def _is_flat(arrays: object) -> bool:
+def _is_flat(arrays: object) -> TypeGuard[Mapping[str, Array]]:
     is_lazy = hasattr(arrays, "stored")  # Looking at a checkpoint's values would read them all.
     return isinstance(arrays, Mapping) and (
         is_lazy or all(hasattr(v, "shape") or np.isscalar(v) for v in arrays.values())

@@ -80,7 +80,8 @@ class Tree:
                     self._check_current()
             return result
 
-        chunk = tuple(array.chunk_layout.read_chunk.shape or shape)
+        sizes = array.chunk_layout.read_chunk.shape or shape
+        chunk = tuple(whole if n is None else n for n, whole in zip(sizes, shape, strict=True))
         return Stored(keys, Lazy.reading(Origin(shape, dtype, read, chunk)))
 
     def _key_impls(self) -> dict[str, str]:

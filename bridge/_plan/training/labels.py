@@ -18,7 +18,7 @@ def _label(leaf: Node, words: Words) -> object:
             f"{'.'.join(words)} is an array, not one label. For a mask of each element, use "
             "plan.apply."
         )
-    return leaf.value.item()
+    return leaf.read().item()
 
 
 def _by_source(tree: Node, sources: Parameters) -> dict[str, object]:

@@ -41,7 +41,7 @@ def like(value: Array, old: Leaf | Number) -> jax.Array | Number:
         return value.item()
     sharding, pinned = placement_of(old), placement_of(value)
     if is_key(old) and not is_key(value):
-        impl = jax.random.key_impl(jnp.zeros((), old.dtype))
+        impl = jax.random.key_impl(jnp.zeros((), dtype_of(old)))
         value = jax.random.wrap_key_data(jnp.asarray(value), impl=impl)
     elif is_key(value) and not is_key(old):
         value = jax.random.key_data(value)

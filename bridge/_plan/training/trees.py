@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ from bridge._core.errors import BridgeValueError, listing
 from bridge._core.leaves import NUMBERS, is_array
 from bridge._core.path import parse, parse_leniently
 from bridge._core.tree import one_level, path_key
-from bridge._core.types import Array, PyTree, Shape
+from bridge._core.types import Array, PyTree, Shape, TreeDef
 from bridge._plan.entries import Slot
 
 Words = tuple[str, ...]
@@ -37,7 +36,7 @@ class Node:
     key: str
     value: PyTree
     children: list[Node] = dataclasses.field(default_factory=list)
-    treedef: Any = None
+    treedef: TreeDef = None
 
     @property
     def is_array(self) -> bool:
