@@ -10,6 +10,10 @@ from bridge._checkpoints.stored import Source, Stored, Unsupported, check_count,
 from bridge._core.urls import replaced
 
 _INDEX = "an index of shards"
+# A reader gets a file at its start, and returns its arrays in the order in which they were written,
+# reading none of their values (`Source.array`). `metadata.restored` and `metadata.extras_in` put
+# back what a writer kept. It raises `ValueError` with what is wrong, as in "it is truncated";
+# `stored.reading` adds the file's name. `_recognise` must know the format by its first bytes.
 READERS: dict[str, Callable[[Source], list[Stored]]] = {
     "safetensors": safetensors.read,
     "msgpack": msgpack.read,
@@ -76,10 +80,12 @@ def _format_of(source: Source) -> str:
     return format
 
 
-def _recognised(source: Source) -> Source:
+def _identify(source: Source) -> str:
+    """The file's format, which messages about the file name from here on."""
     with reading(source.path, source.what):
-        source.what = _format_of(source)
-    return source
+        format = _format_of(source)
+    source.what = format
+    return format
 
 
 def _read_sharded(source: Source) -> tuple[str, list[Stored]]:
@@ -92,8 +98,8 @@ def _read_sharded(source: Source) -> tuple[str, list[Stored]]:
             raise ValueError(f"the shard name {shard!r} leaves its folder")
         if not (folder / shard).is_file():
             raise ValueError(f"the shard {shard!r} is missing")
-        opened = _recognised(Source(folder / shard, "a shard"))
-        if (format := opened.what) not in _SHARD_READERS:
+        opened = Source(folder / shard, "a shard")
+        if (format := _identify(opened)) not in _SHARD_READERS:
             raise ValueError(f"the shard {shard!r} is {format}, not safetensors or PyTorch's")
         with reading(opened.path, format):
             for name, item in _SHARD_READERS[format](opened).items():
@@ -108,6 +114,6 @@ def _read_sharded(source: Source) -> tuple[str, list[Stored]]:
 
 def read(source: Source) -> tuple[str, list[Stored]]:
     """The file's format and its arrays."""
-    format = _recognised(source).what
+    format = _identify(source)
     with reading(source.path, format):
         return _read_sharded(source) if format == _INDEX else (format, READERS[format](source))

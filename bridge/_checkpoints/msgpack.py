@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, TypeAlias
 import msgpack
 import numpy as np
 
-from bridge._checkpoints import linear, metadata
+from bridge._checkpoints import metadata, rowmajor
 from bridge._checkpoints.extras import FLAX_NOTES, Blank, Extras, Names, merged
 from bridge._checkpoints.stored import (
     Source,
@@ -137,8 +137,8 @@ class _Scanner:
         is_flat = all(c in self.offsets and c.dtype == dtype and len(c.shape) == 1 for c in chunks)
         if not is_flat or sum(chunk.shape[0] for chunk in chunks) != math.prod(shape):
             raise ValueError("the chunks of an array do not add up to its shape")
-        parts = [(linear.shifted(self.source.read_at, self.offsets[c]), c.nbytes) for c in chunks]
-        return Stored((), self.source.lazy(linear.chained(parts), shape, dtype))
+        parts = [(rowmajor.shifted(self.source.read_at, self.offsets[c]), c.nbytes) for c in chunks]
+        return Stored((), self.source.lazy(rowmajor.chained(parts), shape, dtype))
 
 
 def tree_in(source: Source) -> Unpacked:
@@ -184,15 +184,15 @@ def read(source: Source) -> list[Stored]:
     return [dataclasses.replace(item, extras=extras) for item in items]
 
 
-def _reserve_record(file: BinaryIO, shape: Shape, dtype: np.dtype) -> linear.Access:
+def _reserve_record(file: BinaryIO, shape: Shape, dtype: np.dtype) -> rowmajor.Access:
     size = math.prod(shape) * dtype.itemsize
     head = b"\x93" + msgpack.packb(shape) + msgpack.packb(dtype.name)
     head += struct.pack(">BI", 0xC6, size)
     file.write(struct.pack(">BIb", 0xC9, len(head) + size, 1) + head)
-    return linear.reserve(file, size)
+    return rowmajor.reserve(file, size)
 
 
-def _reserve_array(file: BinaryIO, item: Stored) -> linear.Access:
+def _reserve_array(file: BinaryIO, item: Stored) -> rowmajor.Access:
     if item.nbytes <= MAX_CHUNK_BYTES:
         return _reserve_record(file, item.shape, item.dtype)
     count, step = math.prod(item.shape), MAX_CHUNK_BYTES // item.dtype.itemsize
@@ -205,12 +205,12 @@ def _reserve_array(file: BinaryIO, item: Stored) -> linear.Access:
     for i, length in enumerate(lengths):
         file.write(pack.pack(str(i)))
         parts.append((_reserve_record(file, (length,), item.dtype), length * item.dtype.itemsize))
-    return linear.chained(parts)
+    return rowmajor.chained(parts)
 
 
 def _lay_out(
     file: BinaryIO, pairs: list[tuple[str, object]]
-) -> Iterator[tuple[Lazy, linear.Access]]:
+) -> Iterator[tuple[Lazy, rowmajor.Access]]:
     """Write all of a map but the arrays' bytes, and yield the gaps that are left for those."""
     file.write(msgpack.Packer().pack_map_header(len(pairs)))
     for key, child in pairs:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from bridge._checkpoints import linear, metadata, pickles, zips
+from bridge._checkpoints import metadata, pickles, rowmajor, zips
 from bridge._checkpoints.extras import NO_EXTRAS
 from bridge._checkpoints.stored import (
     Source,
@@ -89,7 +89,7 @@ def write_eqx(file: BinaryIO, items: Mapping[str, Stored], advance: Advance) -> 
     gaps = []
     for item in items.values():
         file.write(_header_for(item))
-        gaps.append((item.data, linear.reserve(file, item.nbytes)))
+        gaps.append((item.data, rowmajor.reserve(file, item.nbytes)))
     fill(gaps, advance)
 
 

@@ -20,7 +20,7 @@ from bridge._core.path import write
 from bridge._core.places import Place, name_of
 
 
-class Witness:
+class Checksums:
     """Notes a checksum of each part of `items` as a writer takes it."""
 
     def __init__(self, items: Mapping[str, Stored]) -> None:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import BinaryIO
 
-from bridge._checkpoints import linear, metadata, nibbles
+from bridge._checkpoints import metadata, nibbles, rowmajor
 from bridge._checkpoints.extras import TORCH_NOTES, Extras, merged
 from bridge._checkpoints.stored import (
     Source,
@@ -154,5 +154,5 @@ def write_header(
 
 
 def write(file: BinaryIO, items: Mapping[str, Stored], advance: Advance) -> None:
-    starts, access = write_header(file, items, {}), linear.writing(file)
-    fill([(data, linear.shifted(access, at)) for data, at in starts], advance)
+    starts, access = write_header(file, items, {}), rowmajor.writing(file)
+    fill([(data, rowmajor.shifted(access, at)) for data, at in starts], advance)

@@ -18,7 +18,7 @@ from bridge._checkpoints.extras import FLAX_NOTES, NO_EXTRAS, Extras
 from bridge._checkpoints.numbers import Numbers
 from bridge._checkpoints.outline import blanks_of
 from bridge._checkpoints.positional import Records
-from bridge._checkpoints.readback import Witness
+from bridge._checkpoints.readback import Checksums
 from bridge._checkpoints.stored import Stored
 from bridge._checkpoints.streaming import Advance
 from bridge._core import boxes
@@ -46,6 +46,9 @@ from bridge._core.progress import Progress
 from bridge._core.types import Leaf, NativeModel, Number
 from bridge._core.view import as_model
 
+# A writer lays out the file, and has `streaming.fill` put in the arrays' bytes. It keeps ties,
+# typed keys and collections with `metadata.record_of`, and notes with `metadata.document`. The
+# format's entry in `formats.READERS` reads each new file back before it replaces the old one.
 _WRITERS: dict[str, Callable[[BinaryIO, Mapping[str, Stored], Advance], None]] = {
     "safetensors": safetensors.write,
     "msgpack": msgpack.write,
@@ -209,20 +212,20 @@ def _write(
 def _write_files(
     path: Place, items: dict[str, Stored], format: str, limit: int | None, advance: Advance
 ) -> None:
-    witness = Witness(safetensors.by_names_in_file(items) if format == "safetensors" else items)
+    checksums = Checksums(safetensors.by_names_in_file(items) if format == "safetensors" else items)
 
     def check(staged: pathlib.Path, names: list[str]) -> None:
-        witness.check(staged, format, names, path)
+        checksums.check(staged, format, names, path)
 
     if limit is not None:
         path = shards.named_file(path)
-        if len(groups := shards.grouped(witness.items, limit)) > 1:
+        if len(groups := shards.grouped(checksums.items, limit)) > 1:
             return shards.write(path, groups, advance, check)
     with contextlib.ExitStack() as swap:
         staged = swap.enter_context(replacing(path))
         with open(staged, "w+b") as file:
-            _WRITERS[format](file, witness.items, advance)
-        processes.patiently(lambda: check(staged, list(witness.items)))
+            _WRITERS[format](file, checksums.items, advance)
+        processes.patiently(lambda: check(staged, list(checksums.items)))
         processes.patiently(swap.close)  # It may be a long upload.
     if format == "safetensors":
         shards.remove_stale(path)

@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import BinaryIO
 
-from bridge._checkpoints import linear, processes, safetensors
+from bridge._checkpoints import processes, rowmajor, safetensors
 from bridge._checkpoints.stored import MAX_HEADER_BYTES, Source, Stored, reading
 from bridge._checkpoints.streaming import Advance, fill
 from bridge._core.errors import BridgeOSError, BridgeValueError, BridgeWarning, listing, printable
@@ -179,7 +179,7 @@ def _check_free(path: Place, finals: list[Place]) -> None:
 
 
 @contextlib.contextmanager
-def _writers(paths: list[pathlib.Path]) -> Iterator[list[linear.Access]]:
+def _writers(paths: list[pathlib.Path]) -> Iterator[list[rowmajor.Access]]:
     """Only one file is open at a time, as there may be more than a process can open."""
     opened: dict[pathlib.Path, BinaryIO] = {}
 
@@ -187,12 +187,12 @@ def _writers(paths: list[pathlib.Path]) -> Iterator[list[linear.Access]]:
         while opened:
             opened.popitem()[1].close()
 
-    def writer(path: pathlib.Path) -> linear.Access:
+    def writer(path: pathlib.Path) -> rowmajor.Access:
         def write(offset: int, data: memoryview) -> None:
             if path not in opened:
                 close()
                 opened[path] = open(path, "r+b")  # noqa: SIM115
-            linear.writing(opened[path])(offset, data)
+            rowmajor.writing(opened[path])(offset, data)
 
         return write
 
@@ -211,7 +211,7 @@ def _write_shards(
             with open(path, "wb") as file:
                 mark = {safetensors.SHARD_NOTE: f"{number}/{len(groups)}"}
                 starts = safetensors.write_header(file, group, mark)
-            gaps += [(data, linear.shifted(write, at)) for data, at in starts]
+            gaps += [(data, rowmajor.shifted(write, at)) for data, at in starts]
         fill(gaps, advance)
 
 

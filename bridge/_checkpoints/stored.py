@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from bridge._checkpoints import linear
+from bridge._checkpoints import rowmajor
 from bridge._checkpoints.extras import NO_EXTRAS, Extras
 from bridge._checkpoints.streaming import read_whole
 from bridge._core.boxes import Box
@@ -100,7 +100,10 @@ def reading(path: FilePath | Url, what: str) -> Iterator[None]:
         except Unsupported as error:
             raise BridgeValueError(f"Cannot read {name_of(path)}: {printable(error)}.") from None
         except Exception as error:
-            cause = printable(str(error)[:400] or type(error).__name__).rstrip(".")
+            said = str(error) or type(error).__name__
+            if isinstance(error, KeyError) and error.args and isinstance(error.args[0], str):
+                said = f"it lacks the field {said}"
+            cause = printable(said[:400]).rstrip(".")
             raise BridgeValueError(
                 f"Cannot read {name_of(path)} as {what}: {cause}. If the file is "
                 "damaged or incomplete, copy or download it again."
@@ -132,7 +135,7 @@ def checked_shape(shape: object) -> Shape:
 
 
 class Source(Reader):
-    """An open file of a checkpoint. `name` and `what` are for messages."""
+    """An open file of a checkpoint. Messages say "Cannot read `name` as `what`"."""
 
     def __init__(self, path: FilePath | Url, what: str) -> None:
         super().__init__(path)
@@ -164,7 +167,7 @@ class Source(Reader):
 
     def lazy(
         self,
-        access: linear.Access,
+        access: rowmajor.Access,
         shape: Shape,
         dtype: np.dtype,
         fortran: bool = False,
@@ -175,7 +178,7 @@ class Source(Reader):
 
         def read(box: Box) -> np.ndarray:
             with reading(self.name, self.what):
-                value = linear.read_box(access, stored, dtype, box, self.is_remote)
+                value = rowmajor.read_box(access, stored, dtype, box, self.is_remote)
                 self.check_unchanged()
             return native_order(value)
 
@@ -200,4 +203,6 @@ class Source(Reader):
             raise ValueError(
                 f"{'.'.join(map(str, keys))} has {count:,} bytes, which is not {dtype}{list(shape)}"
             )
-        return Stored(keys, self.lazy(linear.shifted(self.read_at, offset), shape, dtype, fortran))
+        return Stored(
+            keys, self.lazy(rowmajor.shifted(self.read_at, offset), shape, dtype, fortran)
+        )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bridge._checkpoints import linear
+from bridge._checkpoints import rowmajor
 from bridge._checkpoints.tiling import TILE_VALUES, Request, Tile, is_whole_chunks, tiles_of
 from bridge._core import boxes
 from bridge._core.boxes import Box
@@ -156,11 +156,11 @@ def assembled(
             yield i, unfinished.pop(i)
 
 
-def fill(gaps: Sequence[tuple[Lazy, linear.Access]], advance: Advance) -> None:
+def fill(gaps: Sequence[tuple[Lazy, rowmajor.Access]], advance: Advance) -> None:
     """Write each array's bytes, in whatever order reads least."""
     for i, tile, value in stream([(array, boxes.whole(array.shape)) for array, _ in gaps]):
         array, access = gaps[i]
-        linear.transfer(access, array.shape, tile, value)
+        rowmajor.transfer(access, array.shape, tile, value)
         advance(value.nbytes)
         del value  # It may be a view that holds a whole chunk.
 

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Sequence
 from typing import IO, BinaryIO
 
-from bridge._checkpoints import linear
+from bridge._checkpoints import rowmajor
 from bridge._checkpoints.stored import Source, check_count, check_inflation
 
 MAX_COMMENT_BYTES = 2**16 - 1
@@ -52,8 +52,8 @@ def extracted(
     """A member from byte `start` on, as a temporary file."""
     read, size = member_reader(source, archive, info, start), info.file_size - start
     with tempfile.NamedTemporaryFile() as copy:
-        for at in range(0, size, linear.BLOCK_BYTES):
-            read(at, memoryview(block := bytearray(min(linear.BLOCK_BYTES, size - at))))
+        for at in range(0, size, rowmajor.BLOCK_BYTES):
+            read(at, memoryview(block := bytearray(min(rowmajor.BLOCK_BYTES, size - at))))
             copy.write(block)
         copy.flush()
         inner = Source(copy.name, source.what)
@@ -63,7 +63,7 @@ def extracted(
 
 def member_reader(
     source: Source, archive: zipfile.ZipFile, info: zipfile.ZipInfo, start: int
-) -> linear.Access:
+) -> rowmajor.Access:
     """Reads a member from byte `start` on. Read to its end in order, its checksum is checked."""
     if info.compress_type == zipfile.ZIP_STORED:
         return _plain_reader(source, info, start)
@@ -83,7 +83,7 @@ def member_reader(
     return read
 
 
-def _plain_reader(source: Source, info: zipfile.ZipInfo, start: int) -> linear.Access:
+def _plain_reader(source: Source, info: zipfile.ZipInfo, start: int) -> rowmajor.Access:
     def bytes_at(offset: int, count: int) -> bytes:
         source.read_at(offset, memoryview(buffer := bytearray(count)))
         return bytes(buffer)
@@ -117,7 +117,7 @@ class NewMember:
         info.file_size = info.compress_size = len(head) + size
         file.write(info.FileHeader(zip64=True) + head)
         self._file, self._start, self._size = file, file.tell(), size
-        self._checksum, self._write = _Checksum(head), linear.reserve(file, size)
+        self._checksum, self._write = _Checksum(head), rowmajor.reserve(file, size)
 
     def write(self, offset: int, data: memoryview) -> None:
         self._write(offset, data)
@@ -126,8 +126,8 @@ class NewMember:
     def seal(self) -> None:
         """Write the checksum, reading back whatever came out of order."""
         self._file.seek(self._start + self._checksum.done)
-        for offset in range(self._checksum.done, self._size, linear.BLOCK_BYTES):
-            data = self._file.read(min(linear.BLOCK_BYTES, self._size - offset))
+        for offset in range(self._checksum.done, self._size, rowmajor.BLOCK_BYTES):
+            data = self._file.read(min(rowmajor.BLOCK_BYTES, self._size - offset))
             self._checksum.update(offset, data)
         self.info.CRC = self._checksum.value
         self._file.seek(self.info.header_offset)

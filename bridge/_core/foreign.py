@@ -10,7 +10,7 @@ import jax
 
 from bridge._core.leaves import is_array
 from bridge._core.registry import active_backends
-from bridge._core.types import Array
+from bridge._core.types import Leaf
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class ForeignObject:
     """Stands for another framework's object that holds arrays, such as a cache."""
 
 
-def as_array(value: T) -> T | Array:
+def as_array(value: T) -> T | Leaf:
     """`value` itself, or a copy if it is a tensor that some backend knows."""
     if is_array(value) or not hasattr(type(value), "__dlpack__"):
         return value

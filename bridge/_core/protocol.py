@@ -187,7 +187,7 @@ class BaseBackend(Generic[M]):
         """The paths of running variances that training updates with the unbiased estimate."""
         return ()
 
-    def _as_array(self, value: object) -> Array | None:
+    def _as_array(self, value: object) -> Leaf | None:
         """`value` as an array, if it is this framework's own kind of tensor; else `None`."""
         return None
 

@@ -14,7 +14,7 @@ from bridge._core.layout import Entry, Layout
 from bridge._core.param import Param, ReadOnlyParam
 from bridge._core.path import Key, Keys, Path, Wildcard, collection_name, parse, write
 from bridge._core.registry import active_backends
-from bridge._core.types import Leaf
+from bridge._core.types import Shaped
 
 # A list holds selectors. A predicate's `Any` is a `Param` that passes for its holder's class.
 Selector = (
@@ -74,13 +74,13 @@ class _Seen(ReadOnlyParam):
         return vars(self).get("_kind") or ReadOnlyParam
 
 
-def _seen(entry: Entry, array: Leaf) -> Param:
+def _seen(entry: Entry, array: Shaped) -> Param:
     param = _Seen.of(entry, array)
     vars(param)["_kind"] = entry.kind
     return param
 
 
-def _is_of_class(entry: Entry, array: Leaf, cls: type) -> bool:
+def _is_of_class(entry: Entry, array: Shaped, cls: type) -> bool:
     return isinstance(array, cls) if entry.kind is None else issubclass(entry.kind, cls)
 
 
@@ -94,7 +94,7 @@ def _is_predicate(selector: Callable[..., object]) -> bool:
     return True
 
 
-def _framework_filter(selector: object, layout: Layout) -> Callable[[Entry, Leaf], object] | None:
+def _framework_filter(selector: object, layout: Layout) -> Callable[..., object] | None:
     for backend in active_backends():
         if (test := backend._predicate(selector, layout.entries)) is not None:
             return test
@@ -104,7 +104,7 @@ def _framework_filter(selector: object, layout: Layout) -> Callable[[Entry, Leaf
 def matching(
     selector: object,
     layout: Layout,
-    arrays: Sequence[Leaf],
+    arrays: Sequence[Shaped],
     among: Sequence[int],
     *,
     required: bool = True,
@@ -169,7 +169,7 @@ def collection_names(collection: str | Iterable[str]) -> list[str]:
 
 def select(
     layout: Layout,
-    arrays: Sequence[Leaf],
+    arrays: Sequence[Shaped],
     collection: Collections = None,
     where: Selector | None = None,
     exclude: Selector | None = None,

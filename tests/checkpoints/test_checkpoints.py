@@ -22,9 +22,9 @@ from helpers import FIXTURES, KEY, close, normal, randomised, refuses
 from safetensors.numpy import load_file, save_file
 
 import bridge
+from bridge._checkpoints.save import FORMATS
 from bridge.testing._built_in import SPECIMENS
 
-FORMATS = ["safetensors", "orbax", "msgpack", "npz", "eqx"]
 X, W = normal(0, 8, 4), np.asarray(normal(1, 4, 4))
 pytestmark = pytest.mark.filterwarnings("ignore:.*skipped what is not part")
 

@@ -15,6 +15,7 @@ import pytest
 from helpers import close, normal, refuses
 
 import bridge
+from bridge._checkpoints.save import FORMATS
 
 TREE = {"a": {"w": np.asarray(normal(0, 3, 3))}, "b": [np.arange(3, dtype="int32")]}
 
@@ -66,7 +67,7 @@ def test_an_absent_file(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("suffix", ["safetensors", "msgpack", "npz", "eqx", "pkl", "orbax"])
+@pytest.mark.parametrize("suffix", [*FORMATS, "pkl"])
 def test_mutated_files_raise_nothing_but_bridge_errors(suffix, tmp_path):
     path, rng, refused = tmp_path / f"a.{suffix}", random.Random(0), 0
     path.write_bytes(pickle.dumps(TREE)) if suffix == "pkl" else bridge.save(path, TREE)
@@ -100,7 +101,7 @@ def files_limited_to(size):
         signal.signal(signal.SIGXFSZ, old[1])
 
 
-@pytest.mark.parametrize("suffix", ["safetensors", "msgpack", "npz", "eqx", "orbax"])
+@pytest.mark.parametrize("suffix", FORMATS)
 def test_a_failed_write_leaves_the_old_checkpoint(suffix, tmp_path):
     bridge.save(path := tmp_path / f"a.{suffix}", TREE)
     large = [np.random.default_rng(0).random(2**20)]

@@ -17,6 +17,9 @@ from flax import nnx, serialization
 from helpers import close, normal, randomised, refuses
 
 import bridge
+from bridge._checkpoints.save import FORMATS
+
+WITH_NAMES = [each for each in FORMATS if each != "eqx"]
 
 NUMPY = [
     "bool",
@@ -115,7 +118,7 @@ def test_flax_restores_any_container(build, tmp_path):
         close(serialization.from_bytes(randomised(tree), file.read_bytes()), tree, 0)
 
 
-@pytest.mark.parametrize("between", ["safetensors", "msgpack", "npz", "orbax"])
+@pytest.mark.parametrize("between", WITH_NAMES)
 def test_a_copy_keeps_the_format_that_transformers_asks_for(between, tmp_path):
     tree = {"h.0.weight": np.asarray(normal(0, 3, 3))}
     safetensors.numpy.save_file(tree, tmp_path / "a.safetensors", {"format": "pt"})
@@ -151,7 +154,7 @@ def test_what_a_plans_script_makes_survives_safetensors(tmp_path):
     close(bridge.load(path, into=randomised(expected)), expected, 0)
 
 
-@pytest.mark.parametrize("suffix", ["safetensors", "msgpack", "npz", "orbax"])
+@pytest.mark.parametrize("suffix", WITH_NAMES)
 def test_keys_with_slashes_load_back(suffix, tmp_path):
     tree = {"net/linear": {"w": normal(0, 3, 3)}, "net": {"linear": {"w": normal(1, 3, 3)}}}
     bridge.save(path := tmp_path / f"a.{suffix}", tree)

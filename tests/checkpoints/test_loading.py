@@ -16,6 +16,9 @@ from flax import nnx
 from flax.training import train_state
 
 import bridge
+from bridge._checkpoints.save import FORMATS
+
+WITH_NAMES = [each for each in FORMATS if each != "eqx"]
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -155,7 +158,7 @@ def test_statistics_come_from_the_same_copy_as_the_weights(tmp_path, format):
         loaded(path, root="c")
 
 
-@pytest.mark.parametrize("suffix", ["safetensors", "msgpack", "npz", "orbax"])
+@pytest.mark.parametrize("suffix", WITH_NAMES)
 def test_a_root_is_also_a_submodule(tmp_path, suffix):
     def norm(seed):
         layer = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
@@ -166,7 +169,7 @@ def test_a_root_is_also_a_submodule(tmp_path, suffix):
     same(nnx.state(bridge.load(path, into=norm(0), root="b")), nnx.state(norm(2)))
 
 
-@pytest.mark.parametrize("suffix", ["safetensors", "msgpack", "npz", "orbax"])
+@pytest.mark.parametrize("suffix", WITH_NAMES)
 @pytest.mark.parametrize("rest", [{}, {"step": 3}, {"opt": optax.adam(1.0).init(mlp(3))}])
 def test_the_root_params_is_that_key_alone(tmp_path, suffix, rest):
     bridge.save(path := tmp_path / f"m.{suffix}", {"params": mlp(1), "ema": mlp(2), **rest})
@@ -201,7 +204,7 @@ def trained(steps):
     return state
 
 
-@pytest.mark.parametrize("suffix", ["safetensors", "msgpack", "npz", "orbax", "eqx"])
+@pytest.mark.parametrize("suffix", FORMATS)
 def test_a_train_state_keeps_its_step(tmp_path, suffix):
     state = trained(1)
     bridge.save(path := tmp_path / f"state.{suffix}", state)
@@ -231,7 +234,7 @@ def test_numbers_are_exact_and_a_lacking_one_is_named(tmp_path):
         bridge.load(path, into={"w": mlp(0)})
 
 
-@pytest.mark.parametrize("suffix", ["safetensors", "msgpack", "npz", "orbax", "eqx"])
+@pytest.mark.parametrize("suffix", FORMATS)
 def test_64_bits_stay_in_a_numpy_tree(tmp_path, suffix):
     tree = {"a": [np.random.default_rng(0).standard_normal((3, 3)), np.array([2**40 + 1])]}
     bridge.save(path := tmp_path / f"wide.{suffix}", tree)

@@ -17,10 +17,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import bridge
+from bridge._checkpoints.save import FORMATS
 from bridge._cli.main import main
 from bridge._core.files import exists, read_bytes, write_text
 
-FORMATS = ["safetensors", "msgpack", "npz", "eqx"]
 NAME, INDEX = "model.safetensors", "model.safetensors.index.json"
 MIB = 2**20
 
@@ -147,7 +147,7 @@ def names_in(store):
     return sorted(key.rpartition("/")[2] for key in files.find(url))
 
 
-@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize("suffix", [each for each in FORMATS if each != "orbax"])
 def test_saving_to_a_url(suffix, store, tmp_path):
     url, files = store
     for seed in range(2):

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from bridge._checkpoints import linear, zips
+from bridge._checkpoints import rowmajor, zips
 from bridge._checkpoints.opcodes import Global, StandIn, Unpickled, run
 from bridge._checkpoints.pytorch.dtypes import Element, of_storage
 from bridge._checkpoints.stored import Source, Unsupported
@@ -32,7 +32,7 @@ class Contents(NamedTuple):
 
     root: Unpickled
     pickle: Source
-    readers: Mapping[str, linear.Access]
+    readers: Mapping[str, rowmajor.Access]
     is_big_endian: bool = False
 
 
@@ -73,7 +73,7 @@ def _size_of(storage: Storage) -> int:
     return storage.length * storage.element.bits.itemsize
 
 
-def _on_first_use(make: Callable[[], linear.Access]) -> linear.Access:
+def _on_first_use(make: Callable[[], rowmajor.Access]) -> rowmajor.Access:
     """Each storage has a header of its own, which at a URL would be a request for each."""
     made = functools.cache(make)
     return lambda offset, data: made()(offset, data)
@@ -130,11 +130,11 @@ def _read_archive(source: Source) -> Contents:
     return Contents(root, pickle, readers, order == b"big")
 
 
-def _counted(source: Source, start: int, storage: Storage) -> linear.Access:
+def _counted(source: Source, start: int, storage: Storage) -> rowmajor.Access:
     source.read_at(start, memoryview(count := bytearray(_COUNT_BYTES)))
     if int.from_bytes(count, "little") != storage.length:
         raise ValueError(f"the storage {storage.key} is not of the size that its tensors expect")
-    return linear.shifted(source.read_at, start + _COUNT_BYTES)
+    return rowmajor.shifted(source.read_at, start + _COUNT_BYTES)
 
 
 def _read_legacy(source: Source) -> Contents:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bridge._checkpoints import linear
+from bridge._checkpoints import rowmajor
 from bridge._checkpoints.stored import Source, reading
 from bridge._core import boxes
 from bridge._core.boxes import Box
@@ -36,7 +36,7 @@ def _dense_order(shape: Shape, strides: Strides) -> list[int] | None:
 
 
 def _gather(
-    access: linear.Access, first: int, strides: Strides, out: np.ndarray, span: int
+    access: rowmajor.Access, first: int, strides: Strides, out: np.ndarray, span: int
 ) -> None:
     """Fill `out`, halving it along its widest stride until little is read in vain."""
     count, size = reach(out.shape, strides), out.itemsize
@@ -51,7 +51,7 @@ def _gather(
 
 
 def strided(
-    source: Source, access: linear.Access, shape: Shape, strides: Strides, dtype: np.dtype
+    source: Source, access: rowmajor.Access, shape: Shape, strides: Strides, dtype: np.dtype
 ) -> Lazy:
     """The view that starts at the first byte of `access`."""
     if 0 in shape:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bridge._checkpoints import linear
+from bridge._checkpoints import rowmajor
 from bridge._checkpoints.opcodes import Global, StandIn
 from bridge._checkpoints.pytorch import dtypes
 from bridge._checkpoints.pytorch.containers import STORAGE, Contents, Storage
@@ -106,7 +106,7 @@ def _view_of(node: StandIn, keys: Keys) -> _View:
     return _View(storage.key, element, start, shape, tuple(strides), *map(bool, marks))
 
 
-def _swapped(access: linear.Access, word: np.dtype) -> linear.Access:
+def _swapped(access: rowmajor.Access, word: np.dtype) -> rowmajor.Access:
     def read(offset: int, data: memoryview) -> None:
         access(offset, data)
         np.frombuffer(data, word).byteswap(inplace=True)
@@ -130,7 +130,7 @@ class Tensors:
         return self._arrays[view]
 
     def _made(self, view: _View) -> Lazy:
-        access = linear.shifted(self._contents.readers[view.key], view.start)
+        access = rowmajor.shifted(self._contents.readers[view.key], view.start)
         if self._contents.is_big_endian == np.little_endian:
             access = _swapped(access, view.element.word)
         bits = strided(self._source, access, view.shape, view.strides, view.element.bits)
