@@ -38,6 +38,7 @@ class Cause(enum.StrEnum):
     POSITIONS = "positions"
     PRECISION = "precision"
     RECURRENCE = "recurrence"
+    ROUNDING = "rounding"
     SCALE = "scale"
     STATE = "state"
     STATISTICS = "statistics"

@@ -145,7 +145,12 @@ def jitter(size: Callable[[Node], float], seed: int, sign: float = 1) -> Disturb
         noise = sign * rng.uniform(-1, 1, value.shape) * ~is_fill(value)
         if node.op in ("add", "sub", "mul") and size(node) <= _JITTER:
             # Sums and products of short numbers are exact, and a tie among them is a real one.
-            noise = noise * ~functools.reduce(np.logical_and, map(_is_short, operands))
+            noise = noise * ~functools.reduce(np.logical_and, map(is_short, operands))
+        if node.op in ("add", "sub") and size(node) <= _JITTER:
+            noise = noise * ((operands[0] != 0) & (operands[1] != 0))
+        is_exact = node.op in kernels.PRODUCTS and all(map(_is_all_short, operands))
+        if is_exact and size(node) <= _JITTER:
+            return value
         moved = value * (1 + size(node) * noise)
         # Near the bottom of the range, an exponential has few digits left.
         return np.asarray(moved + 1e-300 * np.abs(noise) if node.op == "exp" else moved)
@@ -153,7 +158,14 @@ def jitter(size: Callable[[Node], float], seed: int, sign: float = 1) -> Disturb
     return disturb
 
 
-def _is_short(value: Array) -> Array:
+def _is_all_short(value: Array) -> bool:
+    # The first few settle it for most arrays, which spares a pass over them.
+    is_likely = isinstance(value, np.ndarray) and is_short(value.flat[:4]).all()
+    return bool(is_likely and is_short(value).all())
+
+
+def is_short(value: Array) -> Array:
+    """Where a value has so few binary digits that sums and products of such are exact."""
     return np.asarray((np.abs(value) < 256) & (np.round(value * 256) == value * 256))
 
 

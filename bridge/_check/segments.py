@@ -7,6 +7,8 @@ import enum
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import numpy as np
+
 from bridge._check import widening
 from bridge._check.coverage import Coverage
 from bridge._check.cuts import Cuts, Segment
@@ -111,6 +113,9 @@ class Segments:
                 self.difference = self._difference(segment, search.point, search.error)
             if search.is_reached:
                 return Outcome.BY_CHANCE
+            # One layer's result can be a tie or a half, even if no draw of its input makes it one.
+            if len(test.segment.free) == 1 and all(f.is_on_exact_values for f in test.failures):
+                return Outcome.BY_CHANCE
             widest = widening.through_layers(self.cuts, segment)
             test = self._test(widest, segment, self.pair.lenient, 1)
         if test.failures:
@@ -142,7 +147,7 @@ class Segments:
             first, verdict = first or trial, judge(trial)
             coverage.record(verdict.run)
             if verdict.differs:
-                failures.append(Failure(draw, verdict))
+                failures.append(Failure(draw, verdict, _takes_exact_values(trial)))
             since_a_failure += bool(failures)
             if len(failures) >= kept or since_a_failure > _FEWEST_DRAWS:
                 break
@@ -171,6 +176,13 @@ class Segments:
             values=self.cuts.run if point is None else self.pair.run(point),
             state=next(states, None),
         )
+
+
+def _takes_exact_values(trial: Trial) -> bool:
+    """Whether a difference goes away when the free values move a little."""
+    rng = np.random.default_rng(0)
+    moved = {node: x * (1 + rng.uniform(-1e-7, 1e-7, x.shape)) for node, x in trial.given.items()}
+    return bool(moved) and not judge(dataclasses.replace(trial, given=moved)).differs
 
 
 def _unreached(coverage: Coverage, trial: Trial) -> Node | None:

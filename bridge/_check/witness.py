@@ -9,7 +9,7 @@ import numpy as np
 
 from bridge._check.cuts import Cuts, Segment
 from bridge._check.draws import Draw, inputs_of, literals_in, weights_of
-from bridge._check.judge import Verdict, judge, judge_models
+from bridge._check.judge import Verdict, is_short, judge, judge_models
 from bridge._check.weights import Point
 from bridge._graph.domains import Sort
 from bridge._graph.lowrank import LowRank
@@ -25,11 +25,15 @@ _FACTORS = (4.0, 16.0, -4.0, 100.0, 0.0, 0.05, -1.0, 1e3, 1e-3, -100.0, -1e3, 1e
 _BUDGET, _FEWEST_TRIES = 2e9, 8
 _TRIES_AFTER_A_FIND = 6
 _TRIES_WITHOUT_EFFECT = 5
+_EXACT_TRIES = 6
 
 
 class Failure(NamedTuple):
+    """`is_on_exact_values` if it takes a tie or a half to differ, which no rescaling would hit."""
+
     draw: Draw
     verdict: Verdict
+    is_on_exact_values: bool
 
 
 class Search(NamedTuple):
@@ -89,16 +93,19 @@ def _points(
         if reals and (not paths or factor in _FACTORS[:4]):
             yield Point(inputs(reals), point.weights)
 
-    for draw, _ in failures:
+    for draw, *_ in failures:
         yield draw.point, draw.is_extreme
     if not segment.free:
         return
+    small = [path for path in paths if not isinstance(cuts.point.weights.source(path), LowRank)]
+    for failure in [each for each in failures if each.is_on_exact_values][:1]:
+        for point in _exact_points(failure.draw, paths, small, reals):
+            yield point, False
     aims = list(_aims(cuts, segment, failures))
     ladder = [(f.draw.point, factor) for f in failures[:2] for factor in _FACTORS]
     for point, factor in (*aims[:3], *ladder[:4], *aims[3:], *ladder[4:]):
         for each in rescaled(point, factor):
             yield each, True
-    small = [path for path in paths if not isinstance(cuts.point.weights.source(path), LowRank)]
     # One-sided values, for a branch on a sum or on all of them.
     for factor in (1.0, -1.0, 30.0, -30.0, 1e4, -1e4):
         point = failures[0].draw.point
@@ -107,12 +114,38 @@ def _points(
         yield Point(positive, point.weights.replaced(offsets)), True
 
 
+def _exact_points(
+    draw: Draw, paths: list[str], small: list[str], reals: list[int]
+) -> Iterator[Point]:
+    """Points at which the free values are picked from the draw's own, without any rounding."""
+    rng, weights = np.random.default_rng(0), draw.point.weights
+    pool = np.unique(np.concatenate([value.real.ravel() for value in draw.free.values()]))
+    shapes = {path: weights.source(path).shape for path in small}
+    # A narrow layer takes several points to go through the pool.
+    narrowest = min((max(shape, default=1) for shape in shapes.values()), default=len(pool))
+    for some in np.array_split(
+        rng.permutation(pool), min(_EXACT_TRIES, -(-len(pool) // narrowest))
+    ):
+        # The biases alone give the values, whatever comes before the layer.
+        vectors = {path: np.resize(some, shape) for path, shape in shapes.items() if len(shape) < 2}
+        yield Point(draw.point.inputs, weights.scaled(paths, 0.0).replaced(vectors))
+        # Without biases, an input with a single one reads a row of the matrix.
+        short = some[is_short(some)] if is_short(some).any() else some
+        picked = {path: rng.choice(short, shape) for path, shape in shapes.items()}
+        inputs = {i: _one_hot(x) if i in reals else x for i, x in draw.point.inputs.items()}
+        yield Point(inputs, weights.replaced(picked | {path: 0 * x for path, x in vectors.items()}))
+
+
+def _one_hot(x: np.ndarray) -> np.ndarray:
+    return np.asarray(x == x.max(-1 if x.ndim else None, keepdims=True), np.float64)
+
+
 def _aims(
     cuts: Cuts, segment: Segment, failures: Sequence[Failure]
 ) -> Iterator[tuple[Point, float]]:
     """Factors that give the free values the failing ones' size, or put one right at a literal."""
     usual = {node: cuts.run.value(node).real for node in segment.free[-2:]}
-    for draw, _ in failures:
+    for draw, *_ in failures:
         for node, value in usual.items():
             if size := typical_size(value):
                 yield draw.point, typical_size(draw.free[node]) / size

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from bridge._check.findings import Stretch
@@ -111,6 +112,15 @@ def _hard_limit(node: Node) -> float | None:
     return next(filter(None, reversed(_written(node))), None)
 
 
+def _rounding(node: Node) -> str | None:
+    if Kind.DATA not in node.kind:
+        return None
+    if node.op == "round":
+        is_even = node.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN
+        return "halves to even" if is_even else "halves away from zero"
+    return {"floor": "down", "ceil": "up"}.get(node.op)
+
+
 def _epsilon(node: Node) -> float | None:
     is_power = node.op == "pow" and literals_of(node) in ([0.5], [-0.5])
     if node.op not in ("sqrt", "rsqrt") and not is_power:
@@ -176,6 +186,7 @@ class Reading:
             _read(self.steps, _pooling),
         )
         self.heads, self.roots = _read(self.steps, _heads), _read(self.steps, _epsilon)
+        self.roundings = _read(self.steps, _rounding)
         self.reductions = _read(self.steps, _reduction)
         self.dropouts = _read([node for node in self.nodes if node in random], _dropout)
         soft_limits = self._soft_limits()

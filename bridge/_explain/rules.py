@@ -177,10 +177,21 @@ def _norm(theirs: Reading, ours: Reading) -> Explanation | None:
     return None
 
 
+def _rounding(theirs: Reading, ours: Reading) -> Explanation | None:
+    a, b = _unlike(theirs.roundings, ours.roundings)
+    if a is None and b is None:
+        return None
+    sentence = f"another rounding: {_both(_at(theirs.roundings, a), _at(ours.roundings, b))}"
+    return Explanation(Cause.ROUNDING, sentence, a, b)
+
+
 def _scale(theirs: Reading, ours: Reading) -> Explanation | None:
     totals = [math.prod(side.factors.values()) for side in (theirs, ours)]
     is_narrow = any(node.dtype.itemsize < 4 for node in (*theirs.factors, *ours.factors))
     if math.isclose(*totals, rel_tol=_ROUNDED if is_narrow else _TYPED):
+        return None
+    sums = [{node.op for node in side.reductions} for side in (theirs, ours)]
+    if all(sums) and sums[0].isdisjoint(sums[1]):  # As a mean, with its factor, for a maximum.
         return None
     a, b = _unlike(theirs.factors, ours.factors)
     x, y = _at(theirs.factors, a, 1), _at(ours.factors, b, 1)
@@ -217,6 +228,7 @@ RULES: list[Callable[[Reading, Reading], Explanation | None]] = [
     _limit,
     _activation,
     _norm,
+    _rounding,
     _scale,
     _axis,
     _literal,

@@ -1,6 +1,8 @@
 """Models that differ only for some values, and equal ones that are spelt differently."""
 
 import dataclasses
+import pathlib
+import re
 
 import flax.linen as nn
 import jax
@@ -16,6 +18,7 @@ from verdicts import TOKENS, WIDTH, X, agree, assert_shows, differ, mlps, pair, 
 
 import bridge
 from bridge._check.check import check
+from bridge._check.findings import Cause
 from bridge._port.subject import Example, subject_of
 
 BOTH_TYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -41,6 +44,12 @@ def doubled_until(limit):
 DIFFERENT = {
     "a cap": ("limit", lambda h: relu6(h) / 6, lambda h: relu(h) / 6),
     "a far cap": ("limit", relu, lambda h: jnp.clip(h, 0, 5000)),
+    "another rounding": ("rounding", jnp.floor, jnp.ceil),
+    "a mean for a maximum": (
+        "operation",
+        lambda h: h - h.max(-1, keepdims=True),
+        lambda h: h - h.mean(-1, keepdims=True),
+    ),
     "a leak": ("activation", relu, leaky_relu),
     "a soft cap": ("limit", lambda h: 30 * jnp.tanh(h / 30), lambda h: h),
     "another soft cap": ("limit", lambda h: 30 * jnp.tanh(h / 30), lambda h: 50 * jnp.tanh(h / 50)),
@@ -419,6 +428,36 @@ def test_rare_inputs(case):
     report = bridge.compare(*models, example)
     assert not report.ok
     assert_shows(report.witness, *models)
+
+
+ON_EXACT_VALUES = {
+    "halves to even": (jnp.round, lax.round),
+    "halves upwards": (jnp.round, lambda h: jnp.floor(h + 0.5)),
+    "a threshold": (lambda h: (h > 1.5) * h, lambda h: (h >= 1.5) * h),
+}
+
+
+@pytest.mark.parametrize("case", ON_EXACT_VALUES)
+def test_a_difference_that_takes_an_exact_value_after_a_layer(case):
+    def first(step):
+        return lambda w, x: step(x @ w["a"]) @ w["b"]
+
+    def deep(step):
+        return lambda w, x: step(jnp.sin(x @ w["a"] + 1) @ w["b"])
+
+    functions, shapes = ON_EXACT_VALUES[case], dict.fromkeys("ab", (WIDTH, WIDTH))
+    for models in (mlps(*functions), pair(*map(first, functions), **shapes)):
+        report = bridge.compare(*models, X)
+        assert not report.ok
+        assert_shows(report.witness, *models)
+    with pytest.raises(bridge.PortError):
+        bridge.port(*pair(*map(deep, functions), **shapes), X, strict=True)
+
+
+def test_the_manual_lists_every_cause():
+    page = (pathlib.Path(__file__).parents[2] / "docs/verification.md").read_text("utf-8")
+    table = page.partition("| `kind` |")[2].partition("\n\n")[0]
+    assert set(re.findall(r"`(\w+)`", table)) == set(Cause)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
