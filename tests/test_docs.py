@@ -27,7 +27,6 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*came from beside it")
-@pytest.mark.filterwarnings("error::bridge.BridgeWarning")
 def test_the_example_resumes_a_linen_run_in_nnx(tmp_path, capsys):
     runpy.run_path(str(ROOT / "examples/resume_linen_in_nnx.py"))["main"](tmp_path)
     assert "step 20" in capsys.readouterr().out

@@ -26,7 +26,7 @@ from bridge._checkpoints.streaming import is_anywhere
 from bridge._core.arrays import narrowed
 from bridge._core.boxes import Box
 from bridge._core.buffers import bytes_of
-from bridge._core.errors import BridgeValueError, listing, nearest, printable
+from bridge._core.errors import BridgeValueError, BridgeWarning, listing, nearest, printable
 from bridge._core.files import FilePath
 from bridge._core.inside import arrays_of, layout_of, structure_of
 from bridge._core.layout import Entry
@@ -254,7 +254,7 @@ class Loader:
 
     def warn(self) -> None:
         for remark in self.remarks:
-            warnings.warn(f"{self.checkpoint.name}: {remark}.", stacklevel=3)
+            warnings.warn(f"{self.checkpoint.name}: {remark}.", BridgeWarning, stacklevel=3)
 
 
 def _is_wide(value: object) -> bool:

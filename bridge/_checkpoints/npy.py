@@ -24,6 +24,7 @@ from bridge._checkpoints.stored import (
     dtype_named,
 )
 from bridge._checkpoints.streaming import Advance, fill
+from bridge._core.errors import BridgeWarning
 from bridge._core.path import Keys, parse_leniently, split_name
 from bridge._core.types import Shape
 
@@ -143,6 +144,10 @@ def write_npz(file: BinaryIO, items: Mapping[str, Stored], advance: Advance) -> 
     fill(gaps, advance)
     comment = json.dumps(metadata.document({}, items.values()))
     if len(comment) > zips.MAX_COMMENT_BYTES:
-        warnings.warn("The source's metadata is too long for npz, and is left out.", stacklevel=2)
+        warnings.warn(
+            "The source's metadata is too long for npz, and is left out.",
+            BridgeWarning,
+            stacklevel=2,
+        )
         comment = json.dumps(metadata.document({}))
     zips.finish(file, members, end, comment)

@@ -24,7 +24,7 @@ from bridge._checkpoints.streaming import Advance
 from bridge._core import boxes
 from bridge._core.boxes import Box
 from bridge._core.buffers import native_order
-from bridge._core.errors import BridgeValueError, listing
+from bridge._core.errors import BridgeValueError, BridgeWarning, listing
 from bridge._core.files import explaining, replacing
 from bridge._core.inside import arrays_of, layout_of
 from bridge._core.layout import Entry
@@ -138,6 +138,7 @@ def _checkpoint_items(source: Checkpoint, format: str) -> dict[str, Stored]:
     if skipped := source.stored.keys() - numeric.keys():
         warnings.warn(
             f"{format} holds only numbers, so these are left out: {listing(sorted(skipped))}.",
+            BridgeWarning,
             stacklevel=3,
         )
     return numeric

@@ -157,6 +157,7 @@ def remove_stale(path: Place) -> None:
         warnings.warn(
             f"{name_of(index)} is of an earlier checkpoint that bridge did not write, so it is "
             f"still there. Remove it, or loading the folder will not read {printable(path.name)}.",
+            BridgeWarning,
             stacklevel=2,
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +18,7 @@ from bridge._checkpoints.shards import shard_limit
 from bridge._checkpoints.stored import Stored, dtype_named
 from bridge._cli.main import Result
 from bridge._cli.outputs import check_free, written_as
-from bridge._core.errors import BridgeValueError, printable
+from bridge._core.errors import BridgeValueError, BridgeWarning, printable
 from bridge._core.progress import Progress
 from bridge._core.select import select
 from bridge._core.table import format_bytes, text_table
@@ -28,6 +29,11 @@ _CHUNK = 2**20
 
 def _opened(path: str, options: Namespace) -> Checkpoint:
     plan = Plan.load(options.plan) if options.plan else None
+    if plan is None and (
+        options.cast or options.missing != "error" or options.unexpected != "error"
+    ):
+        message = "--cast, --missing and --unexpected do nothing here without --plan."
+        warnings.warn(message, BridgeWarning, stacklevel=1)
     checkpoint: Checkpoint = load(
         path, plan=plan, root=options.root, missing=options.missing, unexpected=options.unexpected
     )

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 
-from bridge._core.errors import BridgeTypeError, listing
+from bridge._core.errors import BridgeTypeError, BridgeWarning, listing
 from bridge._core.leaves import is_inexact, is_traced
 from bridge._core.model import Model
 from bridge._core.protocol import BaseBackend
@@ -87,6 +87,7 @@ def value_and_grad(
             warnings.warn(
                 "grad selected no floating-point array, so it returns an empty dict. The model's "
                 f"collections are: {listing(viewed.collections)}.",
+                BridgeWarning,
                 stacklevel=2,
             )
         outer = viewed._structure.backend

@@ -10,7 +10,13 @@ import warnings
 from collections.abc import Iterator
 from types import ModuleType
 
-from bridge._core.errors import BridgeImportError, BridgeTypeError, BridgeValueError, listing
+from bridge._core.errors import (
+    BridgeImportError,
+    BridgeTypeError,
+    BridgeValueError,
+    BridgeWarning,
+    listing,
+)
 from bridge._core.protocol import PROTOCOL_VERSION, BaseBackend
 
 # name: (where it is defined, the module whose objects it serves, the extra that installs that)
@@ -91,7 +97,7 @@ def _read_plugins() -> None:
                 register_backend(plugin.load())
             except Exception as error:  # One broken package must not disable the other backends.
                 message = f"The bridge backend {plugin.name!r} could not be loaded: {error}"
-                warnings.warn(message, stacklevel=2)
+                warnings.warn(message, BridgeWarning, stacklevel=2)
 
 
 def backend_named(name: str) -> BaseBackend:
