@@ -1,4 +1,4 @@
-"""One view of JAX models in Flax NNX, Flax Linen, Haiku and Equinox, and ways between them."""
+"""Move models between Flax NNX, Flax Linen, Haiku, Equinox and PyTorch, and verify the move."""
 
 import importlib as _importlib
 import typing as _typing

@@ -67,7 +67,9 @@ def _add_source_options(add: Callable[..., object]) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "bridge", description="Show, convert, diff and port JAX checkpoints.", epilog=_STATUSES
+        "bridge",
+        description="Translate and port models, and show, convert and diff their checkpoints.",
+        epilog=_STATUSES,
     )
     parser.add_argument("--version", action="version", version=bridge.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
