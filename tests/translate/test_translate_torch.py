@@ -67,6 +67,8 @@ class Operators(nn.Module):
             *(F.gelu(x), F.normalize(x), F.softplus(x, 2), F.pad(x, (1, -1), value=3.0)),
             *(x[:, :1].expand(-1, 4, -1), x.repeat(2, 1, 1), x.squeeze(1), x.norm(dim=1)),
             *(F.layer_norm(x, (5,)), F.cross_entropy(x, index[:, 0], ignore_index=1)),
+            *(F.smooth_l1_loss(x, y, beta=0.5), F.threshold(x, 0.1, 2.0), x.sigmoid().logit()),
+            x.index_fill(-1, index[0, 0, :2], 3.0),
             *(2 / x.add(x, alpha=2).mul(3), x.sub(1).pow(2).sum((0, 2), keepdim=True)),
         )
 
@@ -81,6 +83,7 @@ class Spatial(nn.Module):
             F.avg_pool2d(x, 4, 3, 1, ceil_mode=True, count_include_pad=False),
             F.unfold(x, (2, 3), dilation=2, padding=1, stride=(1, 2)),
             x.unfold(2, 3, 2),
+            F.interpolate(x, size=(4, 9), mode="bicubic", antialias=True),
             F.adaptive_avg_pool2d(x, (3, 2)),
             F.interpolate(x, size=(9, 5)),
             F.interpolate(x, scale_factor=1.5, mode="bilinear"),

@@ -8,6 +8,7 @@ import types
 from collections.abc import Mapping
 
 from bridge._translate.pytorch import plumbing
+from bridge._translate.pytorch.kinds import has
 from bridge._translate.pytorch.names import Function, Names
 from bridge._translate.pytorch.stock import is_stock, stock_name
 from bridge._translate.source import MISSING
@@ -28,6 +29,8 @@ _NEVER = {
         "is_in_onnx_export",
     ]
 }
+
+_IMPORTS = (ast.Import, ast.ImportFrom)
 
 
 class Folding(Names):
@@ -73,15 +76,25 @@ class Folding(Names):
         return False if stock_name(function) in _NEVER or plumbing.is_never(function) else None
 
     def is_absent(self, node: ast.expr) -> bool:
-        """Whether this names another whole model of the same file, which this one does not hold."""
+        """Whether this names a kind of cache or a whole model that the new code never holds."""
         value = self.resolve(node)
+        if plumbing.is_other_cache(value):
+            return True
         is_whole = isinstance(value, type) and plumbing.is_pretrained(value)
         return is_whole and not any(issubclass(each, value) for each in self._held)
 
     def _constant(self, name: ast.Name) -> bool | None:
         """A variable that is assigned once, an answer of that kind."""
         scope = self.scope_of(name) if isinstance(name.ctx, ast.Load) else None
-        return self._answers(scope).get(name.id) if scope else None
+        return self._answers(scope).get(name.id) if scope else self._is_installed(name)
+
+    def _is_installed(self, name: ast.Name) -> bool | None:
+        """False for a global that a failed `import` has set to that, such as `has_apex`."""
+        if self.resolve(name) is not False:
+            return None
+        tries = (n for n in self.definition(name).source.tree.body if isinstance(n, ast.Try))
+        handlers = (h for each in tries if has(each.body, _IMPORTS) for h in each.handlers)
+        return False if any(name.id in self._bound(each) for each in handlers) else None
 
     def _answers(self, scope: Function) -> dict[str, bool | None]:
         if scope not in self._constants:

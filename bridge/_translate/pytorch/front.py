@@ -9,18 +9,19 @@ from collections.abc import Iterator, Sequence
 import jax
 import torch
 
+from bridge._core.errors import BridgeError
 from bridge._core.model import Model
 from bridge._core.progress import Progress
 from bridge._core.view import view
-from bridge._translate.draft import Draft, Example, Problem, Variant
-from bridge._translate.loading import imported
+from bridge._translate.draft import Draft, Example, Problem, Untranslatable, Variant
+from bridge._translate.loading import first_line, imported
 from bridge._translate.pytorch import originals, runs, varying
 from bridge._translate.pytorch.context import Context
 from bridge._translate.pytorch.inference import Inference
 from bridge._translate.pytorch.instrument import unscripted
 from bridge._translate.pytorch.layout import Layouts
 from bridge._translate.pytorch.program import Program
-from bridge._translate.pytorch.recipes.building import Recipe, recipe_of, with_plain_kernel
+from bridge._translate.pytorch.recipes.building import Recipe, recipe_of, refusal, with_plain_kernel
 from bridge._translate.pytorch.writing import Writing
 
 _INFERRED = (
@@ -60,12 +61,19 @@ def _unreached(context: Context) -> Iterator[Problem]:
 
 
 def draft(old: Model, examples: Sequence[Example], progress: Progress) -> Draft:
-    with unscripted(old.unwrap()):
-        return _draft(old, examples, progress)
+    module = old.unwrap()
+    try:
+        with unscripted(module):
+            return _draft(module, examples, progress)
+    except (Untranslatable, BridgeError):
+        raise
+    except Exception as error:  # Code that no rule foresaw is refused like any other.
+        reason = f"reading this model fails with {type(error).__name__}: {first_line(error)}"
+        raise refusal(type(module), reason) from error
 
 
-def _draft(old: Model, examples: Sequence[Example], progress: Progress) -> Draft:
-    module, notes = old.unwrap(), list[str]()
+def _draft(module: torch.nn.Module, examples: Sequence[Example], progress: Progress) -> Draft:
+    notes: list[str] = []
     sizes = [n for each in jax.tree.leaves(tuple(examples[0])) for n in getattr(each, "shape", ())]
     progress(stage="Finding the constructor's arguments")
     exact = recipe_of(module, list(dict.fromkeys(reversed(sizes))), notes)

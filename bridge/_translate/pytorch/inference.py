@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from bridge._translate.pytorch import plumbing
+from bridge._translate.pytorch import axes, plumbing
 from bridge._translate.pytorch.kinds import Array, Layer, Many, arrays_in, has, layers_in, rank_of
 from bridge._translate.pytorch.names import Function
 from bridge._translate.pytorch.program import Program
@@ -177,6 +177,9 @@ class Inference:
                 return [value for each in node.values for value in self.values(each)]
             case ast.List() | ast.Tuple():
                 return [Many(list, tuple(v for e in node.elts for v in self.values(e)[:1]))]
+            case ast.Dict():
+                items = [(self.values(each) or [MISSING])[0] for each in node.values]
+                return [Many(dict, tuple(items), tuple(map(axes.literal, node.keys)))]
             case ast.ListComp():
                 return [Many(list, tuple(self.values(node.elt)))]
             case ast.Subscript() if plumbing.is_activations(self.program.resolve(node.value)):
@@ -225,7 +228,7 @@ class Inference:
                     source = getattr(self.program.parent(parent), "value", None)
                     found += self._items(self.values(source), None) if source else []
         # A variable that held a tensor of one rank may hold another here.
-        return [each for each in found if each is not None] if any(found) or has(found, int) else []
+        return [each for each in found if each is not None]
 
     def _parameter(self, node: ast.arg) -> list[object]:
         if node.annotation is not None and "Tensor" in (text := ast.unparse(node.annotation)):

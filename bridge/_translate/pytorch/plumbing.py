@@ -59,7 +59,8 @@ def is_never(function: object) -> bool:
         return False
     if not inspect.isfunction(function := inspect.unwrap(function)):
         return False
-    is_plain = "import_utils" in function.__module__ or not inspect.signature(function).parameters
+    is_about_setup = any(word in function.__module__ for word in ("import_utils", "integrations"))
+    is_plain = is_about_setup or not inspect.signature(function).parameters
     return function.__name__.startswith("is_") and is_plain
 
 
@@ -102,3 +103,8 @@ def is_activation(cls: type) -> bool:
 
 def is_activations(table: object) -> bool:
     return helper_for(table) == "ACT2FN"
+
+
+def is_other_cache(value: object) -> bool:
+    is_cache = isinstance(value, type) and any(helper_for(b) == "Cache" for b in value.__mro__)
+    return is_cache and _is_theirs(value) and not helper_for(value)

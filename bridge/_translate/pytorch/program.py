@@ -23,6 +23,12 @@ from bridge._translate.source import MISSING, Definition, Source, definition_of,
 
 _ALWAYS = {"__init__", "__post_init__", "__call__", "__getitem__", "__len__", "__iter__", "forward"}
 
+_MOST_DEFINITIONS = 400
+_TOO_MUCH = (
+    f"this leads to over {_MOST_DEFINITIONS} classes and functions, as a library's registry does. "
+    "Name the class that the model uses"
+)
+
 
 class Program(Folding):
     def __init__(self) -> None:
@@ -47,9 +53,11 @@ class Program(Folding):
                         self.used.add(node.attr)
                     if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
                         self.add(self.resolve(node))
+                    if len(self.definitions) > _MOST_DEFINITIONS:
+                        raise Untranslatable(self.definition(node).source.problem(node, _TOO_MUCH))
 
     def add(self, value: object) -> None:
-        if id(value) in self._seen or value is MISSING:
+        if id(value) in self._seen or value is MISSING or len(self.definitions) > _MOST_DEFINITIONS:
             return
         self._seen[id(value)] = value
         if plumbing.helper_for(value) or records.is_configuration(value):

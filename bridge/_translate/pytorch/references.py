@@ -18,6 +18,7 @@ from bridge._translate.pytorch.sites import CallSite, as_function
 from bridge._translate.pytorch.stock import stock_base, stock_name
 from bridge._translate.pytorch.tables.layers import CLASSES, FUNCTIONS, KEPT
 from bridge._translate.pytorch.tables.pointwise import DTYPES
+from bridge._translate.source import MISSING
 
 if TYPE_CHECKING:
     from bridge._translate.pytorch.context import Context
@@ -99,7 +100,7 @@ def _uses(context: Context, value: object) -> tuple[list[list[object]], dict[str
         elif inference.operator(use):
             is_use = context.program.resolve(use.func) is value and is_spread(use)
         else:
-            is_use = any(each is value for each in inference.callees(use))
+            is_use = any(_is_made_as(each, value) for each in inference.callees(use))
         for held in inference.seen(use.func) if is_use else ():
             if isinstance(held, functools.partial):
                 names |= {name: [each] for name, each in held.keywords.items()}
@@ -116,10 +117,20 @@ def _uses(context: Context, value: object) -> tuple[list[list[object]], dict[str
     return positions, names
 
 
+def _is_made_as(callee: object, value: object) -> bool:
+    """Whether it is this value, or a subclass that has no constructor of its own."""
+    if not isinstance(callee, type) or callee is value:
+        return callee is value
+    bases = callee.__mro__[: callee.__mro__.index(stock_base(callee))]
+    return stock_base(callee) is value and not any("__init__" in vars(each) for each in bases)
+
+
 def placement(values: Sequence[object]) -> set[str]:
     """The keys of a dict for `**`, if it passes only a device, and a type that is None."""
     pairs = [p for v in values if isinstance(v, Many) for p in zip(v.keys, v.items, strict=False)]
-    is_all = all(key == "device" or (key == "dtype" and item is None) for key, item in pairs)
+    is_all = all(
+        key == "device" or (key == "dtype" and item in (None, MISSING)) for key, item in pairs
+    )
     return {str(key) for key, _ in pairs} if is_all else set()
 
 

@@ -77,7 +77,7 @@ def mapped(value: Any, function: Callable[[object], object]) -> Any:
     return function(value)
 
 
-def _refusal(cls: type, reason: str) -> Untranslatable:
+def refusal(cls: type, reason: str) -> Untranslatable:
     if not is_own(cls):
         return Untranslatable(Problem(inspect.getfile(cls), 0, cls.__name__, reason))
     definition = definition_of(cls)
@@ -137,7 +137,7 @@ class _Recipes:
         if not is_own(cls) and (arguments := _stock_arguments(module)) is not None:
             return Recipe(cls, mapped(arguments, self.of))
         if (found := arguments_of(module, self.sizes, self.budget)) is None:
-            raise _refusal(cls, f"the arguments that made this model cannot be found. {_REMEDY}")
+            raise refusal(cls, f"the arguments that made this model cannot be found. {_REMEDY}")
         recipe = Recipe(cls, mapped(found, self.of))
         with cheaply(module):
             made = recipe.make()
@@ -166,7 +166,7 @@ def recipe_of(module: torch.nn.Module, sizes: Sequence[int], notes: list[str]) -
     for place in differences(wanted, got):
         path, ours, theirs = ".".join(place), _said(got.get(place)), _said(wanted.get(place))
         if place[-1] != "<values>" and _is_structure(module, place):
-            raise _refusal(
+            raise refusal(
                 recipe.cls,
                 f"no arguments were found that make this model: at {path} it has {theirs}, and the "
                 f"closest has {ours}. {_REMEDY}, and tie or resize its weights in a constructor",

@@ -67,7 +67,9 @@ def _parts(value: object) -> tuple[object, Mapping[Any, object]]:
     if isinstance(value, torch.nn.Module):
         tensors = {**value._parameters, **value._buffers}
         children = {"<length>": len(value._modules), **value._modules}
-        return type(value), {**children, **tensors, **attributes(value)}
+        # `weight_norm` and its like give each layer a class of its own.
+        cls = torch.nn.utils.parametrize.type_before_parametrizations(value)
+        return cls, {**children, **tensors, **attributes(value)}
     if isinstance(value, list | tuple):
         return list, {"<length>": len(value), **dict(enumerate(value))}
     if isinstance(value, Mapping):

@@ -143,6 +143,8 @@ class Pool:
 
     def with_field(self, name: str) -> list[object]:
         values = [*(v for _, v in self.held), *self.callables()]
+        if "children" in name:  # The model may have taken its layers from another.
+            values.insert(0, torch.nn.ModuleDict(dict(self.model.named_children())))
         return _unique(v for v in values if not isinstance(v, PLAIN) and hasattr(v, name))
 
     def with_key(self, key: str) -> list[object]:

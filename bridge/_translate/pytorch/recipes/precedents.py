@@ -56,6 +56,8 @@ class Precedents:
                     for each in call.args:
                         args.append(_value(each, scope))
                 yield dict(zip(self.parameters, args, strict=False)) | _keywords(call, scope)
+            elif call.keywords and _mentions(call, self.cls.__name__):
+                yield _keywords(call, scope)
         required = {
             name
             for name, each in self.parameters.items()
@@ -71,11 +73,8 @@ class Precedents:
         """First of the makers that the user or the model names, then of those that fit best."""
         others = []
         for name, maker in _makers(self.cls, self._home).items():
-            given = [
-                _keywords(call, scope)
-                for call, scope in self._calls(name, {})
-                if name in re.findall(r"\w+", " ".join(map(ast.unparse, [call.func, *call.args])))
-            ]
+            calls = self._calls(name, {})
+            given = [_keywords(call, scope) for call, scope in calls if _mentions(call, name)]
             for keywords in given or ([{}] if name in self.pool.names else []):
                 yield from self._reached(maker, keywords)
             others += [] if given else self._reached(maker, {})
@@ -128,6 +127,11 @@ class Precedents:
         held = self.pool.contents
         values = [each for each in _leaves(arguments, 4) if type(each) is int or is_layer(each)]
         return sum(each not in held for each in values) / (len(values) or 1)
+
+
+def _mentions(call: ast.Call, name: str) -> bool:
+    """Whether this calls the name, or passes it, as `create("name", width=8)` does."""
+    return name in re.findall(r"\w+", " ".join(map(ast.unparse, [call.func, *call.args[:2]])))
 
 
 def is_layer(value: object) -> bool:

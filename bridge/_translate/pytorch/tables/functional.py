@@ -128,6 +128,18 @@ def _by_element(name: str, template: str) -> None:
         return _reduced(template.format(input, target), reduction)
 
 
+@rule("smooth_l1_loss")
+def _smooth_l1_loss(
+    site: Site,
+    input: Code,
+    target: Code,
+    *,
+    reduction: Code = default("mean"),
+    beta: Code = default(1.0),
+) -> str:
+    return _reduced(call(site.helper("smooth_l1"), f"{input:+} - {target:*}", beta), reduction)
+
+
 _by_class("cross_entropy", "nnx.log_softmax({}, axis=1)")
 _by_class("nll_loss", "{}")
 _by_element("mse_loss", "jnp.square({0:+} - {1:*})")

@@ -64,7 +64,7 @@ def _function(layer: str, twin: str, **defaults: object) -> None:
 
 
 _SAME_NAME = """ReLU ReLU6 GELU SiLU SELU ELU CELU Mish Tanh Sigmoid Softplus Softsign Hardswish
-Hardsigmoid Hardtanh LogSigmoid Softmax GLU"""
+Hardsigmoid Hardtanh LogSigmoid Softmax GLU Threshold"""
 for _name in _SAME_NAME.split():
     _function(_name, _name.lower())
 for _name, _twin in {
@@ -78,6 +78,7 @@ for _name, _twin in {
     "NLLLoss": "nll_loss",
     "MSELoss": "mse_loss",
     "L1Loss": "l1_loss",
+    "SmoothL1Loss": "smooth_l1_loss",
     "BCELoss": "binary_cross_entropy",
     "BCEWithLogitsLoss": "binary_cross_entropy_with_logits",
 }.items():

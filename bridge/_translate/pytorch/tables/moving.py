@@ -253,8 +253,22 @@ def _scatter_add(site: Site, input: Code, dim: Code, index: Code, src: Code) -> 
 
 @rule("index_add")
 def _index_add(site: Site, input: Code, dim: Code, index: Code, source: Code) -> str:
+    return f"{_along(input, dim, index)}.add({source})"
+
+
+@rule("index_copy")
+def _index_copy(site: Site, input: Code, dim: Code, index: Code, source: Code) -> str:
+    return f"{_along(input, dim, index)}.set({source})"
+
+
+@rule("index_fill")
+def _index_fill(site: Site, input: Code, dim: Code, index: Code, value: Code) -> str:
+    return f"{_along(input, dim, index)}.set({value})"
+
+
+def _along(input: Code, dim: Code, index: Code) -> str:
     before = ":, " * dim.constant if dim.constant >= 0 else "..., "
-    return f"{input:.}.at[{before}{index}{', :' * (-1 - dim.constant)}].add({source})"
+    return f"{input:.}.at[{before}{index}{', :' * (-1 - dim.constant)}]"
 
 
 @rule("flip")

@@ -27,6 +27,8 @@ _UNARY = {
     "erf": "jax.lax.erf",
     "erfc": "jax.lax.erfc",
     "erfinv": "jax.lax.erf_inv",
+    "logit": "jax.scipy.special.logit",
+    "lgamma": "jax.lax.lgamma",
     "expit": "nnx.sigmoid",
     "relu6": "jax.nn.relu6",
     "mish": "jax.nn.mish",
@@ -65,6 +67,8 @@ for _name, _text in _COMPARISONS.items():
 for _name, _text in _CASTS.items():
     _cast(_name, _text)
 _two("mul multiply", "{:*} * {:/}")
+_two("isclose", "jnp.isclose({}, {})")
+_two("xlogy", "jax.scipy.special.xlogy({}, {})")
 _two("true_divide", "{:*} / {:/}")
 _two("type_as", "{:.}.astype({:.}.dtype)")
 _two("torch.complex", "jax.lax.complex({}, {})")
@@ -181,6 +185,12 @@ def _hardtanh(
     inplace: Code = FALSE,
 ) -> str:
     return call("jnp.clip", input, min=min_val, max=max_val)
+
+
+@rule("threshold", POINTWISE)
+def _threshold(site: Site, input: Code, threshold: Code, value: Code, inplace: Code = FALSE) -> str:
+    input = site.once(input)
+    return f"jnp.where({input:+} > {threshold:+}, {input}, {value})"
 
 
 @rule("softplus", POINTWISE)

@@ -134,8 +134,12 @@ def _interpolate(
     antialias: Code = FALSE,
 ) -> str:
     recompute_scale_factor.only(None, False)
-    antialias.only(False)
     given = {"size": size.unless(None), "scale": scale_factor.unless(None)}
+    if not antialias.is_off:
+        options = {**given, "mode": mode, "align_corners": align_corners.unless(None, False)}
+        return call(
+            site.helper("resize_smoothly"), input, **options, antialias=antialias.unless(True)
+        )
     if mode.literal == "nearest":
         return call(site.helper("resize_nearest"), input, **given)
     if mode.literal in ("linear", "bilinear", "trilinear"):
