@@ -135,7 +135,7 @@ def mlp(x, is_training):
 
 
 def conv_lstm(x, is_training):
-    core = hk.Conv2DLSTM(x.shape[2:], 4, 3)
+    core = hk.Conv2DLSTM(x.shape[2:-1], 4, 3)
     return hk.static_unroll(core, x, core.initial_state(x.shape[1]))[0]
 
 
@@ -146,7 +146,7 @@ def botnet():
 
 
 def vanilla_transformer():
-    module = named("vtransformer.model.Transformer")(16, 16, 50, 60, 32, 2, 2, 8, 8, 24)
+    module = named("vtransformer.model.Transformer")(512, 512, 50, 60, 32, 1, 1, 64, 64, 24)
     return linen(module, tokens(), tokens(), None)
 
 

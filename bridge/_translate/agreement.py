@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from bridge._check import check
 from bridge._check.native import Native
 from bridge._check.subject import Subject
-from bridge._core.inside import arrays_of, layout_of
-from bridge._core.leaves import is_inexact, is_key, shape_of, to_host
+from bridge._core.leaves import shape_of
 from bridge._core.model import Model
 from bridge._core.progress import Progress
 from bridge._core.types import Array, Leaf, RandomKeys
@@ -23,12 +22,11 @@ from bridge._graph.function import Function
 from bridge._graph.nodes import ancestors
 from bridge._match.hints import Hints
 from bridge._match.match import match
-from bridge._plan import steps as recipes
-from bridge._plan.plan import Plan, entries_of
+from bridge._plan.plan import Plan
 from bridge._port.subject import Example as Call
 from bridge._port.subject import subject_of, task_of
-from bridge._translate.compiling import run_once
 from bridge._translate.draft import Example
+from bridge._translate.gradients import gradient_error, unchanging_key
 from bridge._translate.unread import ported_with_unread
 
 _GRADIENT_TOLERANCE = 5e-4
@@ -71,22 +69,29 @@ def in_training(old: Model, new: Model, example: Example, plan: Plan) -> Report:
     subject = _subject(old, new, example, "train")
     verdict = _as_graphs(subject, plan, "train")
     if verdict.report.ok:
-        draws = any(
-            node.op == "draw" for graph in subject.graphs for node in ancestors(graph.roots)
-        )
-        exact = _subject(old, new, example, "eval") if draws else subject
-        error = _gradient_error(exact, plan)
-        if error <= _GRADIENT_TOLERANCE:
-            verdict.report.checks.append(
-                Check("gradients of the weights", error, _GRADIENT_TOLERANCE)
-            )
-            if draws:
-                verdict.report.notes.append(
-                    "The masks differ, so gradients were compared in eval mode."
-                )
-        else:  # The slower way allows for rounding and for any plan, and says where they differ.
-            verdict.compare_gradients(exact, plan)
+        _compare_gradients(verdict, subject, lambda: _subject(old, new, example, "eval"), plan)
     return verdict.finished(False)
+
+
+def _compare_gradients(
+    verdict: Verdict, subject: Subject, in_eval: Callable[[], Subject], plan: Plan
+) -> None:
+    error, notes = math.inf, verdict.report.notes
+    draws = any(node.op == "draw" for graph in subject.graphs for node in ancestors(graph.roots))
+    if not draws:
+        error = gradient_error(subject, plan, jax.random.key(0))
+    elif subject.functions[0].model.backend != "torch":  # Its layouts would give other masks.
+        with contextlib.suppress(Exception):  # A model may take only JAX's own kinds of key.
+            error = gradient_error(subject, plan, unchanging_key())
+    if draws and error > _GRADIENT_TOLERANCE:
+        subject = in_eval()
+        error = gradient_error(subject, plan, jax.random.key(0))
+        if error <= _GRADIENT_TOLERANCE:
+            notes.append("The masks differ, so gradients were compared in eval mode.")
+    if error <= _GRADIENT_TOLERANCE:
+        verdict.report.checks.append(Check("gradients of the weights", error, _GRADIENT_TOLERANCE))
+    else:  # The slower way allows for rounding and for any plan, and says where they differ.
+        verdict.compare_gradients(subject, plan)
 
 
 def in_other_configuration(old: Model, new: Model, example: Example, progress: Progress) -> Report:
@@ -95,42 +100,3 @@ def in_other_configuration(old: Model, new: Model, example: Example, progress: P
     if found.guess is None and found.obstacle is None:
         return _as_graphs(subject, found.plan, "eval").finished(False)
     return ported_with_unread(old, new, example).report
-
-
-def _gradient_error(subject: Subject, plan: Plan) -> float:
-    """Relative to the largest gradient. A plan that only moves weights moves gradients alike."""
-    if any(graph.has_checks for graph in subject.graphs):
-        return np.inf
-    theirs, ours = map(_gradients, subject.functions)
-    scale = max((float(np.abs(g).max(initial=0)) for g in theirs.values()), default=0) or 1
-    errors = [0.0]
-    for path, gradient in ours.items():
-        steps = entries_of(plan).steps.get(path)
-        if steps is None:
-            continue
-        if not (recipes.only_moves(steps) and set(recipes.sources_of(steps)) <= theirs.keys()):
-            return np.inf
-        moved = recipes.run(steps, theirs.__getitem__, np)
-        errors.append(float(np.abs(gradient - moved).max(initial=0)) / scale)
-    return float(np.nan_to_num(np.max(errors), nan=np.inf))
-
-
-def _gradients(function: Function) -> dict[str, np.ndarray]:
-    model = function.model
-    chosen = [
-        i
-        for i in layout_of(model).by_collection.get("params", ())
-        if is_inexact(arrays_of(model)[i])
-    ]
-
-    def loss(
-        weights: dict[int, Array], arrays: list[Array], data: list[Array]
-    ) -> jax.Array | float:
-        results, _ = function([weights.get(i, a) for i, a in enumerate(arrays)], data, function.key)
-        wide = [jnp.real(y).astype("float32") for y in results if not is_key(y) and is_inexact(y)]
-        return sum((jnp.tanh(y) + jnp.cos(y)).sum() for y in wide) + 0.0
-
-    weights = {i: arrays_of(model)[i] for i in chosen}
-    with jax.default_matmul_precision("highest"):
-        found = run_once(jax.grad(loss), weights, list(arrays_of(model)), function.inputs.arrays())
-    return {layout_of(model).names[i]: recipes.widened(to_host(g)) for i, g in found.items()}

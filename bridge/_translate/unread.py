@@ -7,6 +7,7 @@ order of calls and names, though, so here those decide. Training is verified aft
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import functools
 import re
@@ -41,12 +42,12 @@ def ported_with_unread(old: Model, new: Model, example: Example) -> Ported:
     try:
         ported = port(old, new, *example.args, kwargs=example.kwargs)
     except PortError as error:
-        if error.report.witness is not None or not (pairs := _pairs(old, new, error.plan, example)):
-            raise
-        try:
-            return port(old, new, *example.args, kwargs=example.kwargs, hints=pairs)
-        except PortError:
-            raise error from None
+        if error.report.witness is None:
+            for plan in (error.plan, None):  # The search may also have placed some by a guess.
+                if pairs := _pairs(old, new, plan, example):
+                    with contextlib.suppress(PortError):
+                        return port(old, new, *example.args, kwargs=example.kwargs, hints=pairs)
+        raise
     if not (pairs := _pairs(old, new, ported.plan, example)):
         return ported
     plan, ours = ported.plan, slots(new)
@@ -72,15 +73,12 @@ def ported_with_unread(old: Model, new: Model, example: Example) -> Ported:
     return Ported(Model(structure_of(new), fill(plan, old, new)), plan, report)
 
 
-def _pairs(old: Model, new: Model, plan: Plan, example: Example) -> dict[str, str]:
+def _pairs(old: Model, new: Model, plan: Plan | None, example: Example) -> dict[str, str]:
     """For each array that the plan leaves out, the one unused old array that is most like it."""
-    used = {path for steps in entries_of(plan).steps.values() for path in recipes.sources_of(steps)}
+    filled = entries_of(plan).steps if plan is not None else {}
+    used = {path for steps in filled.values() for path in recipes.sources_of(steps)}
     theirs = {path: slot for path, slot in slots(old).items() if path not in used}
-    ours = {
-        p: s
-        for p, s in slots(new).items()
-        if p not in entries_of(plan).steps and s.collection != "rngs"
-    }
+    ours = {p: s for p, s in slots(new).items() if p not in filled and s.collection != "rngs"}
     kinds: dict[Hashable, tuple[list[str], list[str]]] = {}
     for side, found in enumerate((theirs, ours)):
         for path, slot in found.items():

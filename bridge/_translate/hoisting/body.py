@@ -12,6 +12,7 @@ from bridge._translate.hoisting.dialect import Unsupported
 from bridge._translate.hoisting.facts import holds_arrays, is_array
 from bridge._translate.hoisting.flow import is_dynamic
 from bridge._translate.hoisting.guards import guarded
+from bridge._translate.hoisting.inlining import inlined
 from bridge._translate.hoisting.lines import Line, pruned
 from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.program import Scope
@@ -85,12 +86,10 @@ class Body:
         if hasattr(node, "body") or isinstance(node, ast.Match):
             text = textwrap.dedent(" " * node.col_offset + text)
         # What only named a transformed class goes, once its calls name the class itself.
-        is_spare = value is not None and self.scope.kind_of(value) in ("scan", "vmap")
-        return (
-            [Line(text, keep=not (is_spare and isinstance(targets_of(node)[0], ast.Name)))]
-            if text
-            else []
-        )
+        call = inlined(self.scope, value) if isinstance(value, ast.Call) else None
+        is_spare = call is not None and self.scope.kind_of(call) in ("scan", "vmap")
+        is_named = any(isinstance(target, ast.Name) for target in targets_of(node))
+        return [Line(text, keep=not (is_spare and is_named))] if text else []
 
     def _printer_for(self, inner: Scope) -> Printer:
         outer = self.printer

@@ -9,6 +9,8 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeGuard
 
+from flax import nnx
+
 from bridge._core.types import NativeModel
 from bridge._translate.hoisting.facts import Activation, Size, Use
 from bridge._translate.hoisting.syntax import Function, atom
@@ -91,6 +93,11 @@ class Stock:
     has_weights: bool = True
     is_function: bool = False
 
+    @property
+    def output_width(self) -> str:
+        """What to read of the NNX layer for the size of its output's last axis."""
+        return self.width_attribute + ("[-1]" if self.new == "nnx.LinearGeneral" else "")
+
     def widths(self, use: Use) -> dict[str, Size]:
         return self.measure(use) if self.needs_width else _no_widths(use)
 
@@ -151,3 +158,9 @@ class Dialect(abc.ABC):
     def make(self, stock: Stock, given: Given, write: Callable[[str, str], str]) -> str:
         """The text that makes a stock layer. `write` adds a helper, by its name and text."""
         return stock.make(given)
+
+
+def no_counterpart(cls: type) -> str:
+    if hasattr(nnx, cls.__name__):
+        return f"NNX's {cls.__name__} works otherwise, and there is no rule for it"
+    return f"NNX has no counterpart of {cls.__name__}"

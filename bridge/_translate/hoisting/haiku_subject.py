@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Hashable
 
@@ -15,13 +16,13 @@ import numpy as np
 
 from bridge._core.errors import BridgeTypeError
 from bridge._core.inside import arrays_of, structure_of
+from bridge._core.leaves import is_key
 from bridge._core.model import Model
-from bridge._core.modes import flags_for
+from bridge._core.modes import MODE_FLAGS, flags_for
 from bridge._core.types import PyTree
 from bridge._core.view import view
 from bridge._translate.building import with_real_params
 from bridge._translate.draft import Example, Untranslatable
-from bridge._translate.hoisting import flow
 from bridge._translate.hoisting.facts import Facts, is_array
 from bridge._translate.hoisting.haiku import Haiku
 from bridge._translate.hoisting.haiku_constructions import Construction, constructions
@@ -30,11 +31,12 @@ from bridge._translate.hoisting.printing import call_text
 from bridge._translate.hoisting.program import Scope
 from bridge._translate.hoisting.sites import survey
 from bridge._translate.hoisting.subject import Needs, Setting, Subject, on_shapes
-from bridge._translate.hoisting.syntax import constructor_of, defaults, parameters
+from bridge._translate.hoisting.syntax import constructor_of, defaults, parameters, positional_names
 from bridge._translate.hoisting.tracing import Override
 from bridge._translate.hoisting.units import Unit
 from bridge._translate.hoisting.writer import Writer
 from bridge._translate.source import closure_of, definition_of
+from bridge._translate.values import Unspellable
 
 
 class HaikuSubject(Subject):
@@ -171,7 +173,7 @@ class HaikuSubject(Subject):
             for u in site.units
             if u.cls and len(scope.sites) == 1
         ]
-        inner = [m for m in methods if m and not defaults(m.node).keys() & flow.MODE_FLAGS.keys()]
+        inner = [m for m in methods if m and not defaults(m.node).keys() & MODE_FLAGS.keys()]
         return unit, [scope, *inner]
 
     def construction(self, writer: Writer, setting: Setting, values: Needs, facts: Facts) -> str:
@@ -210,8 +212,14 @@ class HaikuSubject(Subject):
         given = jax.tree.map(
             _concrete, {n: v for n, v in use.arguments.items() if n.isidentifier()}
         )
+        # Haiku's `apply` keeps the keywords `rng` and `state` for itself.
+        names = positional_names(made.cls.__call__)
+        leading = itertools.takewhile(lambda n: n in given and n not in MODE_FLAGS, names)
+        args = tuple(given.pop(name) for name in leading)
+        if given.keys() & {"params", "state", "rng"}:
+            raise Unspellable("the module cannot be called alone")
         old = _initialised(
-            lambda **kwargs: made.cls(**arguments)(**kwargs), Example((), given), None
+            lambda *a, **k: made.cls(**arguments)(*a, **k), Example(args, given), None
         )
         unit = writer.program.class_unit(made.cls)
         default = {
@@ -219,12 +227,14 @@ class HaikuSubject(Subject):
         }
         texts = {n: writer.package.spell(v) for n, v in arguments.items() if v is not default[n]}
         text = call_text(unit.name, [], texts | needs(unit, key), "rngs=rngs")
-        return old, text, Example((), given | flags_for("eval", given))
+        return old, text, Example(args, given | flags_for("eval", given))
 
 
 def _concrete(value: object) -> object:
     if not is_array(value):
         return value
+    if is_key(value):
+        return jax.random.split(jax.random.key(0), value.shape)
     is_float = jnp.issubdtype(value.dtype, jnp.floating)
     rng = np.random.default_rng(0)
     return (rng.standard_normal(value.shape) if is_float else np.ones(value.shape)).astype(

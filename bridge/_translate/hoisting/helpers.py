@@ -111,6 +111,16 @@ def shifted(init, offset):
     """An initializer that adds `offset` to what `init` draws."""
     return lambda key, shape, dtype=jnp.float32: init(key, shape, dtype) + offset
 ''',
+    "per_gate": '''\
+def per_gate(init, count: int):
+    """An initializer for the kernels of `count` gates side by side, each drawn on its own."""
+
+    def draw(key, shape, dtype=jnp.float32):
+        part = (shape[0], shape[1] // count)
+        return jnp.concatenate([init(k, part, dtype) for k in jax.random.split(key, count)], -1)
+
+    return draw
+''',
     "per_axis": '''\
 def per_axis(size, count: int):
     """One size for each of `count` axes."""

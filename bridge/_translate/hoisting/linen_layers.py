@@ -136,13 +136,23 @@ def _norm(cls: type, attribute: str, **options: Any) -> Stock:
     return _stock(cls, f"nnx.{cls.__name__}", attribute, keeps_width=True, **options)
 
 
-def _cell(cls: type, new: str) -> Stock:
+def _cell(cls: type, new: str, gates: int = 1) -> Stock:
+    """NNX keeps the kernels of that many `gates` in one, and would draw them as one."""
+
     def measure(use: Use) -> dict[str, Size]:
         return {"in_features": width_of(use.arguments["inputs"]) or 1}
 
-    return _stock(
-        cls, new, "cell", out="features", width_attribute="hidden_features", measure=measure
-    )
+    def make(given: Given) -> str:
+        if gates > 1 and not given.spread:
+            if "recurrent_kernel_init" not in given.preset:
+                given.args.setdefault("recurrent_kernel_init", "nnx.initializers.orthogonal()")
+            for name in sorted(given.args.keys() & {"kernel_init", "recurrent_kernel_init"}):
+                given.args[name] = f"{given.helper('per_gate')}({given.args[name]}, {gates})"
+        return _make(stock, given)
+
+    options = {"out": "features", "width_attribute": "hidden_features"}
+    stock = _stock(cls, new, "cell", make=make, measure=measure, **options)
+    return stock
 
 
 def _wrapper(cls: type, attribute: str) -> Stock:
@@ -187,9 +197,9 @@ _STOCKS = [
     *map(_attention, (nn.MultiHeadDotProductAttention, nn.MultiHeadAttention, nn.SelfAttention)),
     _stock(nn.Sequential, "nnx.Sequential", "layers", make=sequential, needs_width=False),
     _cell(nn.LSTMCell, "nnx.LSTMCell"),
-    _cell(nn.OptimizedLSTMCell, "nnx.OptimizedLSTMCell"),
+    _cell(nn.OptimizedLSTMCell, "nnx.OptimizedLSTMCell", gates=4),
     _cell(nn.SimpleCell, "nnx.SimpleCell"),
-    _cell(nn.GRUCell, "GRUCell"),
+    _cell(nn.GRUCell, "GRUCell", gates=3),
     _wrapper(nn.RNN, "rnn"),
     _wrapper(nn.Bidirectional, "rnn"),
 ]

@@ -12,6 +12,7 @@ from flax.linen import dtypes, partitioning
 
 from bridge._translate.hoisting import transforms
 from bridge._translate.hoisting.dialect import Unsupported
+from bridge._translate.hoisting.inlining import inlined
 from bridge._translate.hoisting.layout import state_attribute
 from bridge._translate.hoisting.linen_layers import STOCKS
 from bridge._translate.hoisting.linen_variables import (
@@ -26,7 +27,7 @@ from bridge._translate.hoisting.linen_variables import (
 from bridge._translate.hoisting.printer import Context, Printer
 from bridge._translate.hoisting.printing import call_text
 from bridge._translate.hoisting.program import Scope
-from bridge._translate.hoisting.sites import targets
+from bridge._translate.hoisting.sites import only_gives_a_carry, only_value, targets
 from bridge._translate.hoisting.syntax import (
     atom,
     bind,
@@ -35,6 +36,7 @@ from bridge._translate.hoisting.syntax import (
     literal,
     own_attribute,
     parameters,
+    positional_names,
 )
 from bridge._translate.hoisting.units import Site, adjusts_weights, fields_of
 from bridge._translate.libraries import public_name
@@ -96,6 +98,8 @@ class LinenRules:
     def rewrite(self, printer: Printer, node: ast.AST) -> str | None:
         if isinstance(node, ast.Expr) and own_attribute(getattr(node.value, "func", None)) == "sow":
             return sown(printer, node.value)
+        if isinstance(node, ast.Assign) and only_gives_a_carry(printer.scope, node.value):
+            return ""
         if isinstance(node, ast.Call):
             return self._method(printer, node) or self._function(printer, node)
         if isinstance(node, ast.BoolOp):  # Without what always holds now, such as `not False`.
@@ -189,17 +193,14 @@ class LinenRules:
             return printer(call.args[1])
         if isinstance(call.func, ast.Attribute) and call.func.attr == "apply" and name is None:
             return with_other_weights(printer, call, call.func.value)
-        if (
-            isinstance(call.func, ast.Attribute)
-            and call.func.attr == "initialize_carry"
-            and printer.stock_of(call.func.value)
-        ):
-            given = printer.given(call, ["rng", "input_shape"]).args
-            return f"{printer(call.func)}({given['input_shape']}, nnx.Rngs({given['rng']}))"
+        if isinstance(call.func, ast.Attribute) and call.func.attr == "initialize_carry":
+            return _carry(printer, call, call.func.value)
         return None
 
     def _function(self, printer: Printer, call: ast.Call) -> str | None:
         scope = printer.scope
+        if (transform := inlined(scope, call)) is not call:
+            return self._function(printer, transform)
         function, kind = scope.resolve(call.func), scope.kind_of(call)
         if function is nn.merge_param:
             a, b = (atom(printer(node)) for node in call.args[1:])
@@ -227,6 +228,8 @@ class LinenRules:
                 raise Unsupported("only __call__ can be rematerialised. Decorate the other methods")
             helper = printer.helper("remat_method" if functions else "remat_class")
             return call_text(helper, [printer(target)], transforms.remat_options(printer, call))
+        if kind != "jit" and isinstance(scope.source.parents.get(call), ast.Return):
+            raise Unsupported("apply this transform in the function that makes the layer")
         if kind == "jit" or not functions:
             return printer(target)
         if kind == "vmap":
@@ -234,6 +237,24 @@ class LinenRules:
         return transforms.shared_scan(
             printer, call, len(parameters(functions[0].node)) - 2, [printer(target)]
         )
+
+
+def _carry(printer: Printer, call: ast.Call, cell: ast.expr) -> str | None:
+    """A cell that was made only for this would have weights in NNX, so it gives way to zeros."""
+    scope, made = printer.scope, only_value(printer.scope, cell)
+    if isinstance(made, ast.Call) and only_gives_a_carry(scope, made):
+        cls = scope.resolve(made.func)
+        fields = bind(made, positional_names(cls)).named
+        shape = atom(printer(bind(call, ["rng", "input_shape"]).named["input_shape"]))
+        dtype = [printer(fields["param_dtype"])] if "param_dtype" in fields else []
+        zeros = call_text(
+            "jnp.zeros", [f"(*{shape}[:-1], {printer(fields['features'])})", *dtype], {}
+        )
+        return f"({zeros}, {zeros})" if cls in (nn.LSTMCell, nn.OptimizedLSTMCell) else zeros
+    if printer.stock_of(cell) is None:
+        return None
+    given = printer.given(call, ["rng", "input_shape"]).args
+    return f"{printer(call.func)}({given['input_shape']}, nnx.Rngs({given['rng']}))"
 
 
 def _is_from_linen(scope: Scope, name: str) -> bool:

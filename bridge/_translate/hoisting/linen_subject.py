@@ -17,7 +17,7 @@ from bridge._core.types import PyTree
 from bridge._core.view import view
 from bridge._translate.building import with_real_params
 from bridge._translate.draft import Example
-from bridge._translate.hoisting.dialect import Given
+from bridge._translate.hoisting.dialect import Given, no_counterpart
 from bridge._translate.hoisting.facts import Facts
 from bridge._translate.hoisting.linen import Linen
 from bridge._translate.hoisting.linen_rules import LinenRules
@@ -120,7 +120,7 @@ class LinenSubject(Subject):
             if self.dialect.written_class(cls) is not cls:
                 raise Unspellable("a transformed module has to be made inside another module")
             if self.dialect.is_foreign(cls) and not self.dialect.stock(cls):
-                raise Unspellable(f"NNX has no counterpart of {cls.__name__}")
+                raise Unspellable(no_counterpart(cls))
             for field in dataclasses.fields(module):
                 value = getattr(module, field.name)
                 if (

@@ -98,6 +98,8 @@ class Results:
             )
         if term is None and is_constant and fitting.is_integer(samples[0][1]):
             term = fitting.constant(int(samples[0][1]))
+        # Any other array may be as wide, such as one that a comprehension reads.
+        term = term or matching(samples, self.measurer.inputs(samples[0][0]))
         if term is not None:
             return term.text()
         is_flat = last_name(node) in (
@@ -179,7 +181,7 @@ class Results:
             if site.stock is None or site.stock.out is None:
                 return []
             text, widths = (
-                f"{self.printer(call.func)}.{site.stock.width_attribute}",
+                f"{self.printer(call.func)}.{site.stock.output_width}",
                 dict(self.scope.samples(call)),
             )
             return [Term(lambda: text, lambda step: width_of(widths.get(step)))]
@@ -199,7 +201,7 @@ class Results:
             return [self._here(out.elts[-1] if isinstance(out, ast.Tuple) else out)]
         if site.stock.out is not None and site in self.measurer.holders:
             widths = dict(self.scope.samples(call))
-            text = f"{self.measurer.holders[site]}.{site.stock.width_attribute}"
+            text = f"{self.measurer.holders[site]}.{site.stock.output_width}"
             return [Term(lambda: text, lambda step: width_of(widths.get(step)))]
         inner = [s for n in ast.walk(site.node) if (s := self.scope.sites.get(n)) and s is not site]
         return [term for s in reversed(inner) for term in self.measurer.outputs(s)[:1]]

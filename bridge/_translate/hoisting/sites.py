@@ -6,12 +6,15 @@ import ast
 import functools
 from collections.abc import Mapping
 
+from bridge._translate.hoisting.dialect import no_counterpart
 from bridge._translate.hoisting.facts import Made, Step
+from bridge._translate.hoisting.inlining import inlined
 from bridge._translate.hoisting.program import Scope
 from bridge._translate.hoisting.syntax import (
     Arguments,
     Function,
     bind,
+    is_name,
     is_super_call,
     literal,
     own_attribute,
@@ -151,7 +154,7 @@ def _widen(site: Site) -> None:
 
 def _call_site(scope: Scope, call: ast.Call) -> Site | None:
     program = scope.program
-    if is_super_call(call, program.dialect.constructor):
+    if is_super_call(call, program.dialect.constructor) or only_gives_a_carry(scope, call):
         return None
     found = [*targets(scope, call.func), *_as_targets(scope, scope.callees(call))]
     found = list(dict.fromkeys(found))
@@ -170,7 +173,7 @@ def _call_site(scope: Scope, call: ast.Call) -> Site | None:
             if not stock.is_function:
                 site.stock, site.cls = site.stock or stock, site.cls or target
         elif program.dialect.is_foreign(target):
-            scope.refuse(call, f"NNX has no counterpart of {target.__name__}")
+            scope.refuse(call, no_counterpart(target))
         else:
             site.units.append(survey_unit(program.class_unit(target)))
             site.cls = site.cls or target
@@ -196,6 +199,7 @@ def targets(scope: Scope, node: ast.AST, depth: int = 0) -> list[Target]:
     if isinstance(node, ast.BoolOp):
         return of(*node.values)
     if isinstance(node, ast.Call):
+        node = inlined(scope, node)
         inner = node.args[:1] or [k.value for k in node.keywords if k.arg == "target"]
         if scope.resolve(node.func) is functools.partial:
             return of(*inner)
@@ -237,11 +241,12 @@ def _as_targets(scope: Scope, values: list[object]) -> list[Target]:
 def _transforms(scope: Scope, node: ast.AST, before: ast.AST) -> list[tuple[str, ast.expr]]:
     """The `scan` and `vmap` that made a class. Other transforms are left where they are."""
     if isinstance(node, ast.Call):
+        written, node = node, inlined(scope, node)
         kind = scope.kind_of(node)
         if kind not in TRANSFORMS and scope.resolve(node.func) is not functools.partial:
             return []
         inner = node.args[:1] or [k.value for k in node.keywords if k.arg == "target"]
-        rest = [t for argument in inner for t in _transforms(scope, argument, node)]
+        rest = [t for argument in inner for t in _transforms(scope, argument, written)]
         return [(kind, node), *rest] if kind in ("scan", "vmap") else rest
     if isinstance(node, ast.IfExp):
         if _transforms(scope, node.body, before) or _transforms(scope, node.orelse, before):
@@ -313,3 +318,24 @@ def _preset_count(scope: Scope, call: ast.Call) -> int:
         if isinstance(value, ast.Call) and home.resolve(value.func) is functools.partial:
             return len(value.args) - 1
     return 0
+
+
+def only_value(scope: Scope, node: ast.expr) -> ast.expr:
+    """What a local name stands for, if it is given nothing else."""
+    values = scope.assigned.get(node.id, []) if isinstance(node, ast.Name) else []
+    is_given = ast.unparse(node) in [arg.arg for arg in parameters(scope.node)]
+    return values[0] if len(values) == 1 and not is_given else node
+
+
+def only_gives_a_carry(scope: Scope, node: ast.AST) -> bool:
+    """Whether `node` makes a stock cell of which only `initialize_carry` is used."""
+    if not (isinstance(node, ast.Call) and isinstance(cls := scope.resolve(node.func), type)):
+        return False
+    if not (scope.program.dialect.stock(cls) and hasattr(cls, "num_feature_axes")):
+        return False
+    uses = [scope.source.parents[node]]
+    if names := [t.id for t in targets_of(uses[0]) if isinstance(t, ast.Name)]:
+        loads = (n for n in ast.walk(scope.node) if isinstance(getattr(n, "ctx", None), ast.Load))
+        uses = [scope.source.parents[n] for n in loads if is_name(n, names[0])]
+    is_plain = "carry_init" not in bind(node, []).named
+    return is_plain and {getattr(use, "attr", "") for use in uses} == {"initialize_carry"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from flax import nnx
 
@@ -12,13 +12,13 @@ from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.printing import call_text
 from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.sites import only_value, used_sites
 from bridge._translate.hoisting.syntax import (
     bind,
     is_name,
     last_name,
     literal,
     mutated,
-    parameters,
     unused_name,
 )
 from bridge._translate.hoisting.units import Site
@@ -48,7 +48,7 @@ class Transform:
         for node in found.spread:
             self.args |= _entries(scope, node)
         self.remat: ast.Call | None = None
-        target = _only_value(scope, self.args["target"]) if "target" in self.args else None
+        target = only_value(scope, self.args["target"]) if "target" in self.args else None
         if isinstance(target, ast.Call) and scope.kind_of(target) == "remat" and kind == "scan":
             inner = bind(target, ["target"]).named
             if last_name(target) != "partial" and "methods" not in inner:
@@ -105,15 +105,8 @@ class Transform:
         return axes if self.kind == "vmap" else f"(nnx.Carry, {axes})"
 
 
-def _only_value(scope: Scope, node: ast.expr) -> ast.expr:
-    """What a local name stands for, if it is given nothing else."""
-    values = scope.assigned.get(node.id, []) if isinstance(node, ast.Name) else []
-    is_given = ast.unparse(node) in [arg.arg for arg in parameters(scope.node)]
-    return values[0] if len(values) == 1 and not is_given else node
-
-
 def _entries(scope: Scope, spread: ast.expr) -> dict[str, ast.expr]:
-    node = _only_value(scope, spread)
+    node = only_value(scope, spread)
     if ast.unparse(spread) not in mutated(scope.node):
         if isinstance(node, ast.Dict) and all(isinstance(literal(key), str) for key in node.keys):
             return {str(literal(k)): v for k, v in zip(node.keys, node.values, strict=True)}
@@ -130,9 +123,27 @@ def of_site(site: Site) -> Transform | None:
     return found[0] if found else None
 
 
+def _scan_over(site: Site) -> Transform | None:
+    """The `scan(function, ...)` that is called with the site's layer."""
+    for scope in site.scope.owner.scopes if site.scope.owner else [site.scope]:
+        for call, layer in _function_scans(scope):
+            if site in used_sites(scope, layer):
+                return Transform(scope, "scan", call)
+    return None
+
+
+def _function_scans(scope: Scope) -> Iterator[tuple[ast.Call, ast.expr]]:
+    """Each `scan` of a function, with the module that it is run on."""
+    for node in scope.nodes:
+        if isinstance(node, ast.Call) and node.args and node not in scope.sites:
+            call = only_value(scope, node.func)
+            if isinstance(call, ast.Call) and scope.kind_of(call) == "scan":
+                yield call, node.args[0]
+
+
 def stacked(printer: Printer, site: Site, text: str) -> str:
     """`text`, which makes one layer, made to make the whole stack."""
-    transform = of_site(site)
+    transform = of_site(site) or _scan_over(site)
     if transform is None or not transform.is_stacked:
         return text
     if "length" not in transform.args:
@@ -196,10 +207,14 @@ def remat_options(printer: Printer, call: ast.AST) -> dict[str, str]:
 
 
 def shared_scan(printer: Printer, call: ast.Call, count: int, function: list[str]) -> str:
-    """`scan` of a method or a function whose first argument is a module, and whose weights stay."""
-    transform = Transform(printer.scope, "scan", call)
-    if transform.is_stacked:
-        raise Unsupported("to give each step its own weights, scan a module class, not a function")
-    axes = ", ".join([SHARED, "nnx.Carry", *map(str, transform.axes(count))])
+    """`scan` of a method or a function whose first argument is a module."""
+    scope = printer.scope
+    transform = Transform(scope, "scan", call)
+    layers = [layer for scan, layer in _function_scans(scope) if scan is call]
+    if transform.is_stacked and not any(used_sites(scope, layer) for layer in layers):
+        raise Unsupported("to give each step its own weights, scan a module that is made here")
+    axes = ", ".join(
+        ["0" if transform.is_stacked else SHARED, "nnx.Carry", *map(str, transform.axes(count))]
+    )
     options = {"in_axes": f"({axes})", "out_axes": transform.out_axes(printer)}
     return call_text("nnx.scan", function, options | transform.options(printer))

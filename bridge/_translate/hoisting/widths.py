@@ -81,9 +81,8 @@ class Widths:
             if name in ("in_features", "shape"):
                 tuples = [(step, value) for step, value in samples if isinstance(value, tuple)]
                 parts = [[(step, value[i]) for step, value in tuples] for i in range(len(first))]
-                return (
-                    f"({''.join(self.explained(site, node, 'features', p) + ', ' for p in parts)})"
-                )
+                texts = [self.explained(site, node, "features", part) for part in parts]
+                return f"({', '.join(texts)}{',' if len(texts) == 1 else ''})"
         if name in ("changes_shape", "keeps_shape"):
             changes = [(step, value == (name == "changes_shape")) for step, value in samples]
             term = change_of_shape(changes, self.inputs(samples[0][0]), words)
@@ -263,11 +262,10 @@ class Widths:
             ]
             return [*terms, *last, *map(fitting.expression, lists)]
         if site.stock.out in named:
-            return [
-                self.authors(named[site.stock.out]),
-                self._asked(site, site.stock.width_attribute),
-            ]
-        return [self._asked(site, site.stock.width_attribute)] if site.stock.out else []
+            out = named[site.stock.out]
+            sizes = reversed(out.elts) if isinstance(out, ast.Tuple | ast.List) else [out]
+            return [*map(self.authors, sizes), self._asked(site, site.stock.output_width)]
+        return [self._asked(site, site.stock.output_width)] if site.stock.out else []
 
     def _asked(self, site: Site, attribute: str) -> Term:
         """The width as the layer itself tells it, after it has been made."""

@@ -1,0 +1,76 @@
+"""Comparing the two models' gradients, with the least compiling."""
+
+from __future__ import annotations
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import define_prng_impl
+
+from bridge._check.subject import Subject
+from bridge._core.inside import arrays_of, layout_of
+from bridge._core.leaves import is_inexact, is_key, to_host
+from bridge._core.types import Array, Shape
+from bridge._graph.function import Function
+from bridge._plan import steps as recipes
+from bridge._plan.plan import Plan, entries_of
+from bridge._translate.compiling import run_once
+
+
+def gradient_error(subject: Subject, plan: Plan, key: jax.Array) -> float:
+    """Relative to the largest gradient. A plan that only moves weights moves gradients alike."""
+    if any(graph.has_checks for graph in subject.graphs):
+        return np.inf
+    theirs, ours = (_gradients(function, key) for function in subject.functions)
+    scale = max((float(np.abs(g).max(initial=0)) for g in theirs.values()), default=0) or 1
+    errors = [0.0]
+    for path, gradient in ours.items():
+        steps = entries_of(plan).steps.get(path)
+        if steps is None:
+            continue
+        if not (recipes.only_moves(steps) and set(recipes.sources_of(steps)) <= theirs.keys()):
+            return np.inf
+        moved = recipes.run(steps, theirs.__getitem__, np)
+        errors.append(float(np.abs(gradient - moved).max(initial=0)) / scale)
+    return float(np.nan_to_num(np.max(errors), nan=np.inf))
+
+
+def _gradients(function: Function, key: jax.Array) -> dict[str, np.ndarray]:
+    model = function.model
+    chosen = [
+        i
+        for i in layout_of(model).by_collection.get("params", ())
+        if is_inexact(arrays_of(model)[i])
+    ]
+
+    def loss(
+        weights: dict[int, Array], arrays: list[Array], data: list[Array]
+    ) -> jax.Array | float:
+        results, _ = function([weights.get(i, a) for i, a in enumerate(arrays)], data, key)
+        wide = [jnp.real(y).astype("float32") for y in results if not is_key(y) and is_inexact(y)]
+        return sum((jnp.tanh(y) + jnp.cos(y)).sum() for y in wide) + 0.0
+
+    weights = {i: arrays_of(model)[i] for i in chosen}
+    with jax.default_matmul_precision("highest"):
+        found = run_once(jax.grad(loss), weights, list(arrays_of(model)), function.inputs.arrays())
+    return {layout_of(model).names[i]: recipes.widened(to_host(g)) for i, g in found.items()}
+
+
+@functools.cache
+def unchanging_key() -> jax.Array:
+    """It splits only into itself, so two frameworks draw the same numbers for the same shape."""
+
+    def bits(key: jax.Array, width: int, shape: Shape) -> jax.Array:
+        return jax.random.bits(jax.random.key(0, impl="unsafe_rbg"), shape, f"uint{width}")
+
+    kind = define_prng_impl(
+        key_shape=(2,),
+        seed=lambda seed: jnp.zeros(2, "uint32"),
+        split=lambda key, shape: jnp.broadcast_to(key, (*shape, 2)),
+        fold_in=lambda key, data: key,
+        random_bits=bits,
+        name="unchanging",
+    )
+    return jax.random.key(0, impl=kind)
