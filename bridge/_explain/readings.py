@@ -13,7 +13,7 @@ import numpy as np
 from bridge._check.findings import Stretch
 from bridge._check.settings import gelu_name
 from bridge._graph import kernels
-from bridge._graph.axes import dot_axes
+from bridge._graph.axes import dot_axes, looked_up_axis
 from bridge._graph.domains import is_wrap
 from bridge._graph.evaluate import Array, Run
 from bridge._graph.nodes import Kind, Node, ancestors, literals_of, scalar_of, unmoved
@@ -112,6 +112,14 @@ def _hard_limit(node: Node) -> float | None:
     return next(filter(None, reversed(_written(node))), None)
 
 
+def _table(node: Node) -> int | None:
+    """How many rows a table has that the input looks things up in."""
+    if node.op != "gather" or node.inputs[0].kind is not Kind.WEIGHTS or Kind.DATA not in node.kind:
+        return None
+    axis = looked_up_axis(node.params, node.inputs[0].shape)
+    return None if axis is None else node.inputs[0].shape[axis]
+
+
 def _rounding(node: Node) -> str | None:
     if Kind.DATA not in node.kind:
         return None
@@ -186,6 +194,7 @@ class Reading:
             _read(self.steps, _pooling),
         )
         self.heads, self.roots = _read(self.steps, _heads), _read(self.steps, _epsilon)
+        self.tables = _read(self.nodes, _table)
         self.roundings = _read(self.steps, _rounding)
         self.reductions = _read(self.steps, _reduction)
         self.dropouts = _read([node for node in self.nodes if node in random], _dropout)

@@ -177,6 +177,14 @@ def _norm(theirs: Reading, ours: Reading) -> Explanation | None:
     return None
 
 
+def _table(theirs: Reading, ours: Reading) -> Explanation | None:
+    a, b = _unlike(theirs.tables, ours.tables)
+    if a is None or b is None:
+        return None
+    sentence = f"a table of another length: {_both(f'{theirs.tables[a]} rows', ours.tables[b])}"
+    return Explanation(Cause.WEIGHTS, sentence, a, b)
+
+
 def _rounding(theirs: Reading, ours: Reading) -> Explanation | None:
     a, b = _unlike(theirs.roundings, ours.roundings)
     if a is None and b is None:
@@ -222,6 +230,7 @@ RULES: list[Callable[[Reading, Reading], Explanation | None]] = [
     _pooling,
     _convolution,
     _heads,
+    _table,
     _dropout,
     _positions,
     _mask,

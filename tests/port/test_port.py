@@ -215,7 +215,8 @@ def test_bfloat16_into_an_abstract_target():
             c,
         )
 
-    model = bridge.port(source, nnx.eval_shape(lambda: build(nnx.Rngs(0))), x).model
+    with pytest.warns(bridge.BridgeWarning, match="another precision"):
+        model = bridge.port(source, nnx.eval_shape(lambda: build(nnx.Rngs(0))), x).model
     close(model["layers.4.kernel"].value, source["mlp.~.linear_1.w"].value, 0)
 
 
@@ -224,7 +225,8 @@ def test_a_bias_on_one_side():
         haiku(lambda x: hk.Linear(4, with_bias=False)(x), X),
         linen(lambda x: nn.Dense(4)(x), X),
     )
-    assert not ports(plain, biased, X).model["Dense_0.bias"].value.any()
+    with pytest.warns(bridge.BridgeWarning, match="no counterpart for Dense_0.bias"):
+        assert not ports(plain, biased, X).model["Dense_0.bias"].value.any()
     with refuses("no place for Dense_0.bias"):
         bridge.port(biased, plain, X)
     gru = linen(lambda x: nn.RNN(nn.GRUCell(4, name="gru"))(x), SEQUENCE)
@@ -233,7 +235,8 @@ def test_a_bias_on_one_side():
     with refuses("gru.hn.bias"):
         bridge.port(gru, target, SEQUENCE)
     without = bridge.set_arrays(gru, {"gru.hn.bias": np.zeros(4)})
-    ported = bridge.port(without, target, SEQUENCE)
+    with pytest.warns(bridge.BridgeWarning, match="no place for gru.hn.bias"):
+        ported = bridge.port(without, target, SEQUENCE)
     assert any("gru.hn.bias" in warning for warning in ported.report.warnings)
     close(ported.model.unwrap()(SEQUENCE), without(SEQUENCE))
     with refuses("gru.hn.bias"):
@@ -306,8 +309,19 @@ def test_a_layer_that_the_target_lacks():
         bridge.port(mlp(extra=True), mlp(), X)
 
 
+def test_a_padded_vocabulary_is_named_and_ports_with_a_hint():
+    source = of(lambda w, ids: w["t"][ids] @ w["a"], t=(6, 4), a=(4, 4))
+    target = of(lambda w, ids: w["u"][ids] @ w["b"], 5, u=(8, 4), b=(4, 4))
+    ids = jnp.array([[1, 2, 3], [0, 4, 2]])
+    with refuses("table of another length: 6 rows in the source, 8 in"):
+        bridge.port(source, target, ids)
+    hints = {"u": lambda w: jnp.pad(w["t"], ((0, 2), (0, 0)))}
+    close(bridge.port(source, target, ids, hints=hints).model(5 - ids), source(5 - ids))
+
+
 def test_tiny_differences_are_warnings_with_both_values():
-    report = bridge.port(mlp(jax.nn.gelu), mlp(lambda x: jax.nn.gelu(x, False), 1e-6), X).report
+    with pytest.warns(bridge.BridgeWarning, match="another (epsilon|activation)"):
+        report = bridge.port(mlp(jax.nn.gelu), mlp(lambda x: jax.nn.gelu(x, False), 1e-6), X).report
     assert re.search("1e-05.*1e-06", report.warnings[0]) and re.search(
         "approximate.*exact", report.warnings[1]
     )
@@ -319,10 +333,9 @@ def test_what_the_example_does_not_reach_needs_a_hint():
     with refuses("hints=.*not filled: other.*not used: spare") as caught:
         bridge.port(source, target, X)
     assert "transpose" in repr(caught.value.plan)
-    close(
-        bridge.port(source, target, X, hints={"other": "spare"}).model["other"].value,
-        source["spare"].value.T,
-    )
+    with pytest.warns(bridge.BridgeWarning, match="not verified"):
+        hinted = bridge.port(source, target, X, hints={"other": "spare"})
+    close(hinted.model["other"].value, source["spare"].value.T)
     with refuses("does not depend on.*query"):
         bridge.port(attention(2), attention(2), SEQUENCE[:, :1])
 
