@@ -53,6 +53,12 @@ def check_decoding(old: Model, new: Model, example: Example) -> Check | None:
     return Check("decoding with the cache", max(errors), _TOLERANCE[2 if 2 in sizes else 4])
 
 
+def second_call(old: Model, example: Example) -> Callable[[], object]:
+    """Runs the first step that `check_decoding` takes with a cache, on shapes alone."""
+    started = _shapes(old.eval(), example)[1]
+    return functools.partial(_shapes, started, next(_steps(started, example)))
+
+
 def _run(
     function: Callable[[Weights, Example], Result],
     model: Weights,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import importlib
 import sys
@@ -20,7 +21,7 @@ from bridge._core.types import PyTree
 from bridge._translate.building import quick_key
 from bridge._translate.draft import Draft, Example, Problem, Variant
 from bridge._translate.hoisting import flow
-from bridge._translate.hoisting.decoding import check_decoding
+from bridge._translate.hoisting.decoding import check_decoding, second_call
 from bridge._translate.hoisting.facts import Facts, width_of
 from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.program import Program
@@ -49,8 +50,9 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
     first, facts, later = Setting("as given", {}, examples[0]), Facts(), Facts()
     with warnings.catch_warnings(action="ignore"):
         try:
-            shapes = [_traced(subject, first, example, facts) for example in examples]
-            reached = set(facts.reached)
+            shapes = [_traced(subject, first, example, facts, progress) for example in examples]
+            decodes = [e for e, made in zip(examples, shapes, strict=True) if "cache" in made]
+            reached = facts.reached.union(*(_reached_by_steps(subject, e) for e in decodes))
             variations = Variations(subject, facts, first, shapes[0])
             variations.trace(progress)
             unseen = variations.unseen(later)
@@ -59,7 +61,6 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
         progress(stage="Writing")
         writer = _analysed(subject, facts)
         root = subject.root(writer)[0]
-        decodes = [e for e, made in zip(examples, shapes, strict=True) if "cache" in made]
         if writer.context.has_cache and root is not None:
             writer.added[root] = [_init_cache(writer, root, examples[0], decodes)]
         # Each layer gains a width and rngs, and on short lines would take one for each argument.
@@ -81,9 +82,12 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
     )
 
 
-def _traced(subject: Subject, setting: Setting, example: Example, facts: Facts) -> PyTree:
+def _traced(
+    subject: Subject, setting: Setting, example: Example, facts: Facts, progress: Progress
+) -> PyTree:
     try:
         subject.trace(setting, example, "eval", facts)
+        progress()
         return subject.trace(setting, example, "train", facts)
     except Exception as error:
         if is_the_observers(error):
@@ -92,6 +96,14 @@ def _traced(subject: Subject, setting: Setting, example: Example, facts: Facts) 
             f"The old model does not run on the example: {type(error).__name__}: "
             f"{first_line(error)}. Give arguments that its own apply takes, in both modes."
         ) from error
+
+
+def _reached_by_steps(subject: Subject, example: Example) -> set[ast.AST]:
+    """Some branches run only once there is a cache. Their widths are of no use."""
+    facts = Facts()
+    with contextlib.suppress(Exception):  # Verification takes the same step, and reports it.
+        subject.tracer.trace(second_call(subject.old, example), "decoding", facts)
+    return facts.reached
 
 
 def _analysed(subject: Subject, facts: Facts, exposed: set[ast.AST] | None = None) -> Writer:
