@@ -70,8 +70,8 @@ UNSEEN = {
         images(),
     ),
     "sep-vit": lambda: (
-        made("vit_pytorch.sep_vit.SepViT", **VIT, depth=(1, 1), window_size=2, dim_head=8),
-        images(),
+        made("vit_pytorch.sep_vit.SepViT", **VIT, depth=(1, 1), dim_head=8),
+        images(56),
     ),
     "xcit": lambda: (
         made(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import collections
 import contextlib
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -164,10 +165,23 @@ class Recorder(torch.overrides.TorchFunctionMode):
     ) -> object:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         writes = is_in_place(name) or name in _IN_PLACE_OPERATORS or kwargs.get("inplace")
-        if writes and name not in _KEEP_VALUES and args and self._is_copied(args[0]):
+        if (
+            writes
+            and name not in _KEEP_VALUES
+            and args
+            and self._is_copied(args[0])
+            and self._is_watching()
+        ):
             # `self.total += x` and `held[i] += x` store the copy where the old tensor was.
             args = (self._copy(args[0]), *args[1:])
         return func(*args, **kwargs)
+
+    def _is_watching(self) -> bool:
+        """Whether the code that called PyTorch is translated. Other code may write as it likes."""
+        frame = sys._getframe(2)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("torch."):
+            frame = frame.f_back
+        return any(each is self for each in frame.f_code.co_consts)
 
     def built(self, model: torch.nn.Module, made: dict[int, torch.nn.Module]) -> None:
         for key, module in made.items():  # The call that makes these is in `build`.
