@@ -8,6 +8,7 @@ import functools
 import importlib
 import pathlib
 import sys
+import types
 
 import haiku as hk
 import jax
@@ -147,11 +148,10 @@ def botnet():
 
 def vanilla_transformer():
     module = named("vtransformer.model.Transformer")(512, 512, 50, 60, 32, 1, 1, 64, 64, 24)
-    return linen(module, tokens(), tokens(), None)
+    return linen(module, tokens(), tokens(), jnp.ones(6))
 
 
-# The last batch, which was drawn after the code was frozen.
-UNSEEN = {
+TUNED |= {
     "xglm": hf("xglm", "FlaxXGLMForCausalLMModule", "XGLMConfig", "tmp"),
     "gpt_neo": hf(
         "gpt_neo",
@@ -163,12 +163,10 @@ UNSEEN = {
         window_size=4,
     ),
     "hk.MLP": lambda: haiku(mlp, floats(2, 5)),
-    "hk.Conv2DLSTM": lambda: haiku(conv_lstm, floats(3, 2, 5, 5, 3)),
     "flaim.ConvMixer": of_images("flaim.models.convmixer.ConvMixer", 2, 8, 4, 3, n_classes=5),
     "flaim.PVTV2": of_images("flaim.models.pvtv2.PVTV2", (1, 1), (8, 16), (1, 2), (2, 1)),
     "jvt.DeiT": of_images("jvt.DeiT", 8, 5, 16, 2, 2, 24),
     "botnet": botnet,
-    "vtransformer.Transformer": vanilla_transformer,
     "rationalnets.RationalMLP": lambda: linen(
         named("rationalnets.RationalMLP")((8, 6, 2)), floats(2, 5)
     ),
@@ -176,6 +174,116 @@ UNSEEN = {
         named("long_range_models.S5Layer")(6, 8), floats(2, 5, 6)
     ),
     "jax_resnet.ResNeSt": of_images("jax_resnet.ResNeSt50Fast", stage_sizes=(1, 1), n_classes=10),
+}
+
+
+def big_bird():
+    code = importlib.import_module("transformers.models.big_bird.modeling_flax_big_bird")
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "max_position_embeddings": 64}
+    counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_random_blocks": 1}
+    config = code.BigBirdConfig(vocab_size=50, block_size=2, **sizes, **counts)
+    ids = tokens(24)
+    places = jnp.tile(jnp.arange(24), (2, 1))
+    return linen(code.FlaxBigBirdModule(config), ids, ids * 0 + 1, ids * 0, places, None)
+
+
+def controlnet():
+    module = named("diffusers.FlaxControlNetModel")(
+        down_block_types=("CrossAttnDownBlock2D",),
+        block_out_channels=(32,),
+        layers_per_block=1,
+        attention_head_dim=4,
+        cross_attention_dim=12,
+        conditioning_embedding_out_channels=(4, 8),
+    )
+    args = floats(2, 4, 4, 4), jnp.array([3, 7]), floats(2, 5, 12), floats(2, 3, 8, 8)
+    return linen(module, *args)
+
+
+def skip_rnn(x, is_training):
+    core = hk.deep_rnn_with_skip_connections([hk.VanillaRNN(6), hk.VanillaRNN(4)])
+    return hk.dynamic_unroll(core, x, core.initial_state(x.shape[1]))[0]
+
+
+def griffin_block():
+    module = named("recurrentgemma.jax.modules.RecurrentBlock")(8, 2)
+    return linen(module, floats(2, 6, 8), jnp.tile(jnp.arange(6), (2, 1)))
+
+
+TUNED |= {
+    "hk.Conv2DLSTM": lambda: haiku(conv_lstm, floats(3, 2, 5, 5, 3)),
+    "vtransformer.Transformer": vanilla_transformer,
+    "big_bird": big_bird,
+    "marian": hf("marian", "FlaxMarianMTModule", "MarianConfig", "tmtmpp", decoder_vocab_size=50),
+    "diffusers.controlnet": controlnet,
+    "hk.DeepRNN": lambda: haiku(skip_rnn, floats(3, 2, 5)),
+    "flaim.HorNet": of_images("flaim.models.hornet.HorNet", (1, 1), 8, (2, 3), n_classes=5),
+    "flaim.NesT": of_images("flaim.models.nest.NesT", (1, 1), (8, 16), (2, 2), n_classes=5),
+    "jvt.ConvPassViT": of_images("jvt.ConvPassViT", 8, 5, 16, 2, 2, 24, 4),
+    "ablang_jax.Ablanx": lambda: linen(
+        named("ablang_jax.model.Ablanx")(), tokens(6, 20), jnp.ones((2, 6))
+    ),
+    "flax_gated_linear_rnn.attention": lambda: linen(
+        named("flax_gated_linear_rnn.attention.MultiHeadSelfAttention")(8, 8, 2, True),
+        floats(2, 5, 8),
+    ),
+    "recurrentgemma.block": griffin_block,
+}
+
+
+def flaxmodels_gpt2():
+    sizes = {"n_embd": 16, "n_head": 2, "n_inner": None, "n_layer": 2, "n_positions": 32}
+    rates = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.1)
+    others = {"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "vocab_size": 50}
+    config = types.SimpleNamespace(**sizes, **rates, **others, scale_attn_weights=True)
+    return linen(named("flaxmodels.gpt2.GPT2Model")(config), tokens())
+
+
+def discriminator():
+    module = named("flaxmodels.stylegan2.Discriminator")(8, fmap_base=32, fmap_max=8)
+    return linen(module, floats(2, 8, 8, 3))
+
+
+def masked_autoencoder():
+    module = named("jvt.MAE")(jax.random.PRNGKey(0), 8, 0.5, 1, 16, 2, 24, 1, 8, 2, 12)
+    return linen(module, floats(2, 32, 32, 3))
+
+
+def quantizer(x, is_training):
+    return hk.nets.VectorQuantizer(4, 9, 0.25)(hk.Linear(4)(x), is_training)
+
+
+def disentangled_rnn():
+    from disentangled_rnns.library import disrnn
+
+    config = disrnn.DisRnnConfig(latent_size=3, update_net_n_layers=1, choice_net_n_layers=1)
+
+    def forward(x, is_training):
+        core = disrnn.HkDisentangledRNN(config)
+        return hk.dynamic_unroll(core, x, core.initial_state(x.shape[1]))
+
+    return haiku(forward, floats(4, 3, 2))
+
+
+def local_attention():
+    module = named("recurrentgemma.jax.modules.LocalAttentionBlock")(16, 2, 4)
+    return linen(module, floats(2, 6, 16), jnp.tile(jnp.arange(6), (2, 1)))
+
+
+# The last batch, which was drawn after the code was frozen.
+UNSEEN = {
+    "mistral": hf("mistral", "FlaxMistralForCausalLMModule", "MistralConfig", "tmp", decodes=True),
+    "clip-text": hf("clip", "FlaxCLIPTextModule", "CLIPTextConfig", "tmp"),
+    "mbart": hf("mbart", "FlaxMBartForQuestionAnsweringModule", "MBartConfig", "tmtmpp"),
+    "hk.VectorQuantizer": lambda: haiku(quantizer, floats(2, 3, 5)),
+    "disentangled_rnns.DisRNN": disentangled_rnn,
+    "flaim.ViT": of_images("flaim.models.vit.ViT", 2, 16, 2, 8, rel_pos_embed=True, n_classes=5),
+    "flaim.RegNet": of_images("flaim.models.regnet.RegNet", (1, 1), (8, 16), 4, n_classes=5),
+    "flaxmodels.GPT2": flaxmodels_gpt2,
+    "flaxmodels.Discriminator": discriminator,
+    "jax_resnet.ResNetD": of_images("jax_resnet.ResNetD18", stage_sizes=(1, 1), n_classes=10),
+    "jvt.MAE": masked_autoencoder,
+    "recurrentgemma.attention": local_attention,
 }
 GROUPS = {"listed": LISTED, "tuned": TUNED, "unseen": UNSEEN}
 MODELS = LISTED | TUNED | UNSEEN

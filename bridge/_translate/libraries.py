@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import pathlib
 import sys
 import types
 
@@ -90,10 +91,16 @@ def is_imported(module: str | None) -> bool:
     if is_library(module) or top in ("flax", "haiku", "torch"):
         return is_library(module)
     parts = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] == top]
-    if not parts or "-packages" not in (vars(parts[0]).get("__file__") or ""):
+    if not parts or not _is_installed(vars(parts[0]).get("__file__") or ""):
         return False
     used = (v for part in parts for v in list(vars(part).values()) if type(v) is types.ModuleType)
     return not any(v.__name__.partition(".")[0] in ("jax", "flax", "haiku", "torch") for v in used)
+
+
+def _is_installed(file: str) -> bool:
+    """Also in a folder of its own, as by `pip install --target`."""
+    folders = pathlib.Path(file).parents[:2] if file else ()
+    return "-packages" in file or any(any(folder.glob("*.dist-info")) for folder in folders)
 
 
 def comes_with_flax(module: str) -> bool:

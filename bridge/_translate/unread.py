@@ -11,7 +11,7 @@ import contextlib
 import difflib
 import functools
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Mapping
 
 import jax
 from jax.extend.core import Var
@@ -21,6 +21,7 @@ from bridge._core.inside import arrays_of, structure_of, switched
 from bridge._core.leaves import is_abstract
 from bridge._core.model import Model
 from bridge._graph.function import Function, Inputs
+from bridge._match.hints import Hint
 from bridge._plan import steps as recipes
 from bridge._plan.entries import slots
 from bridge._plan.plan import Plan, entries_of
@@ -43,10 +44,9 @@ def ported_with_unread(old: Model, new: Model, example: Example) -> Ported:
         ported = port(old, new, *example.args, kwargs=example.kwargs)
     except PortError as error:
         if error.report.witness is None:
-            for plan in (error.plan, None):  # The search may also have placed some by a guess.
-                if pairs := _pairs(old, new, plan, example):
-                    with contextlib.suppress(PortError):
-                        return port(old, new, *example.args, kwargs=example.kwargs, hints=pairs)
+            for hints in filter(None, _hints(old, new, error.plan, example)):
+                with contextlib.suppress(PortError):
+                    return port(old, new, *example.args, kwargs=example.kwargs, hints=hints)
         raise
     if not (pairs := _pairs(old, new, ported.plan, example)):
         return ported
@@ -71,6 +71,15 @@ def ported_with_unread(old: Model, new: Model, example: Example) -> Ported:
         f"Evaluation does not depend on {', '.join(pairs)}, so order and names paired those."
     )
     return Ported(Model(structure_of(new), fill(plan, old, new)), plan, report)
+
+
+def _hints(old: Model, new: Model, plan: Plan, example: Example) -> Iterator[Mapping[str, Hint]]:
+    if old.backend == "torch":
+        from bridge._translate.pytorch.counterparts import counterparts
+
+        yield counterparts(old, new)
+    yield _pairs(old, new, plan, example)
+    yield _pairs(old, new, None, example)  # The search may also have placed some by a guess.
 
 
 def _pairs(old: Model, new: Model, plan: Plan | None, example: Example) -> dict[str, str]:

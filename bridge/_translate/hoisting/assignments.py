@@ -57,7 +57,7 @@ class Assignments:
         ):
             owner = getattr(call.func, "value", None)
             if isinstance(owner, ast.Name) and owner.id in self.scope.dynamic:
-                name = f"{owner.id.removesuffix('s')}width_line{'_' * len(lines)}"
+                name = f"{owner.id.removesuffix('s')}_width{'_' * len(lines)}"
                 self.measurer.popped[call] = name
                 index = ", ".join(map(ast.unparse, call.args))
                 text = f"{name} = {self.measurer.variable(owner.id)}.pop({index})"

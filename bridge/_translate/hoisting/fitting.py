@@ -101,6 +101,7 @@ def combined(samples: Samples, terms: Iterable[Term]) -> Term | None:
             for symbol in _OPERATORS
             for (i, (a, x)), (j, (b, y)) in itertools.product(enumerate(known), repeat=2)
             if i < j or (i > j and symbol in ("//", "-"))
+            if (x >= y).all() or symbol in ("+", "*")  # A quotient of zero would fit by chance.
         ]
         yield from (term for term, values in pairs if (values == target).all())
         for term, values in [*known, *pairs]:

@@ -37,6 +37,7 @@ from bridge._translate.values import Unspellable
 
 _SUBJECTS = {"linen": "LinenSubject", "haiku": "HaikuSubject"}
 _ROUNDS = 8
+_UNWATCHED = (ast.FunctionDef, ast.ClassDef, ast.Global, ast.Nonlocal)
 
 
 def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
@@ -46,8 +47,8 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
             "weights. Give bridge.view(module, variables), or bridge.view(transformed, params)."
         )
     module = importlib.import_module(f"bridge._translate.hoisting.{old.backend}_subject")
-    subject: Subject = getattr(module, _SUBJECTS[old.backend])(old)
-    first, facts, later = Setting("as given", {}, examples[0]), Facts(), Facts()
+    subject: Subject = getattr(module, _SUBJECTS[old.backend])(old, examples)
+    first, facts = Setting("as given", {}, examples[0]), Facts()
     with warnings.catch_warnings(action="ignore"):
         try:
             shapes = [_traced(subject, first, example, facts, progress) for example in examples]
@@ -55,7 +56,7 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
             reached = facts.reached.union(*(_reached_by_steps(subject, e) for e in decodes))
             variations = Variations(subject, facts, first, shapes[0])
             variations.trace(progress)
-            unseen = variations.unseen(later)
+            unseen = variations.unseen()
         finally:
             subject.tracer.instruments.restore()
         progress(stage="Writing")
@@ -69,7 +70,7 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
         problems += writer.package.problems
         # What a rule refused is also a name that cannot be gathered. One for each line will do.
         problems = list({(p.file, p.line): p for p in reversed(problems)}.values())[::-1]
-        variants = [] if problems or unseen is None else _variant(subject, writer, unseen, later)
+        variants = [] if problems or unseen is None else _variant(subject, writer, *unseen)
     return Draft(
         files,
         tuple(problems),
@@ -256,7 +257,9 @@ def _unreached(writer: Writer, reached: set[ast.AST]) -> Iterator[Problem]:
             if scope.parent is None or scope.parent.node in reached:
                 yield scope.source.problem(scope.node, "no example runs it")
             continue
-        for node in (n for n in scope.nodes if isinstance(n, ast.If | ast.For) and n in reached):
-            for block in (node.body, node.orelse):
-                if block and block[0] not in reached and not isinstance(block[-1], ast.Raise):
-                    yield scope.source.problem(block[0], "no example runs it")
+        holders = [n for n in scope.nodes if isinstance(n, ast.If | ast.For | ast.While | ast.With)]
+        for node in (n for n in [scope.node, *holders] if n in reached):
+            for block in (node.body, getattr(node, "orelse", [])):
+                left = [s for s in block if s not in reached and not isinstance(s, _UNWATCHED)]
+                if left and not isinstance(block[-1], ast.Raise):
+                    yield scope.source.problem(left[0], "no example runs it")

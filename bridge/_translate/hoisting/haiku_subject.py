@@ -7,7 +7,7 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import haiku as hk
 import jax
@@ -24,6 +24,7 @@ from bridge._core.view import view
 from bridge._translate.building import with_real_params
 from bridge._translate.draft import Example, Untranslatable
 from bridge._translate.hoisting.facts import Facts, is_array
+from bridge._translate.hoisting.fitting import is_integer
 from bridge._translate.hoisting.haiku import Haiku
 from bridge._translate.hoisting.haiku_constructions import Construction, constructions
 from bridge._translate.hoisting.haiku_rules import HaikuRules
@@ -42,7 +43,7 @@ from bridge._translate.values import Unspellable
 class HaikuSubject(Subject):
     rules = HaikuRules()
 
-    def __init__(self, old: Model) -> None:
+    def __init__(self, old: Model, examples: Sequence[Example]) -> None:
         self.dialect = self._haiku = Haiku()
         super().__init__(old)
         net = structure_of(old).native(arrays_of(old))[0]
@@ -62,6 +63,7 @@ class HaikuSubject(Subject):
         if not inspect.isfunction(function):
             raise BridgeTypeError("translate needs the plain function that hk.transform was given.")
         self.function = function
+        self.preset |= self._default_sizes(examples)
         if not callable(net.apply):
             found = definition_of(function)
             reason = (
@@ -71,6 +73,18 @@ class HaikuSubject(Subject):
         self._constructions: dict[ast.AST, Construction] = {}
 
     _skipped = 0
+
+    def _default_sizes(self, examples: Sequence[Example]) -> dict[str, object]:
+        """An argument such as `hidden=128` that no example gives is a setting, not an input."""
+        given = {*self.preset, *dict(structure_of(self.old).options.bound.get())}
+        given.update(*(example.kwargs for example in examples))
+        count = self._skipped + max(len(example.args) for example in examples)
+        return {
+            p.name: p.default
+            for p in list(inspect.signature(self.function).parameters.values())[count:]
+            if p.name not in given and isinstance(p.default, int | tuple)
+            if all(map(is_integer, jax.tree.leaves(p.default)))
+        }
 
     def entry(self) -> Callable[..., object]:
         return self.function

@@ -7,10 +7,12 @@ import dataclasses
 import keyword
 import re
 from collections import Counter
+from collections.abc import Hashable
 
 from flax import nnx
 
 from bridge._translate.hoisting.calls import arguments_of_dropout
+from bridge._translate.hoisting.facts import Activation
 from bridge._translate.hoisting.flow import is_dynamic
 from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.sites import arguments
@@ -94,7 +96,7 @@ class Layout:
             )
             call = next((n for n in calls if n.lineno > statement.lineno), None)
             statement = self._first_reader(statement, variable)
-        elif is_layer and call is None and not self._runs_on_arrays(statement):
+        elif is_layer and call is None and self._only_builds(site, statement):
             self.moved.add(statement)
             return
         loops: list[ast.AST] = [
@@ -108,6 +110,23 @@ class Layout:
             call,
             loops,
         )
+
+    def _only_builds(self, site: Site, statement: ast.stmt) -> bool:
+        return not (self._runs_on_arrays(statement) or self._is_new_in_each_turn(site, statement))
+
+    def _is_new_in_each_turn(self, site: Site, statement: ast.stmt) -> bool:
+        """Whether a loop makes and calls it, as after `a, b = Block(), Block()`."""
+        names = {name for target in targets_of(statement) for name in stored(target)}
+        loops = [n for n in self.scope.ancestors(statement) if isinstance(n, ast.For | ast.While)]
+        calls = (n for loop in loops[:1] for n in ast.walk(loop) if isinstance(n, ast.Call))
+        if not any(getattr(call.func, "id", None) in names for call in calls):
+            return False
+        # Haiku gives layers of one name the same weights.
+        keys: dict[Activation, set[Hashable]] = {}
+        for made in site.made:
+            inner = made.activation.made[:1] if made.activation else [made]
+            keys.setdefault(made.step.activation, set()).update(m.key for m in inner)
+        return not keys or any(len(found) > 1 for found in keys.values())
 
     def _builds(self, node: ast.AST) -> bool:
         return node in self.scope.sites and self.scope.sites[node].kind == "layer"
@@ -184,7 +203,8 @@ class Layout:
                     p.item for p in self.places.values()
                 }
                 place.item = place.variable or unused_name(
-                    name, locals_ | {*self.scope.definition.namespace}
+                    f"{name}_layer" if keyword.iskeyword(name) else name,
+                    locals_ | {*self.scope.definition.namespace},
                 )
                 site.attribute = free_attribute(unit, plural(name) if place.loops else name)
                 unit.attributes[site.attribute] = "layer"

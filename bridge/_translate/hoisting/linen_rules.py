@@ -214,6 +214,9 @@ class LinenRules:
                 given,
                 "eager_sharding=False",
             )
+        if function is dtypes.promote_dtype:  # NNX's takes the arrays as one argument.
+            arrays = ", ".join(map(printer, call.args))
+            return call_text("promote_dtype", [f"[{arrays}]", *map(printer, call.keywords)], {})
         if function is nn.unbox:
             return printer(call.args[0])
         if kind not in ("scan", "vmap", "remat", "jit") or last_name(call) == "partial":

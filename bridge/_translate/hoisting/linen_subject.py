@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -33,7 +33,7 @@ from bridge._translate.values import Unspellable, is_same
 class LinenSubject(Subject):
     rules = LinenRules()
 
-    def __init__(self, old: Model) -> None:
+    def __init__(self, old: Model, examples: Sequence[Example]) -> None:
         self.module = structure_of(old).native(arrays_of(old))[0]
         self.dialect = Linen(type(self.module))
         self.dialect.top = self.dialect.written_class(type(self.module))

@@ -171,7 +171,7 @@ def propagated(lines: list[Line], known: dict[str, str]) -> list[Line]:
         is_loop = line.text.startswith(("for ", "while "))
         if line.text.startswith("while "):
             _forget(known, changed)
-        line = dataclasses.replace(line, text=_with_products(substituted(line, known)))
+        line = dataclasses.replace(line, text=_simplified(substituted(line, known)))
         if line.body is None:
             _forget(known, changed)
             value = getattr(line.node, "value", None)
@@ -192,8 +192,9 @@ def propagated(lines: list[Line], known: dict[str, str]) -> list[Line]:
     return result
 
 
-def _with_products(text: str) -> str:
-    """`a + a + a`, the width of like arrays that are joined, becomes `3 * a`."""
+def _simplified(text: str) -> str:
+    """Where like arrays are joined or chosen from, `a + a` is `2 * a`, and a choice is none."""
+    text = re.sub(r"^(\w+ = )([\w.]+) if [\w. ]+ else \2$", r"\1\2", text)
     pattern = r"(?:(?<== )|(?<=[(=]))([A-Za-z_][\w.]*)(?: \+ \1(?![\w.]))+(?=[,)]|$)"
     return re.sub(pattern, lambda found: f"{found[0].count('+') + 1} * {found[1]}", text)
 

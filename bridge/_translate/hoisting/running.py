@@ -50,9 +50,9 @@ def running_width(
         for run in runs
     ]
     updates = [(a[0], b[1]) for run in runs for a, b in itertools.pairwise(run)]
-    if not updates:
-        return None
     current = dict(samples)
+    if all(fitting.equal(current[step], value) for step, value in updates):
+        return None
     own = Term(lambda: name, lambda step: current.get(step, MISSING))
     words = Vocabulary(widths.scope, site.node, updates)
     siblings = [

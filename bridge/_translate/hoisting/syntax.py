@@ -205,7 +205,11 @@ def camel_case(name: str) -> str:
 def plural(name: str) -> str:
     if re.search(r"_\d+$", name):
         return re.sub(r"(.*)(_\d+)$", lambda m: plural(m[1]) + m[2], name)
-    return f"{name}_layers" if name.endswith(("s", "x")) or name[-1].isdigit() else f"{name}s"
+    return (
+        f"{name}_layers"
+        if name.endswith(("s", "x")) or name[-1].isdigit() or len(name) < 3
+        else f"{name}s"
+    )
 
 
 def unused_name(name: str, taken: Collection[str]) -> str:

@@ -37,6 +37,7 @@ class Variations:
         self.base = dataclasses.replace(first, values=subject.settings(facts))
         self._shapes = _shapes(shapes)
         self._spent, self._count = 0, 0
+        self._was_empty = _has_empty_arrays(facts)
         self._sizes: list[Knob] = []
         self._switches: list[tuple[Path, object]] = []
         self._allowed: dict[Path, object] = {}
@@ -200,8 +201,8 @@ class Variations:
         ]
         return others[:3] or (["other"] if compared else [])
 
-    def unseen(self, facts: Facts) -> Setting | None:
-        """A configuration that differs from all that were traced. Its trace goes to `facts`."""
+    def unseen(self) -> tuple[Setting, Facts] | None:
+        """A configuration that differs from all that were traced, with its own trace."""
         knobs = [
             k
             for k in self._sizes
@@ -222,9 +223,16 @@ class Variations:
             name = ", ".join(f"{knob.name}={changes[knob.path]}" for knob in chosen)
             examples = [None, *(self._following(k.value, changes[k.path]) for k in chosen)]
             for example in [e for i, e in enumerate(examples) if e is not None or i == 0]:
-                if (found := self._attempt(name, changes, example, facts)) is not None:
-                    return found[0]
+                found = self._attempt(name, changes, example, facts := Facts())
+                if found is not None and (self._was_empty or not _has_empty_arrays(facts)):
+                    return found[0], facts
         return None
+
+
+def _has_empty_arrays(facts: Facts) -> bool:
+    """As when a patch is larger than the image. The layers after it then show nothing."""
+    values = (v for steps in facts.steps.values() for step in steps for v in step.values.values())
+    return any(is_array(value) and 0 in value.shape for value in values)
 
 
 def _shapes(arrays: PyTree) -> list[Shape]:

@@ -81,7 +81,10 @@ class Widths:
             if name in ("in_features", "shape"):
                 tuples = [(step, value) for step, value in samples if isinstance(value, tuple)]
                 parts = [[(step, value[i]) for step, value in tuples] for i in range(len(first))]
-                texts = [self.explained(site, node, "features", part) for part in parts]
+                texts = [
+                    self.explained(site, node, f"axis{i}_features", part)
+                    for i, part in enumerate(parts)
+                ]
                 return f"({', '.join(texts)}{',' if len(texts) == 1 else ''})"
         if name in ("changes_shape", "keeps_shape"):
             changes = [(step, value == (name == "changes_shape")) for step, value in samples]
