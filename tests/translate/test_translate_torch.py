@@ -68,6 +68,7 @@ class Operators(nn.Module):
             *(x[:, :1].expand(-1, 4, -1), x.repeat(2, 1, 1), x.squeeze(1), x.norm(dim=1)),
             *(F.layer_norm(x, (5,)), F.cross_entropy(x, index[:, 0], ignore_index=1)),
             *(F.smooth_l1_loss(x, y, beta=0.5), F.threshold(x, 0.1, 2.0), x.sigmoid().logit()),
+            *(x.median(), *x.median(1, keepdim=True), x.median(-1).values),
             x.index_fill(-1, index[0, 0, :2], 3.0),
             *(2 / x.add(x, alpha=2).mul(3), x.sub(1).pow(2).sum((0, 2), keepdim=True)),
         )
@@ -151,6 +152,16 @@ class AliasedByALayer(nn.Module):
         return x + y
 
 
+class AliasedUnderAnotherFlag(nn.Module):
+    def __init__(self, has_norm=True):
+        super().__init__()
+        self.norm = nn.LayerNorm(3) if has_norm else nn.Identity()
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        return x + self.relu(self.norm(x))  # refused
+
+
 class Branching(nn.Module):
     def forward(self, x):
         if x.sum() > 0:  # refused
@@ -170,6 +181,7 @@ class Unreached(nn.Module):
     [
         (Aliased, "alias"),
         (AliasedByALayer, "alias"),
+        (AliasedUnderAnotherFlag, "alias"),
         (Branching, "reads a tensor's value"),
         (Unreached, "no translation"),
     ],
@@ -190,6 +202,59 @@ def test_layers_that_were_replaced_later_are_replaced_in_build():
     assert_agrees(result.model.unwrap(), old, floats(4, 3, 9))
     assert "model.head = nnx.Sequential(" in result.files["__init__.py"]
     assert any("sets them afterwards: head" in note for note in result.report.notes)
+
+
+class Coder(nn.Module):
+    def __init__(self, is_doubled=False):
+        super().__init__()
+        self.down, self.up = nn.Conv1d(3, 4, 1), nn.Conv1d(4, 3, 1)
+        self.is_doubled = is_doubled
+        for weight in self.down.parameters():
+            weight.requires_grad = False
+
+    def encode(self, x):
+        return self.down(x)
+
+    def forward(self, x):
+        x = self.up(self.encode(x))
+        if not self.is_doubled:
+            return x
+        return 2 * x
+
+
+@pytest.mark.slow
+def test_public_methods_keep_their_layout_and_frozen_weights_are_tagged():
+    old, x = made(Coder).eval(), floats(2, 3, 4)
+    result = bridge.translate(old, x)
+    new = result.model.unwrap()
+    np.testing.assert_allclose(new.encode(x.numpy()), old.encode(x), atol=1e-5)
+    assert list(nnx.state(new, nnx.All(nnx.Param, nnx.Not("frozen")))) == ["up"]
+    assert any("frozen in the old model" in note for note in result.report.notes)
+    assert not old.down.weight.requires_grad
+    assert any("return 2 * x" in each for each in result.report.scope.not_reached)
+
+
+class Steady(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.drop = nn.BatchNorm1d(3), nn.Dropout(0.5)
+
+    def train(self, mode=True):
+        super().train(mode)
+        self.norm.eval()
+        return self
+
+    def forward(self, x):
+        return self.drop(self.norm(x))
+
+
+def test_an_authors_train_sets_both_modes():
+    new = imported(drafted(Steady(), floats(2, 3)).files).build(nnx.Rngs(0))
+    new.eval()
+    assert new.drop.deterministic
+    new.train()
+    assert new.norm.use_running_average
+    assert not new.drop.deterministic
 
 
 def test_a_weight_that_was_added_later_is_refused():

@@ -41,6 +41,8 @@ def call_text(writer: Writer, node: ast.Call, picked: int | None = None) -> str:
             writer.program.owner(node) or object
         ):
             return with_arguments(writer.spliced(node), f"rngs={writer.context.rngs(node)}")
+        if function.attr == "train" and (text := _switch(writer, node, function.value)):
+            return text
         if inference.is_super(function.value) and function.attr == "__init__":
             return super_init(writer, node)
         if (text := _of_module(writer, node, function)) is not None:
@@ -73,6 +75,19 @@ def call_text(writer: Writer, node: ast.Call, picked: int | None = None) -> str:
         _share_signature(writer, callees)
         return with_arguments(text, f"rngs={writer.context.rngs(node)}")
     return text
+
+
+def _switch(writer: Writer, node: ast.Call, owner: ast.expr) -> str | None:
+    """NNX's `train` takes no flag."""
+    layers = layers_in(writer.inference.values(owner))
+    given = [*node.args, *(keyword.value for keyword in node.keywords)]
+    is_own = any(writer.program.member(each.cls, "train") for each in layers)
+    if not given or is_own or not (layers or writer.inference.is_super(owner)):
+        return None
+    head, mode = writer.head(owner), writer.code(given[0])
+    if isinstance(mode.literal, bool):
+        return f"{head}.{'train' if mode.literal else 'eval'}()"
+    return f"{head}.train() if {mode:?} else {head}.eval()"
 
 
 def _takes_rngs(writer: Writer, node: ast.Call, callee: object) -> bool:

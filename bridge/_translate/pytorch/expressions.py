@@ -32,7 +32,12 @@ class Expressions(Members):
         if node in layouts.wanted and (
             move := layouts.move(layouts.held[node], layouts.wanted[node])
         ):
-            text = f"jnp.moveaxis({text}, {move[0]}, {move[1]})"
+            short = text.removesuffix("[:, :, None, None]")
+            is_indexed = move == (1, -1) and short != text and isinstance(node, ast.Subscript)
+            if is_indexed and rank_of(self.inference.values(node)) == 4:
+                text = f"{short}[:, None, None, :]"
+            else:
+                text = f"jnp.moveaxis({text}, {move[0]}, {move[1]})"
         if layouts.graph.is_last(layouts.trailing.get(node)):
             short = text.removesuffix("[:, None, None]")
             text = short if short != text else f"jnp.moveaxis({text}, 0, -1)"

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import torch
 
-from bridge._core.errors import BridgeError
+from bridge._core.errors import BridgeError, listing
 from bridge._core.model import Model
 from bridge._core.progress import Progress
 from bridge._core.view import view
@@ -39,24 +39,21 @@ def _one_a_line(problems: Sequence[Problem]) -> tuple[Problem, ...]:
 
 
 def _unreached(context: Context) -> Iterator[Problem]:
-    """The first statement of each block that no run entered, unless it only raises."""
-    program, counts = context.program, context.facts.counts
+    """The first of each run of statements that the examples did not reach, unless it raises."""
+    program, reached = context.program, context.facts.reached
     for definition in program.definitions.values():
         for node in program.live(definition.node) if definition.node in context.written else ():
             if not isinstance(node, ast.stmt) or node in context.dropped:
                 continue
-            is_entered = counts[node] or (
-                isinstance(node, ast.FunctionDef) and not program.scopes(node)
-            )
-            for block in (getattr(node, name, ()) for name in ("body", "orelse") if is_entered):
-                is_live = not isinstance(node, ast.If) or program.folded(node.test) is None
-                if (
-                    block
-                    and is_live
-                    and not any(counts[each] for each in block)
-                    and not isinstance(block[-1], ast.Raise)
-                ):
-                    place = node if isinstance(node, ast.FunctionDef) else block[0]
+            is_function = isinstance(node, ast.FunctionDef)
+            if node not in reached and not (is_function and not program.scopes(node)):
+                continue
+            answer = program.folded(node.test) if isinstance(node, ast.If) else None
+            for name in {None: ("body", "orelse"), True: ("body",), False: ("orelse",)}[answer]:
+                block = getattr(node, name, ())
+                rest = [each for each in block if each not in reached]
+                if rest and not isinstance(rest[-1], ast.Raise):
+                    place = node if is_function and len(rest) == len(block) else rest[0]
                     yield definition.source.problem(place, "no example reached it")
 
 
@@ -96,14 +93,21 @@ def _draft(module: torch.nn.Module, examples: Sequence[Example], progress: Progr
         origins=package.origins,
         variants=tuple(_variants(context, exact, recipe, module, examples[0])),
         fresh=functools.partial(originals.fresh, exact),
-        notes=(*notes, *_notes(context), *package.notes, _INFERRED),
+        notes=(*notes, *_notes(context, module), *package.notes, _INFERRED),
         old=view(originals.with_constants(module, exact)) if is_abstract else None,
-        in_training=originals.with_biased_variance,
+        in_training=originals.in_training,
     )
 
 
-def _notes(context: Context) -> Iterator[str]:
+def _notes(context: Context, module: torch.nn.Module) -> Iterator[str]:
     program = context.program
+    if frozen := originals.frozen(module):
+        yield (
+            f"These are frozen in the old model: {listing(frozen)}. Any of them that is an "
+            "nnx.Param in the new one learns, unless the optimizer's filter leaves it out."
+        )
+    if names := [*dict.fromkeys(_with_channels_last(context))]:
+        yield f"These now take or return arrays with the channels last: {', '.join(names)}."
     for method, problem in context.left_out.items():
         name = f"{getattr(program.owner(method), '__name__', '')}.{method.name}"
         yield f"{name} is left out. The model does not call it, and at {problem}."
@@ -111,6 +115,17 @@ def _notes(context: Context) -> Iterator[str]:
         is_dropped = not context.dropped.isdisjoint(program.ancestors(node))
         if program.definition(node).node in context.written and not is_dropped:
             yield note
+
+
+def _with_channels_last(context: Context) -> Iterator[str]:
+    for function in context.layouts.with_channels_last():
+        is_written = context.program.definition(function).node in context.written
+        if is_written and function not in context.dropped:
+            owner = context.program.owner(function)
+            parts = [owner.__name__] if owner else []
+            yield ".".join(
+                parts if function.name == "forward" and parts else [*parts, function.name]
+            )
 
 
 def _variants(

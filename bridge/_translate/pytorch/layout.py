@@ -8,7 +8,7 @@ the cost of a `moveaxis` between them. A minimum cut then places the conversions
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from bridge._translate.pytorch.cut import FIRST, FIXED, Node
 from bridge._translate.pytorch.flows import Flows, Variables
@@ -17,10 +17,14 @@ from bridge._translate.pytorch.kinds import Layer, has
 from bridge._translate.pytorch.links import parameters
 from bridge._translate.pytorch.names import Function
 
+# Callers count on the order at the model's public methods, so it gives way only to what is fixed.
+_KEPT = FIXED // 16
+
 
 class Layouts(Flows):
     def __init__(self, inference: Inference, root: Layer) -> None:
         super().__init__(inference)
+        self.root = root
         self._functions: list[Function] = []
         self._bindings: list[tuple[Function | None, str, Node]] = []
         self._loops: list[list[Variables]] = []
@@ -39,12 +43,20 @@ class Layouts(Flows):
             )
             if function not in self._called or is_public:
                 for end in (("out", function), *(("in", p) for p in parameters(function))):
-                    self.graph.link(end, FIRST, 4 if function in self._called else FIXED)
+                    self.graph.link(end, FIRST, _KEPT if function in self._called else FIXED)
         read = set(self.held.values())
         for scope, name, node in self._bindings:  # For a read from an inner function.
             if (scope, name) in read:
                 self.graph.link((scope, name), node)
         self.graph.solve()
+
+    def with_channels_last(self) -> Iterator[ast.FunctionDef]:
+        """The methods and top-level functions that take or return an array in the new order."""
+        for function in self._functions:
+            if isinstance(function, ast.FunctionDef) and not self.program.scopes(function):
+                ends = (("out", function), *(("in", p) for p in parameters(function)))
+                if any(map(self.graph.is_last, ends)) and function.name != "__init__":
+                    yield function
 
     def _block(self, statements: Sequence[ast.AST]) -> bool:
         """Returns whether its end can be reached."""

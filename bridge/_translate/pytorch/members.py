@@ -13,7 +13,7 @@ from bridge._translate.pytorch.kinds import Array, Many, has, layers_in
 from bridge._translate.pytorch.writer import Writer
 
 _KEPT_ATTRIBUTES = {"shape", "dtype", "ndim", "T", "mT", "real", "imag"}
-_PAIRS = ("max", "min", "sort", "topk")
+_PAIRS = ("max", "min", "median", "sort", "topk")
 
 
 class Members(Writer):

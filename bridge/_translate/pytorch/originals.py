@@ -58,11 +58,21 @@ def _rebias(norm: torch.nn.BatchNorm2d, args: tuple[torch.Tensor, ...], output: 
         norm.running_var.sub_(norm.momentum * variance * (x.shape[1] / x.numel()))
 
 
-def with_biased_variance(old: Model) -> Model:
-    """NNX's running variance is the biased one. `port` notes that, and all else must agree."""
+def frozen(module: torch.nn.Module) -> list[str]:
+    weights = module.named_parameters()
+    return [name for name, w in weights if w.is_floating_point() and not w.requires_grad]
+
+
+def in_training(old: Model) -> Model:
+    """Without two differences that the report notes, so that all else must agree.
+
+    NNX's running variance is the biased one, and its weights are frozen by the optimizer.
+    """
     module = old.unwrap()
-    if not _norms(module):
+    if not (_norms(module) or frozen(module)):
         return old
     for norm in _norms(module):
         norm.register_forward_hook(_rebias)
+    for name in frozen(module):
+        module.get_parameter(name).requires_grad_()
     return view(module)

@@ -107,6 +107,8 @@ class Printer(Blocks):
             if (move := layouts.move(("in", each), each))
         ]
         is_constructor = is_method and node.name == "__init__"
+        if is_method and node.name == "train":
+            self._switching(node, owner)
         body = self._body(
             node.body,
             old.body,
@@ -159,6 +161,13 @@ class Printer(Blocks):
                 name=name, params=params, body=body, decorators=self._decorators(node, old)
             ),
         )
+
+    def _switching(self, node: ast.FunctionDef, cls: type) -> None:
+        """PyTorch's `eval` calls `train`, and a parent's calls its children's. NNX's do neither."""
+        if not issubclass(self.context.layouts.root.cls, cls):
+            self.context.refuse(node, "NNX never calls a part's `train`. Move it to the model's")
+        elif self.program.member(cls, "eval") is None:
+            self.writer.methods["eval"] = "def eval(self):\n    return self.train(False)"
 
     def _kept(self, cls: type, name: str) -> list[str]:
         needs, lines = self.context.needs, []

@@ -23,6 +23,7 @@ from bridge._translate.pytorch.kinds import Array, Layer, Many
 
 _MOST_VALUES = 16
 _IN_PLACE_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__", "__iand__"}
+_COMBINING = {"add", "sub", "mul", "div", "matmul", "add_", "mul_", "cat", "stack"}
 _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
 
 
@@ -30,6 +31,7 @@ class Facts:
     """Attributes:
     values: Of each expression that ran.
     counts: How often each expression and statement ran.
+    reached: Those that ran in the model's own configuration, which is the one that is verified.
     building: The statements that ran in a constructor.
     running: Those that ran in a call of the model.
     passed: What went into each module, and what came out.
@@ -40,6 +42,7 @@ class Facts:
     def __init__(self) -> None:
         self.values: dict[ast.AST, dict[object, object]] = collections.defaultdict(dict)
         self.counts = collections.Counter[ast.AST]()
+        self.reached: set[ast.AST] = set()
         self.building: set[ast.AST] = set()
         self.running: set[ast.AST] = set()
         self.passed: dict[torch.nn.Module, tuple[object, object]] = {}
@@ -164,6 +167,11 @@ class Recorder(torch.overrides.TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if self._stale and name in _COMBINING and self._statement and self._is_watching():
+            # In `x + f(x)`, Python has read the name before `f` writes to it.
+            for each in args:
+                if isinstance(each, torch.Tensor | list | tuple):
+                    self._check(self._statement, each)
         writes = is_in_place(name) or name in _IN_PLACE_OPERATORS or kwargs.get("inplace")
         if (
             writes

@@ -71,6 +71,8 @@ def recorded(
                 except Exception as error:
                     if each is recipe and not is_training:
                         raise Untranslatable(_failure(program, error, recipe)) from error
+            if each is recipe:
+                recorder.facts.reached = set(+recorder.facts.counts)
     return recorder.facts
 
 

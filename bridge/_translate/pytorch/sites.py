@@ -69,8 +69,11 @@ class CallSite:
     def _around(self) -> list[ast.AST]:
         """The nodes that hold this one, up to its statement."""
         found = []
-        for node in self._context.program.ancestors(self._node):
-            found.append(node)
+        chain = [self._node, *self._context.program.ancestors(self._node)]
+        for node in chain[1:]:
+            # What a comprehension first goes over is computed outside it, and once.
+            if not (hasattr(node, "generators") and node.generators[0].iter in chain):
+                found.append(node)
             if isinstance(node, ast.stmt):
                 break
         return found

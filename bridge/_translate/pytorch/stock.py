@@ -38,9 +38,14 @@ def _names() -> dict[int, str]:
             home = getattr(value, "__module__", None) if callable(value) else None
             if isinstance(home, str) and home.startswith("torch") and not isinstance(value, type):
                 known = names.get(id(value))
-                if known is None or (
-                    (value.__name__ if hasattr(value, "__name__") else "") == name
-                    and known.startswith(prefix)
+                is_public = f"{prefix}._{name}" == known
+                if (
+                    known is None
+                    or is_public
+                    or (
+                        (value.__name__ if hasattr(value, "__name__") else "") == name
+                        and known.startswith(prefix)
+                    )
                 ):
                     names[id(value)] = f"{prefix}.{name}"
     return names

@@ -156,6 +156,19 @@ def _sort(site: Site, input: Code, dim: Code = default(-1), descending: Code = F
     return pair(site, call("jnp.sort", input, **options), call("jnp.argsort", input, **options))
 
 
+@rule("median")
+def _median(site: Site, input: Code, dim: Code = NONE, keepdim: Code = FALSE) -> str:
+    """PyTorch's is the lower of the two in the middle."""
+    if dim.is_none:
+        return call("jnp.quantile", input, "0.5", method="'lower'")
+    input = site.once(input)
+    middle = f"({input:.}.shape[{dim}] - 1) // 2"
+    both = (call(f"jnp.{name}", input, axis=dim) for name in ("sort", "argsort"))
+    return pair(
+        site, *(call("jax.lax.index_in_dim", b, middle, dim, keepdims=keepdim) for b in both)
+    )
+
+
 @rule("topk")
 def _topk(
     site: Site,
