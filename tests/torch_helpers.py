@@ -73,7 +73,10 @@ def gradients_agree(module, *args):
         return (y * weights.numpy()).sum(), y
 
     model = bridge.view(module)
-    found, y = jax.jit(bridge.grad(loss, has_aux=True))(model, numbers(x))
+    if list(module.parameters()):
+        found, y = jax.jit(bridge.grad(loss, has_aux=True))(model, numbers(x))
+    else:
+        found, (_, y) = {}, jax.jit(loss)(model, numbers(x))
     close(y, output)
     for path, parameter in module.named_parameters():
         close(

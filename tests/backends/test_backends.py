@@ -100,6 +100,7 @@ class Rich(nnx.Module):
 
 
 @pytest.mark.filterwarnings("ignore:Using 'Module.sow")
+@pytest.mark.filterwarnings("ignore:'.value' .* deprecated")  # Much user code still has it.
 def test_nnx_types_ties_and_sown_values():
     module = Rich()
     model = bridge.view(module)

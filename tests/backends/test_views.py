@@ -13,7 +13,6 @@ from helpers import KEY, close, normal, refuses
 
 import bridge
 
-pytestmark = pytest.mark.filterwarnings("error::bridge.BridgeWarning")
 X = normal(0, 8, 4)
 
 

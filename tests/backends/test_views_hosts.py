@@ -11,7 +11,6 @@ from helpers import KEY, close, normal, randomised, refuses
 
 import bridge
 
-pytestmark = pytest.mark.filterwarnings("error::bridge.BridgeWarning")
 X = normal(0, 2, 3, 4)
 STEPS = [X, X[:, :1], X[:, 1:2], X[:, 2:]]  # The first call only makes the cache.
 

@@ -14,7 +14,6 @@ from helpers import KEY, close, normal, randomised, refuses
 import bridge
 from bridge import context
 
-pytestmark = pytest.mark.filterwarnings("error::bridge.BridgeWarning")
 X, W = normal(0, 8, 4), normal(1, 4, 4)
 
 

@@ -20,8 +20,6 @@ from bridge._checkpoints.save import FORMATS
 
 WITH_NAMES = [each for each in FORMATS if each != "eqx"]
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
 
 def mlp(seed, out=3):
     rng = np.random.default_rng(seed)

@@ -19,7 +19,6 @@ from safetensors.numpy import save_file
 
 import bridge
 
-pytestmark = pytest.mark.filterwarnings("error::bridge.BridgeWarning")
 DEPTH, WIDTH = 12, 4
 X = normal(0, 2, WIDTH)
 TX = optax.chain(

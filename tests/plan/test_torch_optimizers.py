@@ -16,7 +16,6 @@ from helpers import close, normal, refuses
 import bridge
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.filterwarnings("error::bridge.BridgeWarning")
 DEPTH, WIDTH, STEPS = 12, 4, 3
 X = normal(0, 8, WIDTH)
 

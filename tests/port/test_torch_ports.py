@@ -21,7 +21,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch_helpers import Lambda, close, floats, randomised
 
-pytestmark = pytest.mark.filterwarnings("error::bridge.BridgeWarning")
 IMAGE = floats(0, 2, 4, 4, 4)
 
 

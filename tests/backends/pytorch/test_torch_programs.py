@@ -211,6 +211,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_sequence_layers(make):
     module = randomised(make()).eval()
     agree(module, SEQUENCE)

@@ -15,7 +15,7 @@ hf = pytest.importorskip("transformers")
 import torch_zoo as zoo
 from torch_helpers import close, floats
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::bridge.BridgeWarning")]
+pytestmark = pytest.mark.slow
 
 
 def arrays(tensors):

@@ -22,7 +22,6 @@ torch = pytest.importorskip("torch")
 from torch import nn
 from torch_helpers import Lambda, agree, close, floats, gradients_agree, randomised
 
-pytestmark = pytest.mark.filterwarnings("error::bridge.BridgeWarning")
 X = floats(0, 8, 4)
 
 
