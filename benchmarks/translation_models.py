@@ -8,7 +8,6 @@ import functools
 import importlib
 import pathlib
 import sys
-import types
 
 import haiku as hk
 import jax
@@ -231,19 +230,6 @@ TUNED |= {
 }
 
 
-def flaxmodels_gpt2():
-    sizes = {"n_embd": 16, "n_head": 2, "n_inner": None, "n_layer": 2, "n_positions": 32}
-    rates = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.1)
-    others = {"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "vocab_size": 50}
-    config = types.SimpleNamespace(**sizes, **rates, **others, scale_attn_weights=True)
-    return linen(named("flaxmodels.gpt2.GPT2Model")(config), tokens())
-
-
-def discriminator():
-    module = named("flaxmodels.stylegan2.Discriminator")(8, fmap_base=32, fmap_max=8)
-    return linen(module, floats(2, 8, 8, 3))
-
-
 def masked_autoencoder():
     module = named("jvt.MAE")(jax.random.PRNGKey(0), 8, 0.5, 1, 16, 2, 24, 1, 8, 2, 12)
     return linen(module, floats(2, 32, 32, 3))
@@ -270,8 +256,7 @@ def local_attention():
     return linen(module, floats(2, 6, 16), jnp.tile(jnp.arange(6), (2, 1)))
 
 
-# The last batch, which was drawn after the code was frozen.
-UNSEEN = {
+TUNED |= {
     "mistral": hf("mistral", "FlaxMistralForCausalLMModule", "MistralConfig", "tmp", decodes=True),
     "clip-text": hf("clip", "FlaxCLIPTextModule", "CLIPTextConfig", "tmp"),
     "mbart": hf("mbart", "FlaxMBartForQuestionAnsweringModule", "MBartConfig", "tmtmpp"),
@@ -279,11 +264,56 @@ UNSEEN = {
     "disentangled_rnns.DisRNN": disentangled_rnn,
     "flaim.ViT": of_images("flaim.models.vit.ViT", 2, 16, 2, 8, rel_pos_embed=True, n_classes=5),
     "flaim.RegNet": of_images("flaim.models.regnet.RegNet", (1, 1), (8, 16), 4, n_classes=5),
-    "flaxmodels.GPT2": flaxmodels_gpt2,
-    "flaxmodels.Discriminator": discriminator,
     "jax_resnet.ResNetD": of_images("jax_resnet.ResNetD18", stage_sizes=(1, 1), n_classes=10),
     "jvt.MAE": masked_autoencoder,
     "recurrentgemma.attention": local_attention,
+}
+
+
+def griffin():
+    common = importlib.import_module("recurrentgemma.common")
+    kinds = common.TemporalBlockType
+    module = named("recurrentgemma.jax.modules.ResidualBlock")(16, 24, 2, 4, kinds.ATTENTION)
+    return linen(module, floats(2, 6, 16), jnp.tile(jnp.arange(6), (2, 1)))
+
+
+def residual_mlp():
+    cls = named("disentangled_rnns.library.disrnn.ResMLP")
+    return haiku(lambda x, is_training: cls(5, 3, 2, 6)(x), floats(2, 5))
+
+
+def cross_attention():
+    module = named("flax_gated_linear_rnn.attention.MultiHeadCrossAttention")(8, 8, 2)
+    return linen(module, floats(2, 5, 8), floats(2, 7, 8))
+
+
+def reset_core(x, is_training):
+    core = hk.ResetCore(hk.GRU(6))
+    return hk.dynamic_unroll(core, (x, x[..., 0] > 1), core.initial_state(x.shape[1]))[0]
+
+
+def efficientnet():
+    code = importlib.import_module("flaim.models.efficientnetv2")
+    blocks = code.FusedMBConv, code.MBConv
+    module = code.EfficientNetV2(blocks, (1, 1), (8, 16), (1, 2), (2, 2), head_conv_bn_act_dim=24)
+    return linen(module, floats(2, 16, 16, 3))
+
+
+# The last batch, which was drawn after the code was frozen.
+UNSEEN = {
+    "blenderbot": hf("blenderbot", "FlaxBlenderbotModule", "BlenderbotConfig", "tmtmpp"),
+    "xlm_roberta": hf("xlm_roberta", "FlaxXLMRobertaModule", "XLMRobertaConfig", "tmzpn"),
+    "hk.ResetCore": lambda: haiku(reset_core, floats(3, 2, 5)),
+    "disentangled_rnns.ResMLP": residual_mlp,
+    "flaim.EfficientNetV2": efficientnet,
+    "flaim.GCViT": of_images("flaim.models.gcvit.GCViT", (2,), 8, (2,), 2, (8,), n_classes=5),
+    "flaim.MaxViT": of_images("flaim.models.maxvit.MaxViT", (1,), (16,), 8, 8, 8, n_classes=5),
+    "flax_gated_linear_rnn.cross": cross_attention,
+    "jax_resnet.ResNeXt": of_images("jax_resnet.ResNeXt50", stage_sizes=(1,), n_classes=10),
+    "long_range_models.LRU": lambda: linen(
+        named("long_range_models.LRULayer")(6, 8), floats(2, 5, 6)
+    ),
+    "recurrentgemma.residual": griffin,
 }
 GROUPS = {"listed": LISTED, "tuned": TUNED, "unseen": UNSEEN}
 MODELS = LISTED | TUNED | UNSEEN

@@ -13,12 +13,14 @@ import pathlib
 import sys
 import time
 import warnings
+from unittest import mock
 
 import jax
 import torch
 from translation_pytorch_models import MODELS
 
 import bridge
+from bridge._backends.torch.operators import convolutions
 from bridge._core.progress import Progress
 from bridge._translate.draft import Example
 from bridge._translate.pytorch import draft
@@ -30,7 +32,9 @@ def flops(model, x):
     def loss(model, x):
         return jax.tree.leaves(model.eval().apply(x)[0])[0].sum()
 
-    step = jax.jit(bridge.grad(loss)).lower(model, jax.numpy.asarray(x.numpy()))
+    # The backend runs a small convolution as a product, in which XLA counts the padding too.
+    with mock.patch.object(convolutions, "_MOST_TAPS", 0):
+        step = jax.jit(bridge.grad(loss)).lower(model, jax.numpy.asarray(x.numpy()))
     return step.compile().cost_analysis()["flops"]
 
 

@@ -47,77 +47,37 @@ MODELS = {
     "transformers-llama": lambda: (transformers("Llama", "ForCausalLM", **TEXT), words()),
 }
 
-VIT = {"num_classes": 5, "dim": 16, "heads": 2}
+VIT = {"image_size": 32, "patch_size": 8, "num_classes": 5, "dim": 16, "heads": 2, "mlp_dim": 24}
+MAXVIT = {"input_size": (32, 32), "stem_channels": 8, "partition_size": 2, "head_dim": 8}
+MAXVIT |= {"block_channels": [8, 16], "block_layers": [1, 1], "stochastic_depth_prob": 0.1}
+PVT = {"image_size": 32, "num_encoder_blocks": 2, "depths": [1, 1], "hidden_sizes": [8, 16]}
+PVT |= {"sequence_reduction_ratios": [2, 1], "patch_sizes": [4, 2], "strides": [4, 2]}
+PVT |= {"num_attention_heads": [1, 2], "mlp_ratios": [2, 2]}
 # The front end was frozen before it first saw these.
 UNSEEN = {
-    "squeezenet": lambda: (made("torchvision.models.squeezenet1_1", num_classes=5), images(64)),
-    "mobilenet-v2": lambda: (
-        made(
-            "torchvision.models.mobilenet_v2",
-            width_mult=0.25,
-            inverted_residual_setting=[[1, 16, 1, 1], [6, 24, 2, 2], [6, 32, 1, 2]],
-        ),
+    "maxvit": lambda: (made("torchvision.models.MaxVit", **MAXVIT), images()),
+    "alexnet": lambda: (made("torchvision.models.alexnet", num_classes=5), images(64)),
+    "convmixer": lambda: (
+        made("timm.models.convmixer.ConvMixer", dim=16, depth=2, kernel_size=3, patch_size=4),
         images(),
     ),
-    "r2plus1d": lambda: (
-        made("torchvision.models.video.r2plus1d_18"),
-        torch.randn(2, 3, 4, 32, 32),
-    ),
-    "timm-cait": lambda: (
-        made(
-            "timm.models.cait.Cait", img_size=32, patch_size=8, embed_dim=16, depth=2, num_heads=2
-        ),
+    "small-data-vit": lambda: (
+        made("vit_pytorch.vit_for_small_dataset.ViT", **VIT, depth=2),
         images(),
     ),
-    "sep-vit": lambda: (
-        made("vit_pytorch.sep_vit.SepViT", **VIT, depth=(1, 1), dim_head=8),
-        images(56),
-    ),
-    "xcit": lambda: (
-        made(
-            "vit_pytorch.xcit.XCiT",
-            **VIT,
-            image_size=32,
-            patch_size=8,
-            depth=2,
-            cls_depth=1,
-            mlp_dim=24,
-        ),
+    "local-vit": lambda: (made("vit_pytorch.local_vit.LocalViT", **VIT, depth=2), images()),
+    "preresnet": lambda: (
+        made("pytorchcv.model_provider.get_model", "preresnet20_cifar10"),
         images(),
     ),
-    "mlp-mixer": lambda: (
-        made(
-            "mlp_mixer_pytorch.MLPMixer",
-            image_size=32,
-            channels=3,
-            patch_size=8,
-            dim=16,
-            depth=2,
-            num_classes=5,
-        ),
-        images(),
-    ),
-    "nin": lambda: (made("pytorchcv.model_provider.get_model", "nin_cifar10"), images()),
-    "stablelm": lambda: (
-        transformers("StableLm", "ForCausalLM", **TEXT, num_key_value_heads=2),
-        words(),
-    ),
-    "convbert": lambda: (transformers("ConvBert", **TEXT, embedding_size=16), words()),
-    "xglm": lambda: (
+    "olmo2": lambda: (transformers("Olmo2", "ForCausalLM", **TEXT, eos_token_id=2), words()),
+    "squeezebert": lambda: (transformers("SqueezeBert", **TEXT, embedding_size=32), words()),
+    "mpt": lambda: (
         transformers(
-            "XGLM",
-            "ForCausalLM",
-            vocab_size=50,
-            d_model=32,
-            ffn_dim=48,
-            num_layers=2,
-            attention_heads=4,
+            "Mpt", "ForCausalLM", vocab_size=50, d_model=32, n_heads=4, n_layers=2, max_seq_len=32
         ),
         words(),
     ),
-    "focalnet": lambda: (
-        transformers("FocalNet", image_size=32, embed_dim=8, hidden_sizes=[8, 16], depths=[1, 1]),
-        images(),
-    ),
+    "pvt": lambda: (transformers("Pvt", **PVT), images()),
 }
 MODELS |= UNSEEN

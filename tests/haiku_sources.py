@@ -116,3 +116,10 @@ def mixer(x, is_training):
     options = {"stride": 2, "with_bias": False, "w_init": hk.initializers.RandomNormal(0.3)}
     x = hk.Conv1D(4, 2, **options)(hk.Conv1D(5, 1, data_format="NCW")(x))
     return hk.Sequential([hk.Linear(2 * size) for size in (3, 4)])(x)
+
+
+def tied(x, is_tied=True):
+    x = hk.Linear(4)(x)
+    for i in range(2):
+        x = jnp.tanh(x * hk.get_parameter("w" if is_tied else f"w{i}", [4], init=jnp.ones))
+    return x

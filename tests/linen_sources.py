@@ -265,6 +265,44 @@ class Stage(nn.Module):
         return jnp.tanh(x + table)
 
 
+class Skipping(nn.Module):
+    """The call says which of the named layers run."""
+
+    @nn.compact
+    def __call__(self, x, start=0):
+        for i in range(3):
+            if i < start:
+                continue
+            x = x + nn.Dense(x.shape[-1], name=f"in_{i}")(x)
+        return x
+
+
+@jax.custom_vjp
+def clipped(x):
+    return x
+
+
+clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+
+
+class Sampling(nn.Module):
+    """It draws in both modes, has its own derivative, and scans a function over a stack."""
+
+    width: int = 24
+
+    @nn.compact
+    def __call__(self, x):
+        x = clipped(nn.RNN(nn.OptimizedLSTMCell(self.width))(x))
+        x = x + jax.random.normal(self.make_rng("params"), x.shape)
+        scan = nn.scan(
+            lambda layer, x, _: (jnp.tanh(layer(x)), None),
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            length=2,
+        )
+        return scan(nn.Dense(self.width), x, None)[0]
+
+
 class Local(nn.Module):
     @nn.compact
     def __call__(self, x):

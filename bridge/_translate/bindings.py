@@ -8,7 +8,9 @@ import inspect
 import logging
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+
+import jax
 
 from bridge._translate import records
 from bridge._translate.edits import bound_names
@@ -79,3 +81,17 @@ def first_name(node: ast.AST) -> str:
     while isinstance(node, ast.Attribute):
         node = node.value
     return node.id if isinstance(node, ast.Name) else ""
+
+
+def derivative_rules(definition: Definition) -> Iterator[Definition]:
+    """The `f.defvjp(...)` or `@f.defjvp` without which a custom derivative is incomplete."""
+    if not isinstance(definition.value, jax.custom_jvp | jax.custom_vjp):
+        return
+    source, namespace = definition.source, definition.namespace
+    for node in source.top_level():
+        marks = node.decorator_list if isinstance(node, ast.FunctionDef) else []
+        marks = [getattr(node.value, "func", node.value)] if isinstance(node, ast.Expr) else marks
+        for text in map(ast.unparse, marks):
+            if text.startswith(f"{definition.name}.def"):
+                name = getattr(node, "name", text)
+                yield Definition(name, namespace.get(name), source, node, namespace)

@@ -48,10 +48,9 @@ class File:
             later.update(*(bound_names(s) for s in statements[i:] if not hasattr(s, "name")))
             for annotation in _annotations(statement):
                 names = {n.id for n in ast.walk(annotation) if isinstance(n, ast.Name)}
-                # Ruff writes a union with `|`, which only true types allow.
-                is_union = "|" in ast.unparse(annotation) or names & {"Optional", "Union"}
-                is_odd = is_union and not names <= _PLAIN_TYPES
-                if was_lazy or is_odd or names & later or "'" in ast.unparse(annotation):
+                # Ruff rewrites these with `|`, which only true types allow.
+                is_odd = names & {"Optional", "Union"} and not names <= _PLAIN_TYPES
+                if was_lazy or is_odd or names & later:
                     return True
         return False
 

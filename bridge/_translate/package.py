@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Mapping
 
 from bridge._translate import records
-from bridge._translate.bindings import binding, first_name
+from bridge._translate.bindings import binding, derivative_rules, first_name
 from bridge._translate.decorators import without_notes
 from bridge._translate.draft import Origin, Problem
 from bridge._translate.edits import bound_names, global_names, replaced
@@ -157,6 +157,8 @@ class Package:
         except Exception as error:  # The rest of the draft is still of use.
             self.problems.append(problem_of(error))
             text = f"# Not translated: {self.problems[-1].reason}.\n{definition.text}"
+        for rule in derivative_rules(definition):
+            self.add(rule)
         self._read |= records.attributes_read(text)
         file.statements[definition.name] = (node.lineno, text)
         self._note_origin(definition, file, text)

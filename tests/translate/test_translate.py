@@ -163,6 +163,7 @@ def test_a_haiku_function_follows_train_and_eval():
     [
         (lambda x: linen(linen_sources.Local(), x), "linen_sources.py", "nn.ConvLocal(3, (2,))"),
         (lambda x: haiku(haiku_sources.channels_first, x), "haiku_sources.py", "hk.GroupNorm(1"),
+        (lambda x: haiku(haiku_sources.tied, x), "haiku_sources.py", "hk.get_parameter("),
     ],
 )
 def test_what_has_no_translation_is_refused_at_its_line(model, name, construct):
@@ -237,6 +238,18 @@ def test_bad_arguments_are_explained():
         bridge.translate(old, x, examples=[x])
     with pytest.raises(ValueError, match="does not run on the example"):
         bridge.translate(old, x, x)
+    with pytest.raises(ValueError, match="does not run on the example"):
+        bridge.translate(old, floats(2, 6))
+
+
+def test_a_call_that_skips_a_named_layer_goes_on_with_the_right_one():
+    x, names = floats(2, 4), {}
+    old = linen(linen_sources.Skipping(), x)
+    exec(drafted(old, x).files["linen_sources.py"], names)
+    new = names["Skipping"](in_features=4, rngs=nnx.Rngs(0))
+    for i, layer in enumerate(new.in_layers):
+        nnx.update(layer, old.unwrap()["params"][f"in_{i}"])
+    assert_close(new(x, start=1), old(x, start=1))
 
 
 def test_a_unet_keeps_its_stack_of_skips_as_widths():
@@ -291,6 +304,14 @@ def test_a_translation_agrees_at_another_batch_size(case):
     args = [jnp.concatenate([x, x[:1][::-1] // 2]) for x in args]
     ours = nnx.jit(lambda model, *args: model(*args))(new, *args)
     assert_close(ours, jax.jit(lambda *args: old.eval().apply(*args, key=KEY)[0])(*args))
+
+
+@pytest.mark.slow
+def test_gradients_are_compared_in_a_model_that_always_draws():
+    x = floats(2, 3, 4)
+    done = bridge.translate(linen(linen_sources.Sampling(), x), x)
+    assert "training: gradients of the weights" in [c.name for c in done.report.checks if c.ok]
+    assert done.model.unwrap().linear.kernel.shape == (2, 24, 24)
 
 
 @pytest.mark.slow

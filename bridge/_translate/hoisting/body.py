@@ -12,6 +12,7 @@ from bridge._translate.hoisting.dialect import Unsupported
 from bridge._translate.hoisting.facts import holds_arrays, is_array
 from bridge._translate.hoisting.flow import is_dynamic
 from bridge._translate.hoisting.guards import guarded
+from bridge._translate.hoisting.guessing import remark_on
 from bridge._translate.hoisting.inlining import inlined
 from bridge._translate.hoisting.lines import Line, pruned
 from bridge._translate.hoisting.printer import Printer
@@ -163,6 +164,8 @@ class Constructor(Body):
             return [*before, *self._as_loop(node, value, lines[0], after)]
         if before and lines:
             before[0].above, lines[0].above = lines[0].above, []
+        if lines and (remark := remark_on(self.scope.sites.get(value or node))):
+            lines[0].above = [*lines[0].above, remark]
         return [*before, *guarded(self.printer, node, lines), *after]
 
     def _as_loop(

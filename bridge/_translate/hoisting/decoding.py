@@ -31,7 +31,7 @@ _TOLERANCE = {4: 2e-3, 2: 1e-1}
 def check_decoding(old: Model, new: Model, example: Example) -> Check | None:
     """`None` if the example makes no cache."""
     old = old.eval()
-    if "cache" not in _shapes(old, example)[1].collections:
+    if "cache" not in shapes_of_call(old, example)[1].collections:
         return None
     module = nnx.clone(new.eval().unwrap())
     graph, state = nnx.split(module)
@@ -55,8 +55,8 @@ def check_decoding(old: Model, new: Model, example: Example) -> Check | None:
 
 def second_call(old: Model, example: Example) -> Callable[[], object]:
     """Runs the first step that `check_decoding` takes with a cache, on shapes alone."""
-    started = _shapes(old.eval(), example)[1]
-    return functools.partial(_shapes, started, next(_steps(started, example)))
+    started = shapes_of_call(old.eval(), example)[1]
+    return functools.partial(shapes_of_call, started, next(_steps(started, example)))
 
 
 def _run(
@@ -101,7 +101,7 @@ def _jitted() -> Callable[..., tuple[PyTree, Model]]:
     return jax.jit(_step, static_argnums=(0, 1), compiler_options=hasty_options())
 
 
-def _shapes(model: Model, example: Example) -> tuple[PyTree, Model]:
+def shapes_of_call(model: Model, example: Example) -> tuple[PyTree, Model]:
     return _run(_call, model, example, jax.eval_shape)
 
 
@@ -121,7 +121,7 @@ def _steps(old: Model, example: Example) -> Iterator[Example]:
     for count in range(len(long)):
         for whole in itertools.combinations(long, count):
             try:
-                _shapes(old, at(0, whole))
+                shapes_of_call(old, at(0, whole))
             except Exception:  # The old model does not take these.
                 continue
             length = min(leaves[i].shape[1] for i in long if i not in whole)

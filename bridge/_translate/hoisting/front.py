@@ -21,7 +21,7 @@ from bridge._core.types import PyTree
 from bridge._translate.building import quick_key
 from bridge._translate.draft import Draft, Example, Problem, Variant
 from bridge._translate.hoisting import flow
-from bridge._translate.hoisting.decoding import check_decoding, second_call
+from bridge._translate.hoisting.decoding import check_decoding, second_call, shapes_of_call
 from bridge._translate.hoisting.facts import Facts, width_of
 from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.program import Program
@@ -48,6 +48,7 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
         )
     module = importlib.import_module(f"bridge._translate.hoisting.{old.backend}_subject")
     subject: Subject = getattr(module, _SUBJECTS[old.backend])(old, examples)
+    _check_example(old, examples[0])
     first, facts = Setting("as given", {}, examples[0]), Facts()
     with warnings.catch_warnings(action="ignore"):
         try:
@@ -83,6 +84,21 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
     )
 
 
+def _check_example(old: Model, example: Example) -> None:
+    """The traces make weights of their own, and so would take an input of the wrong width."""
+    try:
+        shapes_of_call(old.eval(), example)
+    except Exception as error:
+        raise _does_not_run(error) from error
+
+
+def _does_not_run(error: Exception) -> BridgeValueError:
+    return BridgeValueError(
+        f"The old model does not run on the example: {type(error).__name__}: "
+        f"{first_line(error)}. Give arguments that its own apply takes, in both modes."
+    )
+
+
 def _traced(
     subject: Subject, setting: Setting, example: Example, facts: Facts, progress: Progress
 ) -> PyTree:
@@ -93,10 +109,7 @@ def _traced(
     except Exception as error:
         if is_the_observers(error):
             raise
-        raise BridgeValueError(
-            f"The old model does not run on the example: {type(error).__name__}: "
-            f"{first_line(error)}. Give arguments that its own apply takes, in both modes."
-        ) from error
+        raise _does_not_run(error) from error
 
 
 def _reached_by_steps(subject: Subject, example: Example) -> set[ast.AST]:

@@ -73,3 +73,11 @@ def guessed(widths: Widths, site: Site) -> str:
             words = Vocabulary(widths.scope, site.node, samples)
             return (matching(samples, words.convincing(samples)) or term).text()
     return needed(widths.unit, ("__call__", ""), "in_features", {}).name
+
+
+def remark_on(site: Site | None) -> str:
+    """The comment for a layer whose width no trace saw."""
+    if site is None or site.stock is None or not site.stock.needs_width:
+        return ""
+    is_seen = any(map(site.scope.program.facts.first_use, site.made))
+    return "" if is_seen else "# Never run, so its input width is a guess."

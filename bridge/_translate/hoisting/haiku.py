@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from bridge._translate.hoisting.facts import Activation
 from bridge._translate.hoisting.haiku_adapters import Adapter
 from bridge._translate.hoisting.haiku_layers import STOCKS
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.syntax import Function, last_name
+from bridge._translate.hoisting.syntax import Function, last_name, parameters, reads
 from bridge._translate.libraries import is_library
 
 # These parts of Haiku are ordinary models, and are translated as a user's code is.
@@ -83,6 +84,13 @@ class Haiku(Dialect):
 
     def makes_anew(self, method: Function, activation: Activation | None) -> bool:
         if "transparent" in map(last_name, getattr(method, "decorator_list", ())):
+            return True
+        names = (
+            n.value for n in ast.walk(method) if isinstance(n, ast.keyword) and n.arg == "name"
+        )
+        given = {arg.arg for arg in parameters(method)} - {"self"}
+        is_helper = getattr(method, "name", "") not in ("__init__", "__call__")
+        if is_helper and any(reads(name) & given for name in names):
             return True
         return activation is not None and self.holds_modules(activation.result)
 

@@ -112,12 +112,13 @@ def shifted(init, offset):
     return lambda key, shape, dtype=jnp.float32: init(key, shape, dtype) + offset
 ''',
     "per_gate": '''\
-def per_gate(init, count: int):
-    """An initializer for the kernels of `count` gates side by side, each drawn on its own."""
+def per_gate(init, count: int | None = None):
+    """Draws the gates' kernels one by one. They are square, unless `count` says otherwise."""
 
     def draw(key, shape, dtype=jnp.float32):
-        part = (shape[0], shape[1] // count)
-        return jnp.concatenate([init(k, part, dtype) for k in jax.random.split(key, count)], -1)
+        keys = jax.random.split(key, count or shape[1] // shape[0])
+        part = (shape[0], shape[1] // len(keys))
+        return jnp.concatenate([init(k, part, dtype) for k in keys], -1)
 
     return draw
 ''',

@@ -146,8 +146,10 @@ def _cell(cls: type, new: str, gates: int = 1) -> Stock:
         if gates > 1 and not given.spread:
             if "recurrent_kernel_init" not in given.preset:
                 given.args.setdefault("recurrent_kernel_init", "nnx.initializers.orthogonal()")
-            for name in sorted(given.args.keys() & {"kernel_init", "recurrent_kernel_init"}):
-                given.args[name] = f"{given.helper('per_gate')}({given.args[name]}, {gates})"
+            for name, count in (("recurrent_kernel_init", []), ("kernel_init", [str(gates)])):
+                if name in given.args:
+                    texts = [given.args[name], *count]
+                    given.args[name] = call_text(given.helper("per_gate"), texts, {})
         return _make(stock, given)
 
     options = {"out": "features", "width_attribute": "hidden_features"}

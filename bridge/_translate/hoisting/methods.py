@@ -51,6 +51,7 @@ class Method(Body):
             site.reference = place.item
             self._zipped.setdefault(place.loops[0], []).append(site)
         else:
+            self._check_in_order(site, place)
             name = unused_name(site.attribute, scope.locals | {*scope.definition.namespace})
             self._iterators.append(Line(f"{name} = iter(self.{site.attribute})"))
             site.reference = f"next({name})"
@@ -68,24 +69,38 @@ class Method(Body):
         loop = place.loops[0]
         if len(place.loops) > 1 or not isinstance(loop, ast.For):
             return False
-        around = list(self.scope.ancestors(site.node))
-        tests = [n.test for n in around[: around.index(loop)] if isinstance(n, ast.If | ast.IfExp)]
-        others = [
-            p for s, p in self.layout.places.items() if s is not site and p.item == place.item
-        ]
-        jumps = any(
-            isinstance(n, _JUMPS)
-            for statement in loop.body
-            for n in ast.walk(statement)
-            if n in self.scope.nodes
+        if any(p.item == place.item for s, p in self.layout.places.items() if s is not site):
+            return False
+        # Layers without names are numbered as they run, so a skipped turn leaves no gap.
+        jumps = [self._tests_around(jump, loop) for jump in self._jumps(loop)]
+        if jumps and not (_is_named(site) and all(map(self._are_the_calls, jumps))):
+            return False
+        tests = self._tests_around(site.node, loop)
+        return not tests or self._are_the_calls(tests)
+
+    def _check_in_order(self, site: Site, place: Place) -> None:
+        """Named layers are taken one after another, so a call must not skip some of them."""
+        loop = place.loops[0]
+        guarded = [site.node, *self._jumps(loop)]
+        for test in (test for node in guarded for test in self._tests_around(node, loop)):
+            if _is_named(site) and self._are_the_calls([test]) and reads(test) & {*stored(loop)}:
+                reason = "a call may skip some of this loop's layers. Make them in setup, in a list"
+                self.scope.refuse(test, reason)
+
+    def _jumps(self, loop: ast.AST) -> list[ast.AST]:
+        return [n for n in ast.walk(loop) if isinstance(n, _JUMPS) and n in self.scope.nodes]
+
+    def _tests_around(self, node: ast.AST, loop: ast.AST) -> list[ast.expr]:
+        around = list(self.scope.ancestors(node))
+        return [n.test for n in around[: around.index(loop)] if isinstance(n, ast.If | ast.IfExp)]
+
+    def _are_the_calls(self, tests: list[ast.expr]) -> bool:
+        """Whether only a call can decide each, so that `__init__` makes the layers regardless."""
+        return bool(tests) and all(
+            is_dynamic(self.scope, test, or_modal=True)
+            and not any(word in ast.unparse(test) for word in ("None", "shape"))
+            for test in tests
         )
-        is_flag = (
-            is_dynamic(self.scope, t, or_modal=True)
-            and "None" not in ast.unparse(t)
-            and "shape" not in ast.unparse(t)
-            for t in tests
-        )
-        return all(is_flag) and not jumps and not others
 
     def _site(self, node: ast.AST) -> str | None:
         printer = self.printer
@@ -177,3 +192,9 @@ class Method(Body):
             target = f"({target})" if len(names) > 1 else target
             return f"for {counter}, {target} in enumerate({joined})"
         return f"for {target} in {joined}"
+
+
+def _is_named(site: Site) -> bool:
+    if site.kind in ("param", "state"):
+        return True
+    return site.kind in ("layer", "function") and "name" in arguments(site).named

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from bridge._translate.hoisting import fitting
 from bridge._translate.hoisting.dialect import Unsupported
-from bridge._translate.hoisting.facts import Step, holds_arrays, width_of, widths_in
+from bridge._translate.hoisting.facts import Step, first_width, holds_arrays, width_of, widths_in
 from bridge._translate.hoisting.fitting import Samples, Term, matching
 from bridge._translate.hoisting.flow import (
     is_dynamic,
@@ -90,11 +90,7 @@ class Results:
             term = fitting.combined(samples, [*own, *arrays])
             term = term or matching(
                 samples,
-                [
-                    self._telling(s, samples)
-                    for s in sites
-                    if s.units and s in self.measurer.holders
-                ],
+                [self._telling(s, node) for s in sites if s.units and s in self.measurer.holders],
             )
         if term is None and is_constant and fitting.is_integer(samples[0][1]):
             term = fitting.constant(int(samples[0][1]))
@@ -135,8 +131,8 @@ class Results:
             if any(map(holds_arrays, values)) or (not values and is_dynamic(self.scope, child)):
                 yield child
 
-    def _telling(self, site: Site, samples: Samples) -> Term:
-        values = dict(samples)
+    def _telling(self, site: Site, call: ast.expr) -> Term:
+        values = {step: first_width(value) for step, value in self.scope.samples(call)}
         return self.measurer.telling(
             site, Term(lambda: f"{self.measurer.holders[site]}.out_features", values.get)
         )

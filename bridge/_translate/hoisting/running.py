@@ -67,7 +67,8 @@ def running_width(
         return None
     name, first = _free_name(widths), _start(widths, site, top, starts, producers)
     widths.before.setdefault(top, []).append(Line(f"{name} = {first}", width=name))
-    widths.after.setdefault(statement, []).append(Line(f"{name} = {update.text()}", width=name))
+    place = site.node if site in widths.holders else statement
+    widths.after.setdefault(place, []).append(Line(f"{name} = {update.text()}", width=name))
     last = {run[-1][0].activation: (run[-1][0].time, update.value(run[-1][0])) for run in runs}
 
     def final(step: Step) -> object:

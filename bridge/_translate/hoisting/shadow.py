@@ -14,6 +14,7 @@ from bridge._translate.hoisting.assignments import Assignments
 from bridge._translate.hoisting.body import Body
 from bridge._translate.hoisting.conditions import Conditions
 from bridge._translate.hoisting.flow import is_dynamic
+from bridge._translate.hoisting.guessing import remark_on
 from bridge._translate.hoisting.holes import Holes
 from bridge._translate.hoisting.layout import Layout, Place
 from bridge._translate.hoisting.lines import Line, every, pruned
@@ -98,6 +99,12 @@ class Shadow:
             for site, place in self.layout.places.items():
                 if place.variable == node.id and site.kind in ("layer", "reference"):
                     return self.measurer.holders[site]
+        match node:
+            case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
+                for site, place in self.layout.places.items():
+                    if place.variable == name and place.loops:  # Whether one has been made yet.
+                        sign = "==" if isinstance(op, ast.Is) else ">"
+                        return f"len(self.{site.attribute}) {sign} 0"
         inner = self.scope.sites.get(node)
         if inner is not None and inner not in self.layout.places:
             return calls.construction(self.printer, inner, self.measurer)
@@ -270,7 +277,8 @@ class Shadow:
             lambda: form.format(calls.construction(self.printer, site, self.measurer)),
             form.format("..."),
         )
-        lines = [Line("pass", later=text)]
+        remarks = [*filter(None, [remark_on(site)])]
+        lines = [Line("pass", later=text, above=remarks, origin=site.node)]
         for inner, outer in itertools.pairwise([site.node, *self.scope.ancestors(site.node)]):
             if isinstance(outer, ast.stmt):
                 break

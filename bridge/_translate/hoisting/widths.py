@@ -81,10 +81,8 @@ class Widths:
             if name in ("in_features", "shape"):
                 tuples = [(step, value) for step, value in samples if isinstance(value, tuple)]
                 parts = [[(step, value[i]) for step, value in tuples] for i in range(len(first))]
-                texts = [
-                    self.explained(site, node, f"axis{i}_features", part)
-                    for i, part in enumerate(parts)
-                ]
+                names = [*(f"axis{i}_features" for i in range(len(parts) - 1)), "features"]
+                texts = [self.explained(site, node, names[i], p) for i, p in enumerate(parts)]
                 return f"({', '.join(texts)}{',' if len(texts) == 1 else ''})"
         if name in ("changes_shape", "keeps_shape"):
             changes = [(step, value == (name == "changes_shape")) for step, value in samples]
@@ -107,7 +105,7 @@ class Widths:
             return matching(part, terms)
 
         term = simply(samples)
-        if term is None and name.endswith("features"):
+        if term is None and name.endswith("features") and not name.startswith("axis"):
             term = running_width(self, site, samples, producers)
         if term is None and fitting.varies(samples):
             term = fitting.piecewise(samples, [*words.conditions(), *self._tests()], simply)
