@@ -42,10 +42,18 @@ def wide_net(**kwargs):
     return _net(6, **kwargs)
 
 
+class Norm(nn.LayerNorm):
+    def __init__(self, width):
+        nn.LayerNorm.__init__(self, width, eps=0.5)
+
+    def forward(self, x):
+        return 2 * nn.LayerNorm.forward(self, x)
+
+
 class Squash(nn.Sequential):
     def __init__(self):
         super().__init__()
-        self.norm = nn.LayerNorm(3)
+        self.norm = Norm(3)
         self.act = nn.Tanh()
 
 

@@ -277,7 +277,7 @@ def test_named_layers_keep_their_order_when_nnx_copies_them():
     old = made(library.Named, 11)
     new = nnx.clone(imported(drafted(old, floats(2, 3)).files).build(nnx.Rngs(0)))
     assert list(new) == list(old)
-    assert len(new["layer2"].layers) == len(old["layer2"])
+    assert_agrees(new["layer2"], old["layer2"], floats(2, 3))
 
 
 class Halved(torch.autograd.Function):

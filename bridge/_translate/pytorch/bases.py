@@ -23,9 +23,13 @@ if TYPE_CHECKING:
 def super_init(writer: Writer, node: ast.Call) -> str:
     owner, head = writer.program.owner(node) or object, "super().__init__"
     base = next(each for each in owner.__mro__[1:] if "__init__" in vars(each))
+    base, args = writer.inference.base(node) or base, writer.inference.arguments(node)
+    if args != node.args:
+        # `self` stays among the arguments, except where they are written anew.
+        head = f"{references.class_name(writer.context, base)}.__init__"
     name = stock_name(base)
     if base is torch.nn.Module or plumbing.is_plain_base(base):
-        return f"{head}()"
+        return "super().__init__()"
     if name in ("nn.Sequential", "nn.ModuleList", "nn.ModuleDict"):
         return (
             sequential(writer, node, head)
@@ -46,12 +50,14 @@ def super_init(writer: Writer, node: ast.Call) -> str:
     spread = [each.value for each in node.keywords if not each.arg]
     keys = [getattr(v, "keys", ()) for each in spread for v in writer.inference.values(each)]
     if has(node.args, ast.Starred) or any(keys) or (spread and "BatchNorm" in layer.__name__):
+        if args != node.args:
+            raise Refused("call this as super().__init__(...)")
         # The arguments have PyTorch's names, so a factory reads them.
         factory = references.factory(writer.context, layer, node)
         text = with_arguments(writer.spliced(node, {node.func: factory}), "rngs=rngs")
         return f"vars(self).update(vars({text}))"
-    made = Code(by_rule(writer, node, Operator(f"nn.{layer.__name__}", node.args), None, True))
-    text = _as_base_call(writer, made, CLASSES[layer.__name__][4:], head)
+    made = Code(by_rule(writer, node, Operator(f"nn.{layer.__name__}", args), None, True))
+    text = _as_base_call(writer, made, CLASSES[layer.__name__][4:], "super().__init__")
     return with_arguments(text, *(f"**{writer.head(each)}" for each in spread)) if spread else text
 
 

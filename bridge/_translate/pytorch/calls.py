@@ -15,6 +15,7 @@ from bridge._translate.pytorch.code import Refused, as_tuple, call, with_argumen
 from bridge._translate.pytorch.kinds import Layer, Many, arrays_in, has, layers_in
 from bridge._translate.pytorch.names import Function
 from bridge._translate.pytorch.operators import operator_text
+from bridge._translate.pytorch.references import class_name
 from bridge._translate.pytorch.stock import is_stock, stock_name
 from bridge._translate.pytorch.tables.layers import FUNCTIONS
 
@@ -43,7 +44,13 @@ def call_text(writer: Writer, node: ast.Call, picked: int | None = None) -> str:
             return with_arguments(writer.spliced(node), f"rngs={writer.context.rngs(node)}")
         if function.attr == "train" and (text := _switch(writer, node, function.value)):
             return text
-        if inference.is_super(function.value) and function.attr == "__init__":
+        base = inference.base(node)
+        if base and function.attr == "forward":
+            name = (
+                class_name(writer.context, base) if is_stock(base) else writer.text(function.value)
+            )
+            return writer.spliced(node, {function: f"{name}.__call__"})
+        if function.attr == "__init__" and (inference.is_super(function.value) or is_stock(base)):
             return super_init(writer, node)
         if (text := _of_module(writer, node, function)) is not None:
             return text

@@ -12,6 +12,9 @@ from bridge._core.arrays import get_arrays
 from bridge._core.model import Model
 from bridge._core.types import Array
 from bridge._match.hints import Hint
+from bridge._plan.entries import slots
+from bridge._plan.plan import Plan
+from bridge._plan.steps import Steps
 from bridge._translate.pytorch import weights
 
 
@@ -28,6 +31,25 @@ def counterparts(old: Model, new: Model) -> dict[str, Hint]:
             is_same = axes == sorted(axes)
             hints[target] = source if is_same else functools.partial(_transposed, source, axes)
     return hints
+
+
+def named_plan(old: Model, new: Model) -> Plan | None:
+    """A plan for `port` to verify, unless a parameter lacks the expected name or shape."""
+    theirs, ours = slots(old), slots(new)
+    shared: dict[int, list[tuple[str, str, list[int]]]] = collections.defaultdict(list)
+    for source, target, axes, tensor in _weights(old.unwrap(), "", ""):
+        shared[id(tensor)].append((source, target, axes))
+    steps: dict[str, Steps] = {}
+    for names in shared.values():
+        origin = next((source for source, _, _ in names if source in theirs), None)
+        path = next((target for _, target, _ in names if target in ours), None)
+        axes = min(axes for *_, axes in names)  # A kernel that is tied to a table is kept as that.
+        if origin and path and tuple(theirs[origin].shape[i] for i in axes) == ours[path].shape:
+            steps[path] = [{"op": "source", "path": origin}]
+            steps[path] += [] if axes == sorted(axes) else [{"op": "transpose", "axes": axes}]
+    if any(slot.collection == "params" and path not in steps for path, slot in ours.items()):
+        return None
+    return Plan(theirs, {path: ours[path] for path in steps}, steps, [])
 
 
 def _transposed(path: str, axes: list[int], arrays: Mapping[str, Array]) -> Array:

@@ -164,7 +164,7 @@ class Flows(Links, abc.ABC):
 
     def _call(self, node: ast.Call) -> Node:
         inference, function = self.inference, node.func
-        given = [*node.args, *(keyword.value for keyword in node.keywords)]
+        given = [*inference.arguments(node), *(keyword.value for keyword in node.keywords)]
         if (operator := inference.operator(node)) is not None:
             return self._operator(node, operator)
         callee = self.program.resolve(function)

@@ -61,7 +61,9 @@ class Inference:
     def operator(self, node: ast.AST) -> Operator | None:
         if not isinstance(node, ast.Call):
             return None
-        if is_own_gradient(self.program.resolve(getattr(node.func, "value", node))):
+        if is_own_gradient(self.program.resolve(getattr(node.func, "value", node))) or self.base(
+            node
+        ):
             return None
         if (name := stock_name(self.program.resolve(node.func))) is not None:
             return Operator(name, node.args)
@@ -79,6 +81,9 @@ class Inference:
     def callees(self, call: ast.Call) -> Sequence[object]:
         """Layers, classes, nodes of the program's functions, and other values."""
         function, program = call.func, self.program
+        if isinstance(function, ast.Attribute) and (base := self.base(call)):
+            found = program.member(base, function.attr)
+            return [found] if found else [Layer(stock_base(base))] * (function.attr == "forward")
         if isinstance(function, ast.Attribute) and self.is_super(function.value):
             owner = program.owner(call) or object
             method = program.member(owner, function.attr, after=owner)
@@ -108,6 +113,17 @@ class Inference:
             return [node]
         stores = (each for each in self._walk(scope) if isinstance(each, ast.Assign))
         return [each.value for each in stores if ast.unparse(each.targets[0]) == node.id]
+
+    def base(self, call: ast.Call) -> type | None:
+        """The class in `Base.method(self, ...)`, which is the old spelling of `super()`."""
+        cls = self.program.resolve(getattr(call.func, "value", call))
+        if not (isinstance(cls, type) and call.args and self.is_self(call.args[0])):
+            return None
+        return cls if issubclass(self.program.owner(call) or object, cls) else None
+
+    def arguments(self, call: ast.Call) -> list[ast.expr]:
+        """The positional ones, without `self`."""
+        return call.args[1:] if self.base(call) else call.args
 
     def is_super(self, node: ast.AST) -> bool:
         return isinstance(node, ast.Call) and self.program.resolve(node.func) is super

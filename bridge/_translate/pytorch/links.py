@@ -59,7 +59,8 @@ class Links:
 
     def _enter(self, call: ast.Call, callee: object) -> None:
         """Link a call's arguments and result with those of one thing that it may call."""
-        given = [*call.args, *(keyword.value for keyword in call.keywords)]
+        args = self.inference.arguments(call)
+        given = [*args, *(keyword.value for keyword in call.keywords)]
         function = (
             self.program.member(callee.cls, "forward") if isinstance(callee, Layer) else callee
         )
@@ -74,12 +75,12 @@ class Links:
         arguments = function.args
         positional = [*arguments.posonlyargs, *arguments.args][self.program.is_method(function) :]
         by_name = {each.arg: each for each in parameters(function)}
-        for i, each in enumerate(call.args):
+        for i, each in enumerate(args):
             rest = [*positional[i:], arguments.vararg]
-            for target in rest if has(call.args[: i + 1], ast.Starred) else rest[:1]:
+            for target in rest if has(args[: i + 1], ast.Starred) else rest[:1]:
                 self.graph.link(("given", each), ("in", target))
         for keyword in call.keywords:
-            rest = [*positional[len(call.args) :], *arguments.kwonlyargs, arguments.kwarg]
+            rest = [*positional[len(args) :], *arguments.kwonlyargs, arguments.kwarg]
             for target in [by_name.get(keyword.arg, arguments.kwarg)] if keyword.arg else rest:
                 self.graph.link(("given", keyword.value), ("in", target))
 

@@ -222,7 +222,7 @@ def _effect(writer: Expressions, node: ast.Call) -> list[str] | None:
         return [f"assert {', '.join(grouped(writer.text(each), 1) for each in node.args)}"]
     if not isinstance(function, ast.Attribute):
         return None
-    if name == "__init__" and inference.is_super(function.value):
+    if name == "__init__" and (inference.is_super(function.value) or inference.base(node)):
         made = writer.text(node)
         is_plain = stock_base(writer.program.owner(node) or object) in _WITHOUT_CONSTRUCTOR
         return [] if made == "super().__init__()" and is_plain else [made]

@@ -34,6 +34,7 @@ from bridge._translate.pytorch.recipes.slots import (
     with_value,
 )
 
+_MOST_FOR_A_GUESS = 100
 LENGTHS = (2, 3, 4, 1, 5, 6)
 
 
@@ -59,6 +60,7 @@ class Trials:
         self.length, self.has_sequence = LENGTHS[0], False
         self.precedents, self.budget = Precedents(self.cls, self.pool), budget
         self.written: set[str] = set()  # The arguments that a precedent has, by name and value.
+        self._floor = 0
         self.size = max(20, len(list(model.modules())))
         # Half is kept for the searches of the parts. A large model has a few trials in any case.
         self.left = max(40, budget.left // 2 // self.size)
@@ -82,7 +84,9 @@ class Trials:
 
     def completed(self, arguments: Arguments, number: int, depth: int = 0) -> Trial | None:
         """The best trial that a value of the right kind for each unknown gives."""
-        if self.left < 0 or depth > 80:
+        if not depth:  # One guess that leads nowhere must not use up the others' trials.
+            self._floor = max(0, self.left - _MOST_FOR_A_GUESS)
+        if self.left < self._floor or depth > 80:
             return None
         try:
             trial = self.attempt(arguments)
@@ -139,7 +143,7 @@ class Trials:
         first = {name: defaults.get(name, self._first((name,))) for name in self.parameters}
         kept = {n: vars(self.model)[n] for n in first if n in vars(self.model) and n != "training"}
         if self.length == LENGTHS[0]:
-            for written in _distinct(self.precedents.written()):
+            for written in _distinct(sorted(self.precedents.written(), key=len, reverse=True)):
                 self.written.update(map(repr, written.items()))
                 yield self.completed({**first, **kept, **written}, 8)
             for given in _distinct(self.precedents.of_makers()):
