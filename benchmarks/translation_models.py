@@ -1,7 +1,7 @@
 """Public models to translate. Each entry returns a model, its example, and further options.
 
-Those with a dot in their name need the package before the dot. The extra `corpus` has diffusers,
-flaxmodels and jax-resnet; the others are installed with `pip install --no-deps`.
+A model whose package is missing is skipped. The extra `corpus` has diffusers, flaxmodels and
+jax-resnet; the others were installed with `pip install --no-deps`.
 """
 
 import functools
@@ -73,62 +73,6 @@ def diffusers_unet():
     return linen(module, floats(2, 4, 8, 8), jnp.array([3, 7]), floats(2, 5, 12))
 
 
-RESNET = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]}
-LISTED = {
-    "bert": hf("bert", "FlaxBertForMaskedLMModule", "BertConfig", "tmzpn"),
-    "gpt2": hf("gpt2", "FlaxGPT2LMHeadModule", "GPT2Config", "tmp", decodes=True),
-    "llama": hf("llama", "FlaxLlamaForCausalLMModule", "LlamaConfig", "tmp", decodes=True),
-    "vit": hf("vit", "FlaxViTForImageClassificationModule", "ViTConfig", "i"),
-    "resnet": hf("resnet", "FlaxResNetForImageClassificationModule", "ResNetConfig", "i", **RESNET),
-    "hk.ResNet18": lambda: haiku(resnet18, floats(2, 64, 64, 3)),
-    "hk.MobileNetV1": lambda: haiku(mobilenet, floats(2, 65, 65, 3)),
-    "hk.VQ-VAE": vq_vae,
-    "compact-unet": lambda: linen(linen_sources.UNet(), floats(2, 8, 8, 3), floats(2)),
-    "scanned": lambda: linen(linen_sources.Scanned(linen_sources.Config()), tokens(5, 13)),
-}
-WAV2VEC2 = {
-    "conv_dim": (8, 12),
-    "conv_stride": (5, 2),
-    "conv_kernel": (10, 3),
-    "num_conv_pos_embeddings": 8,
-    "num_conv_pos_embedding_groups": 2,
-    "do_stable_layer_norm": True,
-    "feat_extract_norm": "layer",
-}
-NARROW = {"embedding_size": 16}
-FLAXMODELS = {"pretrained": None, "normalize": False}
-# Faults that these showed have been mended since.
-TUNED = {
-    "hk.ResNet50": lambda: haiku(resnet50, floats(2, 64, 64, 3)),
-    "bert-base": hf("bert", "FlaxBertModule", "BertConfig", "tmzpn", is_small=False),
-    "bart": hf("bart", "FlaxBartForConditionalGenerationModule", "BartConfig", "tmtmpp"),
-    "albert": hf("albert", "FlaxAlbertForMaskedLMModule", "AlbertConfig", "tmzp", **NARROW),
-    "bloom": hf("bloom", "FlaxBloomForCausalLMModule", "BloomConfig", "tm"),
-    "beit": hf("beit", "FlaxBeitModule", "BeitConfig", "i", use_relative_position_bias=True),
-    "regnet": hf("regnet", "FlaxRegNetModule", "RegNetConfig", "i", **RESNET, groups_width=8),
-    "distilbert": hf("distilbert", "FlaxDistilBertForMaskedLMModule", "DistilBertConfig", "tm"),
-    "roberta": hf("roberta", "FlaxRobertaForMaskedLMModule", "RobertaConfig", "tmzpn"),
-    "electra": hf("electra", "FlaxElectraForPreTrainingModule", "ElectraConfig", "tmzp", **NARROW),
-    "gptj": hf("gptj", "FlaxGPTJForCausalLMModule", "GPTJConfig", "tmp", True, rotary_dim=4),
-    "gemma": hf("gemma", "FlaxGemmaForCausalLMModule", "GemmaConfig", "tmp", decodes=True),
-    "opt": hf("opt", "FlaxOPTForCausalLMModule", "OPTConfig", "tmp", word_embed_proj_dim=16),
-    "roformer": hf("roformer", "FlaxRoFormerForMaskedLMModule", "RoFormerConfig", "tmzn"),
-    "pegasus": hf("pegasus", "FlaxPegasusModule", "PegasusConfig", "tmtmpp"),
-    "dinov2": hf("dinov2", "FlaxDinov2ForImageClassificationModule", "Dinov2Config", "i"),
-    "clip": hf("clip", "FlaxCLIPVisionModule", "CLIPVisionConfig", "i"),
-    "whisper": hf("whisper", "FlaxWhisperModule", "WhisperConfig", "ftmp", max_source_positions=8),
-    "wav2vec2": hf("wav2vec2", "FlaxWav2Vec2ForCTCModule", "Wav2Vec2Config", "s", **WAV2VEC2),
-    "diffusers.vae": diffusers_vae,
-    "diffusers.unet": diffusers_unet,
-    "jax_resnet.ResNet18": of_images("jax_resnet.ResNet18", n_classes=10),
-    "flaxmodels.ResNet18": of_images("flaxmodels.ResNet18", num_classes=10, **FLAXMODELS),
-    "flaxmodels.VGG16": of_images("flaxmodels.VGG16", include_head=False, **FLAXMODELS),
-    "flaim.ConvNeXt": of_images("flaim.models.convnext.ConvNeXt", (1, 2), (8, 16), n_classes=5),
-    "flaim.Swin": of_images("flaim.models.swin.Swin", (2, 1), 8, (2, 4), window_size=4),
-    "jvt.ViT": of_images("jvt.ViT", 8, 5, 16, 2, 2, 24),
-}
-
-
 def mlp(x, is_training):
     rate, key = (0.2, hk.next_rng_key()) if is_training else (None, None)
     return hk.nets.MLP([8, 12, 3])(x, rate, key)
@@ -148,32 +92,6 @@ def botnet():
 def vanilla_transformer():
     module = named("vtransformer.model.Transformer")(512, 512, 50, 60, 32, 1, 1, 64, 64, 24)
     return linen(module, tokens(), tokens(), jnp.ones(6))
-
-
-TUNED |= {
-    "xglm": hf("xglm", "FlaxXGLMForCausalLMModule", "XGLMConfig", "tmp"),
-    "gpt_neo": hf(
-        "gpt_neo",
-        "FlaxGPTNeoForCausalLMModule",
-        "GPTNeoConfig",
-        "tmp",
-        decodes=True,
-        attention_types=[[["global", "local"], 1]],
-        window_size=4,
-    ),
-    "hk.MLP": lambda: haiku(mlp, floats(2, 5)),
-    "flaim.ConvMixer": of_images("flaim.models.convmixer.ConvMixer", 2, 8, 4, 3, n_classes=5),
-    "flaim.PVTV2": of_images("flaim.models.pvtv2.PVTV2", (1, 1), (8, 16), (1, 2), (2, 1)),
-    "jvt.DeiT": of_images("jvt.DeiT", 8, 5, 16, 2, 2, 24),
-    "botnet": botnet,
-    "rationalnets.RationalMLP": lambda: linen(
-        named("rationalnets.RationalMLP")((8, 6, 2)), floats(2, 5)
-    ),
-    "long_range_models.S5": lambda: linen(
-        named("long_range_models.S5Layer")(6, 8), floats(2, 5, 6)
-    ),
-    "jax_resnet.ResNeSt": of_images("jax_resnet.ResNeSt50Fast", stage_sizes=(1, 1), n_classes=10),
-}
 
 
 def big_bird():
@@ -209,27 +127,6 @@ def griffin_block():
     return linen(module, floats(2, 6, 8), jnp.tile(jnp.arange(6), (2, 1)))
 
 
-TUNED |= {
-    "hk.Conv2DLSTM": lambda: haiku(conv_lstm, floats(3, 2, 5, 5, 3)),
-    "vtransformer.Transformer": vanilla_transformer,
-    "big_bird": big_bird,
-    "marian": hf("marian", "FlaxMarianMTModule", "MarianConfig", "tmtmpp", decoder_vocab_size=50),
-    "diffusers.controlnet": controlnet,
-    "hk.DeepRNN": lambda: haiku(skip_rnn, floats(3, 2, 5)),
-    "flaim.HorNet": of_images("flaim.models.hornet.HorNet", (1, 1), 8, (2, 3), n_classes=5),
-    "flaim.NesT": of_images("flaim.models.nest.NesT", (1, 1), (8, 16), (2, 2), n_classes=5),
-    "jvt.ConvPassViT": of_images("jvt.ConvPassViT", 8, 5, 16, 2, 2, 24, 4),
-    "ablang_jax.Ablanx": lambda: linen(
-        named("ablang_jax.model.Ablanx")(), tokens(6, 20), jnp.ones((2, 6))
-    ),
-    "flax_gated_linear_rnn.attention": lambda: linen(
-        named("flax_gated_linear_rnn.attention.MultiHeadSelfAttention")(8, 8, 2, True),
-        floats(2, 5, 8),
-    ),
-    "recurrentgemma.block": griffin_block,
-}
-
-
 def masked_autoencoder():
     module = named("jvt.MAE")(jax.random.PRNGKey(0), 8, 0.5, 1, 16, 2, 24, 1, 8, 2, 12)
     return linen(module, floats(2, 32, 32, 3))
@@ -254,20 +151,6 @@ def disentangled_rnn():
 def local_attention():
     module = named("recurrentgemma.jax.modules.LocalAttentionBlock")(16, 2, 4)
     return linen(module, floats(2, 6, 16), jnp.tile(jnp.arange(6), (2, 1)))
-
-
-TUNED |= {
-    "mistral": hf("mistral", "FlaxMistralForCausalLMModule", "MistralConfig", "tmp", decodes=True),
-    "clip-text": hf("clip", "FlaxCLIPTextModule", "CLIPTextConfig", "tmp"),
-    "mbart": hf("mbart", "FlaxMBartForQuestionAnsweringModule", "MBartConfig", "tmtmpp"),
-    "hk.VectorQuantizer": lambda: haiku(quantizer, floats(2, 3, 5)),
-    "disentangled_rnns.DisRNN": disentangled_rnn,
-    "flaim.ViT": of_images("flaim.models.vit.ViT", 2, 16, 2, 8, rel_pos_embed=True, n_classes=5),
-    "flaim.RegNet": of_images("flaim.models.regnet.RegNet", (1, 1), (8, 16), 4, n_classes=5),
-    "jax_resnet.ResNetD": of_images("jax_resnet.ResNetD18", stage_sizes=(1, 1), n_classes=10),
-    "jvt.MAE": masked_autoencoder,
-    "recurrentgemma.attention": local_attention,
-}
 
 
 def griffin():
@@ -299,6 +182,109 @@ def efficientnet():
     return linen(module, floats(2, 16, 16, 3))
 
 
+RESNET = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]}
+LISTED = {
+    "bert": hf("bert", "FlaxBertForMaskedLMModule", "BertConfig", "tmzpn"),
+    "gpt2": hf("gpt2", "FlaxGPT2LMHeadModule", "GPT2Config", "tmp", decodes=True),
+    "llama": hf("llama", "FlaxLlamaForCausalLMModule", "LlamaConfig", "tmp", decodes=True),
+    "vit": hf("vit", "FlaxViTForImageClassificationModule", "ViTConfig", "i"),
+    "resnet": hf("resnet", "FlaxResNetForImageClassificationModule", "ResNetConfig", "i", **RESNET),
+    "hk.ResNet18": lambda: haiku(resnet18, floats(2, 64, 64, 3)),
+    "hk.MobileNetV1": lambda: haiku(mobilenet, floats(2, 65, 65, 3)),
+    "hk.VQ-VAE": vq_vae,
+    "compact-unet": lambda: linen(linen_sources.UNet(), floats(2, 8, 8, 3), floats(2)),
+    "scanned": lambda: linen(linen_sources.Scanned(linen_sources.Config()), tokens(5, 13)),
+}
+WAV2VEC2 = {
+    "conv_dim": (8, 12),
+    "conv_stride": (5, 2),
+    "conv_kernel": (10, 3),
+    "num_conv_pos_embeddings": 8,
+    "num_conv_pos_embedding_groups": 2,
+    "do_stable_layer_norm": True,
+    "feat_extract_norm": "layer",
+}
+NARROW = {"embedding_size": 16}
+FLAXMODELS = {"pretrained": None, "normalize": False}
+# Earlier batches. The rules were changed for what these showed, though a few are still refused.
+TUNED = {
+    "hk.ResNet50": lambda: haiku(resnet50, floats(2, 64, 64, 3)),
+    "bert-base": hf("bert", "FlaxBertModule", "BertConfig", "tmzpn", is_small=False),
+    "bart": hf("bart", "FlaxBartForConditionalGenerationModule", "BartConfig", "tmtmpp"),
+    "albert": hf("albert", "FlaxAlbertForMaskedLMModule", "AlbertConfig", "tmzp", **NARROW),
+    "bloom": hf("bloom", "FlaxBloomForCausalLMModule", "BloomConfig", "tm"),
+    "beit": hf("beit", "FlaxBeitModule", "BeitConfig", "i", use_relative_position_bias=True),
+    "regnet": hf("regnet", "FlaxRegNetModule", "RegNetConfig", "i", **RESNET, groups_width=8),
+    "distilbert": hf("distilbert", "FlaxDistilBertForMaskedLMModule", "DistilBertConfig", "tm"),
+    "roberta": hf("roberta", "FlaxRobertaForMaskedLMModule", "RobertaConfig", "tmzpn"),
+    "electra": hf("electra", "FlaxElectraForPreTrainingModule", "ElectraConfig", "tmzp", **NARROW),
+    "gptj": hf("gptj", "FlaxGPTJForCausalLMModule", "GPTJConfig", "tmp", True, rotary_dim=4),
+    "gemma": hf("gemma", "FlaxGemmaForCausalLMModule", "GemmaConfig", "tmp", decodes=True),
+    "opt": hf("opt", "FlaxOPTForCausalLMModule", "OPTConfig", "tmp", word_embed_proj_dim=16),
+    "roformer": hf("roformer", "FlaxRoFormerForMaskedLMModule", "RoFormerConfig", "tmzn"),
+    "pegasus": hf("pegasus", "FlaxPegasusModule", "PegasusConfig", "tmtmpp"),
+    "dinov2": hf("dinov2", "FlaxDinov2ForImageClassificationModule", "Dinov2Config", "i"),
+    "clip": hf("clip", "FlaxCLIPVisionModule", "CLIPVisionConfig", "i"),
+    "whisper": hf("whisper", "FlaxWhisperModule", "WhisperConfig", "ftmp", max_source_positions=8),
+    "wav2vec2": hf("wav2vec2", "FlaxWav2Vec2ForCTCModule", "Wav2Vec2Config", "s", **WAV2VEC2),
+    "diffusers.vae": diffusers_vae,
+    "diffusers.unet": diffusers_unet,
+    "jax_resnet.ResNet18": of_images("jax_resnet.ResNet18", n_classes=10),
+    "flaxmodels.ResNet18": of_images("flaxmodels.ResNet18", num_classes=10, **FLAXMODELS),
+    "flaxmodels.VGG16": of_images("flaxmodels.VGG16", include_head=False, **FLAXMODELS),
+    "flaim.ConvNeXt": of_images("flaim.models.convnext.ConvNeXt", (1, 2), (8, 16), n_classes=5),
+    "flaim.Swin": of_images("flaim.models.swin.Swin", (2, 1), 8, (2, 4), window_size=4),
+    "jvt.ViT": of_images("jvt.ViT", 8, 5, 16, 2, 2, 24),
+    "xglm": hf("xglm", "FlaxXGLMForCausalLMModule", "XGLMConfig", "tmp"),
+    "gpt_neo": hf(
+        "gpt_neo",
+        "FlaxGPTNeoForCausalLMModule",
+        "GPTNeoConfig",
+        "tmp",
+        decodes=True,
+        attention_types=[[["global", "local"], 1]],
+        window_size=4,
+    ),
+    "hk.MLP": lambda: haiku(mlp, floats(2, 5)),
+    "flaim.ConvMixer": of_images("flaim.models.convmixer.ConvMixer", 2, 8, 4, 3, n_classes=5),
+    "flaim.PVTV2": of_images("flaim.models.pvtv2.PVTV2", (1, 1), (8, 16), (1, 2), (2, 1)),
+    "jvt.DeiT": of_images("jvt.DeiT", 8, 5, 16, 2, 2, 24),
+    "botnet": botnet,
+    "rationalnets.RationalMLP": lambda: linen(
+        named("rationalnets.RationalMLP")((8, 6, 2)), floats(2, 5)
+    ),
+    "long_range_models.S5": lambda: linen(
+        named("long_range_models.S5Layer")(6, 8), floats(2, 5, 6)
+    ),
+    "jax_resnet.ResNeSt": of_images("jax_resnet.ResNeSt50Fast", stage_sizes=(1, 1), n_classes=10),
+    "hk.Conv2DLSTM": lambda: haiku(conv_lstm, floats(3, 2, 5, 5, 3)),
+    "vtransformer.Transformer": vanilla_transformer,
+    "big_bird": big_bird,
+    "marian": hf("marian", "FlaxMarianMTModule", "MarianConfig", "tmtmpp", decoder_vocab_size=50),
+    "diffusers.controlnet": controlnet,
+    "hk.DeepRNN": lambda: haiku(skip_rnn, floats(3, 2, 5)),
+    "flaim.HorNet": of_images("flaim.models.hornet.HorNet", (1, 1), 8, (2, 3), n_classes=5),
+    "flaim.NesT": of_images("flaim.models.nest.NesT", (1, 1), (8, 16), (2, 2), n_classes=5),
+    "jvt.ConvPassViT": of_images("jvt.ConvPassViT", 8, 5, 16, 2, 2, 24, 4),
+    "ablang_jax.Ablanx": lambda: linen(
+        named("ablang_jax.model.Ablanx")(), tokens(6, 20), jnp.ones((2, 6))
+    ),
+    "flax_gated_linear_rnn.attention": lambda: linen(
+        named("flax_gated_linear_rnn.attention.MultiHeadSelfAttention")(8, 8, 2, True),
+        floats(2, 5, 8),
+    ),
+    "recurrentgemma.block": griffin_block,
+    "mistral": hf("mistral", "FlaxMistralForCausalLMModule", "MistralConfig", "tmp", decodes=True),
+    "clip-text": hf("clip", "FlaxCLIPTextModule", "CLIPTextConfig", "tmp"),
+    "mbart": hf("mbart", "FlaxMBartForQuestionAnsweringModule", "MBartConfig", "tmtmpp"),
+    "hk.VectorQuantizer": lambda: haiku(quantizer, floats(2, 3, 5)),
+    "disentangled_rnns.DisRNN": disentangled_rnn,
+    "flaim.ViT": of_images("flaim.models.vit.ViT", 2, 16, 2, 8, rel_pos_embed=True, n_classes=5),
+    "flaim.RegNet": of_images("flaim.models.regnet.RegNet", (1, 1), (8, 16), 4, n_classes=5),
+    "jax_resnet.ResNetD": of_images("jax_resnet.ResNetD18", stage_sizes=(1, 1), n_classes=10),
+    "jvt.MAE": masked_autoencoder,
+    "recurrentgemma.attention": local_attention,
+}
 # The last batch, which was drawn after the code was frozen.
 UNSEEN = {
     "blenderbot": hf("blenderbot", "FlaxBlenderbotModule", "BlenderbotConfig", "tmtmpp"),
