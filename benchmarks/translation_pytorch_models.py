@@ -48,36 +48,59 @@ MODELS = {
 }
 
 VIT = {"image_size": 32, "patch_size": 8, "num_classes": 5, "dim": 16, "heads": 2, "mlp_dim": 24}
-MAXVIT = {"input_size": (32, 32), "stem_channels": 8, "partition_size": 2, "head_dim": 8}
-MAXVIT |= {"block_channels": [8, 16], "block_layers": [1, 1], "stochastic_depth_prob": 0.1}
-PVT = {"image_size": 32, "num_encoder_blocks": 2, "depths": [1, 1], "hidden_sizes": [8, 16]}
-PVT |= {"sequence_reduction_ratios": [2, 1], "patch_sizes": [4, 2], "strides": [4, 2]}
-PVT |= {"num_attention_heads": [1, 2], "mlp_ratios": [2, 2]}
+CVT = {"embed_dim": [8, 16, 16], "num_heads": [1, 2, 2], "depth": [1, 1, 1]}
 # The front end was frozen before it first saw these.
 UNSEEN = {
-    "maxvit": lambda: (made("torchvision.models.MaxVit", **MAXVIT), images()),
-    "alexnet": lambda: (made("torchvision.models.alexnet", num_classes=5), images(64)),
-    "convmixer": lambda: (
-        made("timm.models.convmixer.ConvMixer", dim=16, depth=2, kernel_size=3, patch_size=4),
+    "mc3": lambda: (
+        made("torchvision.models.video.mc3_18", num_classes=5),
+        torch.randn(2, 3, 2, 32, 32),
+    ),
+    "efficientnet-v2": lambda: (
+        made(
+            "torchvision.models.EfficientNet",
+            inverted_residual_setting=[
+                made("torchvision.models.efficientnet.FusedMBConvConfig", 4, 3, 2, 8, 16, 2)
+            ],
+            dropout=0.2,
+        ),
         images(),
     ),
-    "small-data-vit": lambda: (
-        made("vit_pytorch.vit_for_small_dataset.ViT", **VIT, depth=2),
+    "timm-convit": lambda: (
+        made(
+            "timm.models.convit.ConVit",
+            img_size=32,
+            patch_size=8,
+            embed_dim=4,
+            depth=2,
+            num_heads=4,
+            local_up_to_layer=1,
+        ),
         images(),
     ),
-    "local-vit": lambda: (made("vit_pytorch.local_vit.LocalViT", **VIT, depth=2), images()),
-    "preresnet": lambda: (
-        made("pytorchcv.model_provider.get_model", "preresnet20_cifar10"),
+    "patch-merger-vit": lambda: (
+        made("vit_pytorch.vit_with_patch_merger.ViT", **VIT, depth=2),
         images(),
     ),
-    "olmo2": lambda: (transformers("Olmo2", "ForCausalLM", **TEXT, eos_token_id=2), words()),
-    "squeezebert": lambda: (transformers("SqueezeBert", **TEXT, embedding_size=32), words()),
-    "mpt": lambda: (
+    "rotary-vit": lambda: (made("vit_pytorch.rvt.RvT", **VIT, depth=2), images()),
+    "diaresnet": lambda: (
+        made("pytorchcv.model_provider.get_model", "diaresnet20_cifar10"),
+        images(),
+    ),
+    "granite": lambda: (transformers("Granite", "ForCausalLM", **TEXT), words()),
+    "codegen": lambda: (
         transformers(
-            "Mpt", "ForCausalLM", vocab_size=50, d_model=32, n_heads=4, n_layers=2, max_seq_len=32
+            "CodeGen",
+            "ForCausalLM",
+            vocab_size=50,
+            n_embd=32,
+            n_layer=2,
+            n_head=4,
+            rotary_dim=4,
+            n_positions=32,
         ),
         words(),
     ),
-    "pvt": lambda: (transformers("Pvt", **PVT), images()),
+    "roformer": lambda: (transformers("RoFormer", **TEXT), words()),
+    "cvt": lambda: (transformers("Cvt", **CVT), images()),
 }
 MODELS |= UNSEEN

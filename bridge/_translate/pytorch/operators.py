@@ -6,6 +6,8 @@ import ast
 import functools
 from typing import TYPE_CHECKING
 
+import torch
+
 from bridge._translate.edits import bound_names
 from bridge._translate.pytorch import axes, references
 from bridge._translate.pytorch.code import Code, Refused, call, parsed, with_arguments
@@ -88,9 +90,9 @@ def by_rule(
     if found is None:
         raise Refused("it has no translation to NNX")
     keywords = [k for k in node.keywords if k.arg or not (is_base or _only_places(writer, node))]
-    if "dtype" not in found.signature.parameters:
-        is_unset = {k for k in keywords if not any(writer.inference.values(k.value))}
-        keywords = [k for k in keywords if k.arg != "dtype" or k not in is_unset]
+    typed = [k for k in keywords if k.arg == "dtype" and k.arg not in found.signature.parameters]
+    unset = [k for k in typed if not has(writer.inference.values(k.value), torch.dtype)]
+    keywords = [k for k in keywords if k not in unset]
     bound = bind(found, operator.args, keywords)
     given: dict[str, Code | list[Code]] = {
         name: [*map(writer.code, each)] if isinstance(each, tuple) else writer.code(each)
@@ -114,7 +116,8 @@ def by_rule(
         site.is_last = False
     text, guards = apply_guarded(found, site, given)
     text = site.finished(text)
-    for guard in guards:
+    kinds = [writer.code(k.value) for k in unset]
+    for guard in (*guards, *(references.untyped(each) for each in kinds if not each.is_none)):
         site.require(guard)
     if operator.name in FUNCTIONS:
         scopes = writer.program.scopes(node)

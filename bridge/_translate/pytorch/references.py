@@ -134,6 +134,10 @@ def placement(values: Sequence[object]) -> set[str]:
     return {str(key) for key, _ in pairs} if is_all else set()
 
 
+def untyped(dtype: Code) -> str:
+    return f"assert {dtype:+} is None, 'only dtype=None was translated'"
+
+
 def named_tuple(value: object) -> str | None:
     """The statement for a class that `collections.namedtuple` made, which has none to copy."""
     if not isinstance(value, type) or value.__bases__ != (tuple,):
@@ -209,5 +213,6 @@ def _factory_text(context: Context, name: str, found: Rule, cls: type, node: ast
     head += [f"{each}=None" for each in sorted(ignored)]
     is_function = f"nn.{cls.__name__}" in FUNCTIONS
     head.append("rngs=None" if is_function else "rngs")
+    guards += [untyped(Code("dtype"))] if "dtype" in ignored else []
     body = [f"\n    {line}" for line in (*guards, f"return {as_function(text, set())}")]
     return f"def {name}({', '.join(head)}):{''.join(body)}\n"

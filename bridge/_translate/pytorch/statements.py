@@ -48,6 +48,12 @@ def _statement(writer: Expressions, node: ast.stmt) -> list[str] | None:
             return _effect(writer, value) if found is None else found
         case ast.AugAssign():
             return writes.augmented(writer, node)
+        case ast.Assign(value=ast.Dict(keys=keys) as value) if "dtype" in references.placement(
+            writer.inference.values(value)
+        ):
+            # Where `**` passes this dict it is left out.
+            dtype = writer.code(value.values[[*map(axes.literal, keys)].index("dtype")])
+            return [*([] if dtype.is_none else [references.untyped(dtype)]), writer.spliced(node)]
         case ast.Assign(targets=[target], value=value):
             return _assignment(writer, target, value)
         case ast.AnnAssign(target=target, value=value):
