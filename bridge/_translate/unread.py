@@ -11,7 +11,7 @@ import contextlib
 import difflib
 import functools
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 
 import jax
 from jax.extend.core import Var
@@ -21,7 +21,6 @@ from bridge._core.inside import arrays_of, structure_of, switched
 from bridge._core.leaves import is_abstract
 from bridge._core.model import Model
 from bridge._graph.function import Function, Inputs
-from bridge._match.hints import Hint
 from bridge._plan import steps as recipes
 from bridge._plan.entries import slots
 from bridge._plan.plan import Plan, entries_of
@@ -40,6 +39,12 @@ _OLD_WORDS = {
 
 
 def ported_with_unread(old: Model, new: Model, example: Example) -> Ported:
+    if old.backend == "torch":
+        from bridge._translate.pytorch.counterparts import named_plan
+
+        if (named := named_plan(old, new)) is not None:
+            with contextlib.suppress(PortError):
+                return port(old, new, *example.args, kwargs=example.kwargs, plan=named)
     try:
         ported = port(old, new, *example.args, kwargs=example.kwargs)
     except PortError as error:
@@ -73,11 +78,7 @@ def ported_with_unread(old: Model, new: Model, example: Example) -> Ported:
     return Ported(Model(structure_of(new), fill(plan, old, new)), plan, report)
 
 
-def _hints(old: Model, new: Model, plan: Plan, example: Example) -> Iterator[Mapping[str, Hint]]:
-    if old.backend == "torch":
-        from bridge._translate.pytorch.counterparts import counterparts
-
-        yield counterparts(old, new)
+def _hints(old: Model, new: Model, plan: Plan, example: Example) -> Iterator[dict[str, str]]:
     yield _pairs(old, new, plan, example)
     yield _pairs(old, new, None, example)  # The search may also have placed some by a guess.
 

@@ -322,8 +322,9 @@ def test_layers_that_no_output_needs_get_their_own_weights():
         done = bridge.translate(old, x)
     new, params = done.model.unwrap(), old.unwrap()["params"]
     assert "length_per_layer=(6, 3)" in done.files["__init__.py"]
-    assert_close(new.linears_1[1].kernel[...], params["Dense_3"]["kernel"])
-    assert_close(new.linears_2[1].kernel[...], params["Dense_2"]["kernel"])
+    for turn in (0, 1):  # The output needs the first turn's layers, so port has verified those.
+        assert_close(new.linears_1[turn].kernel[...], params[f"Dense_{2 * turn}"]["kernel"])
+        assert_close(new.linears_2[turn].kernel[...], params[f"Dense_{2 * turn + 1}"]["kernel"])
 
 
 @pytest.mark.slow
