@@ -47,60 +47,50 @@ MODELS = {
     "transformers-llama": lambda: (transformers("Llama", "ForCausalLM", **TEXT), words()),
 }
 
-VIT = {"image_size": 32, "patch_size": 8, "num_classes": 5, "dim": 16, "heads": 2, "mlp_dim": 24}
-CVT = {"embed_dim": [8, 16, 16], "num_heads": [1, 2, 2], "depth": [1, 1, 1]}
+VIT = {"depth": 2, "num_classes": 5, "dim": 16, "heads": 2, "mlp_dim": 24}
+SWIN = {"patch_size": [2, 4, 4], "embed_dim": 8, "depths": [2], "num_heads": [2]}
+TIMM = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}
 # The front end was frozen before it first saw these.
 UNSEEN = {
-    "mc3": lambda: (
-        made("torchvision.models.video.mc3_18", num_classes=5),
-        torch.randn(2, 3, 2, 32, 32),
+    "video-swin": lambda: (
+        made("torchvision.models.video.SwinTransformer3d", **SWIN, window_size=[2, 2, 2]),
+        torch.randn(2, 3, 8, 16, 16),
     ),
-    "efficientnet-v2": lambda: (
+    "timm-beit": lambda: (made("timm.models.beit.Beit", **TIMM), images()),
+    "vit-3d": lambda: (
         made(
-            "torchvision.models.EfficientNet",
-            inverted_residual_setting=[
-                made("torchvision.models.efficientnet.FusedMBConvConfig", 4, 3, 2, 8, 16, 2)
-            ],
-            dropout=0.2,
+            "vit_pytorch.vit_3d.ViT",
+            image_size=16,
+            image_patch_size=8,
+            frames=4,
+            frame_patch_size=2,
+            **VIT,
         ),
+        torch.randn(2, 3, 4, 16, 16),
+    ),
+    "qk-norm-vit": lambda: (
+        made("vit_pytorch.simple_vit_with_qk_norm.SimpleViT", image_size=32, patch_size=8, **VIT),
         images(),
     ),
-    "timm-convit": lambda: (
+    "permutator": lambda: (
         made(
-            "timm.models.convit.ConVit",
-            img_size=32,
+            "mlp_mixer_pytorch.Permutator",
+            image_size=32,
             patch_size=8,
-            embed_dim=4,
+            dim=16,
             depth=2,
-            num_heads=4,
-            local_up_to_layer=1,
+            num_classes=5,
+            segments=4,
         ),
         images(),
     ),
-    "patch-merger-vit": lambda: (
-        made("vit_pytorch.vit_with_patch_merger.ViT", **VIT, depth=2),
+    "se-resnet": lambda: (
+        made("pytorchcv.model_provider.get_model", "seresnet20_cifar10"),
         images(),
     ),
-    "rotary-vit": lambda: (made("vit_pytorch.rvt.RvT", **VIT, depth=2), images()),
-    "diaresnet": lambda: (
-        made("pytorchcv.model_provider.get_model", "diaresnet20_cifar10"),
-        images(),
-    ),
-    "granite": lambda: (transformers("Granite", "ForCausalLM", **TEXT), words()),
-    "codegen": lambda: (
-        transformers(
-            "CodeGen",
-            "ForCausalLM",
-            vocab_size=50,
-            n_embd=32,
-            n_layer=2,
-            n_head=4,
-            rotary_dim=4,
-            n_positions=32,
-        ),
-        words(),
-    ),
-    "roformer": lambda: (transformers("RoFormer", **TEXT), words()),
-    "cvt": lambda: (transformers("Cvt", **CVT), images()),
+    "cohere": lambda: (transformers("Cohere", "ForCausalLM", **TEXT, eos_token_id=2), words()),
+    "biogpt": lambda: (transformers("BioGpt", "ForCausalLM", **TEXT), words()),
+    "ernie": lambda: (transformers("Ernie", **TEXT), words()),
+    "siglip": lambda: (transformers("SiglipVision", **TEXT, image_size=32, patch_size=8), images()),
 }
 MODELS |= UNSEEN

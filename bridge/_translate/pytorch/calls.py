@@ -36,6 +36,8 @@ def call_text(writer: Writer, node: ast.Call, picked: int | None = None) -> str:
         return operator_text(writer, node, operator, picked)
     callee = writer.program.resolve(function)
     if isinstance(function, ast.Attribute):
+        if function.attr == "values" and (parts := _parts(writer, function.value)):
+            return parts
         if function.attr == "warning_once":  # Transformers adds it to every logger.
             return writer.spliced(node, {function: f"{writer.text(function.value)}.warning"})
         if function.attr == "_init_weights" and plumbing.is_pretrained(
@@ -82,6 +84,14 @@ def call_text(writer: Writer, node: ast.Call, picked: int | None = None) -> str:
         _share_signature(writer, callees)
         return with_arguments(text, f"rngs={writer.context.rngs(node)}")
     return text
+
+
+def _parts(writer: Writer, node: ast.expr) -> str | None:
+    """The list that stands for a `Sequential`'s `_modules`, without the names."""
+    if not isinstance(node, ast.Attribute) or node.attr != "_modules":
+        return None
+    text = writer.sequence(node.value)
+    return text if text.endswith(".layers") and text != writer.text(node.value) else None
 
 
 def _switch(writer: Writer, node: ast.Call, owner: ast.expr) -> str | None:
@@ -135,6 +145,8 @@ def _check_reachable(writer: Writer, node: ast.Call, callees: Sequence[object]) 
 
 def _builtin(writer: Writer, node: ast.Call, callee: object) -> str | None:
     inference, args = writer.inference, node.args
+    if callee is len and (parts := _parts(writer, args[0])):
+        return call("len", parts)
     if any(callee is each for each in _LOOPING):
         return writer.spliced(node, {each: writer.sequence(each) for each in args})
     if callee is isinstance and len(args) == 2:

@@ -3,34 +3,15 @@
 from __future__ import annotations
 
 import collections
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 
-from bridge._core.arrays import get_arrays
 from bridge._core.model import Model
-from bridge._core.types import Array
-from bridge._match.hints import Hint
 from bridge._plan.entries import slots
 from bridge._plan.plan import Plan
 from bridge._plan.steps import Steps
 from bridge._translate.pytorch import weights
-
-
-def counterparts(old: Model, new: Model) -> dict[str, Hint]:
-    """Hints for `port`, where the written code has a weight of the expected name and shape."""
-    theirs, ours = get_arrays(old), get_arrays(new)
-    found = list(_weights(old.unwrap(), "", ""))
-    owners = collections.Counter(id(tensor) for *_, tensor in found)
-    hints: dict[str, Hint] = {}
-    for source, target, axes, tensor in found:
-        if source not in theirs or target not in ours or owners[id(tensor)] > 1:
-            continue
-        if tuple(tensor.shape[i] for i in axes) == ours[target].shape:
-            is_same = axes == sorted(axes)
-            hints[target] = source if is_same else functools.partial(_transposed, source, axes)
-    return hints
 
 
 def named_plan(old: Model, new: Model) -> Plan | None:
@@ -50,10 +31,6 @@ def named_plan(old: Model, new: Model) -> Plan | None:
     if any(slot.collection == "params" and path not in steps for path, slot in ours.items()):
         return None
     return Plan(theirs, {path: ours[path] for path in steps}, steps, [])
-
-
-def _transposed(path: str, axes: list[int], arrays: Mapping[str, Array]) -> Array:
-    return arrays[path].transpose(axes)
 
 
 def _weights(

@@ -75,7 +75,7 @@ class Members(Writer):
             return f"{self.head(node.value)}.layers[{positions.pop()}]"
         is_overridden = any(self.program.member(each.cls, name) for each in layers)
         if (
-            name in vars(torch.nn.Module)
+            (name in vars(torch.nn.Module) or name in ("_modules", "_parameters", "_buffers"))
             and name not in ("train", "eval")
             and not name.startswith("__")
             and not is_overridden

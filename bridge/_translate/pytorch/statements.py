@@ -143,6 +143,9 @@ def _assignment(writer: Expressions, target: ast.expr, value: ast.expr) -> list[
         and _as_method(writer, target, value)
     ):
         return []
+    if isinstance(target, ast.Attribute) and target.attr == "training":
+        owner = writer.head(target.value)  # Dropout reads the one, and BatchNorm the other.
+        return [f"{owner}.deterministic = {owner}.use_running_average = not {writer.code(value):+}"]
     names = getattr(target, "elts", [])
     if (measured := writer.layouts.shape_of(value)) and writer.layouts.is_last(value):
         tensor = writer.head(measured)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -60,21 +61,35 @@ class Trials:
         self.length, self.has_sequence = LENGTHS[0], False
         self.precedents, self.budget = Precedents(self.cls, self.pool), budget
         self.written: set[str] = set()  # The arguments that a precedent has, by name and value.
-        self._floor = 0
+        self._floor = 0.0
         self.size = max(20, len(list(model.modules())))
         # Half is kept for the searches of the parts. A large model has a few trials in any case.
-        self.left = max(40, budget.left // 2 // self.size)
+        self.left: float = max(40, budget.left // 2 // self.size)
 
     def attempt(self, arguments: Arguments) -> Trial | None:
-        self.left -= 1
-        self.budget.left -= self.size
+        self._charge(self.size)
         try:
-            with cheaply(self.model):
+            with cheaply(self.model), self._charging():
                 made = make(self.cls, for_trial(arguments, ()))
             got = {p: v for p, v in fingerprint(made).items() if "_slot" not in p}
         except Exception:
             return None
         return Trial(arguments, got, distance(self.wanted, got), differences(self.wanted, got))
+
+    def _charge(self, layers: int) -> None:
+        self.left -= layers / self.size
+        self.budget.left -= layers
+
+    @contextlib.contextmanager
+    def _charging(self) -> Iterator[None]:
+        """A guess may be much larger than the model, and then it costs more."""
+        added: list[str] = []
+        register = torch.nn.modules.module.register_module_module_registration_hook
+        try:
+            with register(lambda owner, name, layer: added.append(name)):
+                yield
+        finally:
+            self._charge(max(0, len(added) - self.size))
 
     def attempt_plain(self, arguments: Arguments) -> Trial | None:
         try:
@@ -146,7 +161,10 @@ class Trials:
             for written in _distinct(sorted(self.precedents.written(), key=len, reverse=True)):
                 self.written.update(map(repr, written.items()))
                 yield self.completed({**first, **kept, **written}, 8)
+            half = self.left / 2
             for given in _distinct(self.precedents.of_makers()):
+                if self.left < half:
+                    break
                 self.written.update(map(repr, given.items()))
                 sizes = {n: v for n, v in kept.items() if type(v) in (int, float, bool)}
                 for start in _distinct([given, {**given, **sizes}]):
