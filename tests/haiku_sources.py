@@ -118,6 +118,18 @@ def mixer(x, is_training):
     return hk.Sequential([hk.Linear(2 * size) for size in (3, 4)])(x)
 
 
+class Towers(hk.Module):
+    def tower(self, x, name):
+        return hk.Linear(4, name=name)(x)
+
+    def __call__(self, x):
+        return self.tower(x, "query") * self.tower(x, "document")
+
+
+def towers(x):
+    return Towers()(x)
+
+
 def tied(x, is_tied=True):
     x = hk.Linear(4)(x)
     for i in range(2):

@@ -303,6 +303,65 @@ class Sampling(nn.Module):
         return scan(nn.Dense(self.width), x, None)[0]
 
 
+class Conditional(nn.Module):
+    """Widths in branches that are off by default. A label needs an input of its own."""
+
+    hidden: int = 4
+    both_ways: bool = False
+    classes: int = 0
+
+    def setup(self):
+        self.encoder = Encoder(self.hidden, self.both_ways)
+        self.inner = nn.Dense(self.hidden)
+        self.decoder = nn.Dense(3)
+        if self.classes:
+            self.label = nn.Embed(self.classes, 2)
+
+    def __call__(self, x, labels=None):
+        z = self.inner(self.encoder(x))
+        if self.classes:
+            z = jnp.concatenate([z, self.label(labels)], -1)
+        return self.decoder(jnp.tanh(z))
+
+
+class Encoder(nn.Module):
+    hidden: int
+    both_ways: bool
+
+    @nn.compact
+    def __call__(self, x):
+        if self.both_ways:
+            x = jnp.tile(nn.Dense(self.hidden)(x), 2)
+        return nn.Dense(5)(x)
+
+
+class Chosen(nn.Module):
+    """A setting chooses among stock layers that take different options."""
+
+    is_plain: bool = False
+
+    @nn.compact
+    def __call__(self, x, train=False):
+        batch_norm = functools.partial(nn.BatchNorm, use_running_average=not train)
+        norm = nn.LayerNorm if self.is_plain else batch_norm
+        cell = nn.LSTMCell if self.is_plain else nn.GRUCell
+        return cell(5, kernel_init=nn.initializers.orthogonal())(
+            (jnp.ones((2, 5)),) * 2 if self.is_plain else jnp.ones((2, 5)), norm()(x)
+        )[1]
+
+
+class Gated(nn.Module):
+    hidden: int = 4
+    gated: bool = False
+
+    @nn.compact
+    def __call__(self, x):
+        h = nn.Dense(self.hidden * (2 if self.gated else 1))(x)
+        h = nn.glu(h) if self.gated else nn.gelu(h)
+        h = nn.RMSNorm()(h) if self.gated else nn.LayerNorm()(h)
+        return nn.Dense(3)(h)
+
+
 class Local(nn.Module):
     @nn.compact
     def __call__(self, x):

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import importlib
+import itertools
 import pathlib
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from bridge._core.progress import Progress
 from bridge._translate.compiling import run_once
 from bridge._translate.draft import Example
 from bridge._translate.drawing import drawn
+from bridge._translate.hoisting.fitting import Term, combined
 from bridge._translate.hoisting.front import draft
 from bridge._translate.hoisting.linen_layers import STOCKS
 
@@ -62,6 +64,10 @@ def drafted(model, *args):
     found = draft(model, [Example(args, {})], Progress(""))
     assert not found.problems
     return found
+
+
+def written(module, *args):
+    return drafted(linen(module, *args), *args).files["linen_sources.py"]
 
 
 def imported(translation, folder, monkeypatch):
@@ -250,6 +256,49 @@ def test_a_call_that_skips_a_named_layer_goes_on_with_the_right_one():
     for i, layer in enumerate(new.in_layers):
         nnx.update(layer, old.unwrap()["params"][f"in_{i}"])
     assert_close(new(x, start=1), old(x, start=1))
+
+
+def test_widths_hold_in_branches_that_the_example_has_off():
+    args, names = (floats(2, 4), tokens(2) % 3), {}
+    text = written(linen_sources.Conditional(), *args)
+    exec(text, names)
+    new = nnx.eval_shape(lambda: names["Conditional"](7, True, 5, in_features=4, rngs=nnx.Rngs(0)))
+    old = jax.eval_shape(linen_sources.Conditional(7, True, 5).init, KEY, *args)
+    ours, theirs = (sorted(x.shape for x in jax.tree.leaves(t)) for t in (nnx.state(new), old))
+    assert ours == theirs
+    assert "guess" not in text
+
+
+def test_a_width_is_marked_where_its_branch_needs_another_input():
+    lines = written(linen_sources.Conditional(), floats(2, 4)).splitlines()
+    [(remark, layer)] = [pair for pair in itertools.pairwise(lines) if "guess" in pair[0]]
+    assert "Never run with `self.classes`" in remark
+    assert "self.decoder =" in layer
+
+
+def test_a_stock_layer_does_not_get_the_options_of_another():
+    text = written(linen_sources.Chosen(), floats(2, 4))
+    assert "kernel_init=per_gate(nnx.initializers.orthogonal(), width=5)" in text
+    assert "use_running_average=not train, raise_if_not_found=False)(x)" in text
+
+
+def test_choices_are_written_plainly():
+    text = written(linen_sources.Gated(), floats(2, 4))
+    assert "nnx.RMSNorm(hidden, rngs=rngs)\n        else:\n" in text
+    assert "nnx.Linear(hidden, 3" in text
+
+
+def test_a_quotient_that_never_changes_explains_no_width():
+    rows = {"a": (95, 120, 155), "b": (10, 13, 17), "c": (1000, 3000, 7000)}  # a // b is 9.
+    terms = [Term(name.__str__, row.__getitem__) for name, row in rows.items()]
+    assert combined([(0, 1009), (1, 3009), (2, 7009)], terms) is None
+    assert combined([(0, 1950), (1, 4560), (2, 9635)], terms).text() == "a * b + c"
+
+
+def test_a_haiku_helper_makes_a_layer_for_each_name():
+    x = floats(2, 3)
+    text = drafted(haiku(haiku_sources.towers, x), x).files["haiku_sources.py"]
+    assert "self.query(x) * self.document(x)" in text
 
 
 def test_a_unet_keeps_its_stack_of_skips_as_widths():

@@ -64,7 +64,8 @@ def _stock(printer: Printer, site: Site, width: Width) -> str:
     if found.rest:
         raise Unsupported("spell out the arguments that * passes here")
     uses = {made.key: use for made in site.made if (use := scope.program.facts.first_use(made))}
-    measured = {key: stock.widths(use) for key, use in uses.items()}
+    kinds = {other.cls: other for other in site.others}
+    measured = {key: kinds.get(type(use.module), stock).widths(use) for key, use in uses.items()}
     names = dict.fromkeys(name for widths in measured.values() for name in widths)
     if not measured and stock.needs_width:
         names = {"in_features": None}
@@ -87,6 +88,7 @@ def _stock(printer: Printer, site: Site, width: Width) -> str:
         preset=frozenset(name for keywords in presets for name in keywords),
         values=lambda name: scope.values(named[name]),
         use=next(iter(uses.values()), None),
+        others=tuple(kinds),
     )
     for name in names:
         values = {
@@ -221,6 +223,8 @@ def use(printer: Printer, call: ast.AST) -> str | None:
     if viewed:
         layer = call_text("nnx.view", [layer], {f: printer(v) for f, v in viewed.items()})
     flags = {flag: printer(value) for flag, value in passed.items()}
+    if some := {f: flags.pop(f) for f in passed if _only_some_take(own[0], f)}:
+        layer = call_text("nnx.view", [layer], some, "raise_if_not_found=False")
     if site is not None:
         flags |= free_arguments(printer, site) if site.kind == "reference" else {}
         keywords = [*map(printer, call.keywords), *(f"{f}={text}" for f, text in flags.items())]
@@ -244,6 +248,11 @@ def use(printer: Printer, call: ast.AST) -> str | None:
     return call_text(
         layer, printer.arguments(call), {f: t for f, t in flags.items() if f not in written}
     )
+
+
+def _only_some_take(site: Site, flag: str) -> bool:
+    """As where a setting chooses between a batch norm and a group norm."""
+    return len({flag in stock.flags for stock in [site.stock, *site.others] if stock}) > 1
 
 
 def _passed(site: Site, scope: Scope) -> dict[str, ast.expr | str]:

@@ -34,6 +34,7 @@ class Given:
         values: What an argument was in each trace.
         helper: Has the helper of this name written, and returns the name.
         use: A call of the layer that was made, if a trace saw one.
+        others: The stock classes that the same call makes in other configurations.
     """
 
     args: dict[str, str]
@@ -45,6 +46,7 @@ class Given:
     preset: frozenset[str] = frozenset()
     values: Callable[[str], list[object]] = lambda name: []
     use: Use | None = None
+    others: tuple[type, ...] = ()
 
 
 def sequential(given: Given) -> str:

@@ -96,14 +96,16 @@ def combined(samples: Samples, terms: Iterable[Term]) -> Term | None:
     known = [(term, np.array(values)) for values, term in list(rows.items())[:_MOST_TERMS]]
 
     def candidates() -> Iterator[Term]:
-        pairs = [
-            (joined(a, symbol, b), _OPERATORS[symbol](x, y))
+        found = [
+            (joined(a, symbol, b), _OPERATORS[symbol](x, y), np.ptp(x) or np.ptp(y))
             for symbol in _OPERATORS
             for (i, (a, x)), (j, (b, y)) in itertools.product(enumerate(known), repeat=2)
             if i < j or (i > j and symbol in ("//", "-"))
             if (x >= y).all() or symbol in ("+", "*")  # A quotient of zero would fit by chance.
         ]
-        yield from (term for term, values in pairs if (values == target).all())
+        yield from (term for term, values, _ in found if (values == target).all())
+        # A part that stays the same while its operands change is a number in disguise.
+        pairs = [(term, values) for term, values, moves in found if np.ptp(values) or not moves]
         for term, values in [*known, *pairs]:
             if values.all() and (values * (k := target[0] // values[0]) == target).all() and k > 1:
                 yield joined(constant(int(k)), "*", term)
@@ -143,6 +145,14 @@ def _choice(a: Term, condition: Term, b: Term) -> Term:
     return Term(
         lambda: f"{a.text()} if {condition.text()} else {b.text()}",
         lambda step: (a if condition.value(step) else b).value(step),
+    )
+
+
+def truth(term: Term) -> Term:
+    """A setting as `if` reads it."""
+    return Term(
+        term.text,
+        lambda step: bool(v) if isinstance(v := term.value(step), int | None) else MISSING,
     )
 
 

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from typing import TYPE_CHECKING
 
 from bridge._translate.hoisting.facts import (
     first_width,
 )
 from bridge._translate.hoisting.fitting import matching, needed
-from bridge._translate.hoisting.sites import arguments
+from bridge._translate.hoisting.flow import is_dynamic
+from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.sites import arguments, used_sites
 from bridge._translate.hoisting.syntax import (
+    negated,
     own_attribute,
+    parameters,
+    reads,
+    stored,
     targets_of,
 )
 from bridge._translate.hoisting.units import Site
@@ -76,8 +83,61 @@ def guessed(widths: Widths, site: Site) -> str:
 
 
 def remark_on(site: Site | None) -> str:
-    """The comment for a layer whose width no trace saw."""
-    if site is None or site.stock is None or not site.stock.needs_width:
+    """The comment for a layer whose width no trace saw, in some or all configurations."""
+    if site is None or site.kind != "layer":
         return ""
-    is_seen = any(map(site.scope.program.facts.first_use, site.made))
-    return "" if is_seen else "# Never run, so its input width is a guess."
+    if not (site.stock.needs_width if site.stock else any(u.cls and u.needs for u in site.units)):
+        return ""
+    facts = site.scope.program.facts
+    is_seen = any(facts.first_use(m) if site.stock else facts.uses.get(m.key) for m in site.made)
+    if not is_seen:
+        return "# Never run, so its input width is a guess."
+    for scope in dict.fromkeys([site.scope, *getattr(site.scope.owner, "scopes", ())]):
+        if (test := _untraced_branch(scope, site)) is not None:
+            return f"# Never run with `{test}`, so its input width is a guess there."
+    return ""
+
+
+def _untraced_branch(scope: Scope, site: Site) -> str | None:
+    """A test of the settings under which code that no trace ran makes the layer's input."""
+    steps = scope.program.facts.steps
+    assignments = [n for n in scope.nodes if isinstance(n, ast.Assign)]
+    unrun = {
+        node: test
+        for node in assignments
+        if not steps.get(node) and not isinstance(node.value, ast.BinOp)  # That keeps a width.
+        if (test := _setting_for(scope, node))
+    }
+    for call in (n for n in scope.nodes if unrun and isinstance(n, ast.Call) and n.args):
+        if site not in used_sites(scope, call.func, call):
+            continue
+        names, own = reads(call.args[0]), scope.statement_of(call)
+        for node in reversed([n for n in assignments if n.lineno < own.lineno]):
+            if not names & set(stored(node)):
+                continue
+            layers = [
+                used
+                for inner in ast.walk(node)
+                if isinstance(inner, ast.Call)
+                for used in used_sites(scope, inner.func, inner)
+            ]
+            keeps = [bool(s.stock and s.stock.keeps_width) for s in layers]
+            if node in unrun and not (keeps and all(keeps)):
+                return unrun[node]
+            if not all(keeps) and node not in unrun:
+                names -= set(stored(node))
+            else:
+                names |= reads(node.value)
+    return None
+
+
+def _setting_for(scope: Scope, node: ast.stmt) -> str | None:
+    """What must hold for `node` to run, if it is a matter of the settings alone."""
+    given = set() if scope.role == "layer" else {a.arg for a in parameters(scope.node)} - {"self"}
+    for inner, outer in itertools.pairwise([node, *scope.ancestors(node)]):
+        if isinstance(outer, ast.If) and scope.program.facts.steps.get(outer):
+            if reads(outer.test) & given or is_dynamic(scope, outer.test, or_modal=True):
+                return None
+            test = ast.unparse(outer.test)
+            return test if inner in outer.body else negated(test)
+    return None

@@ -112,11 +112,11 @@ def shifted(init, offset):
     return lambda key, shape, dtype=jnp.float32: init(key, shape, dtype) + offset
 ''',
     "per_gate": '''\
-def per_gate(init, count: int | None = None):
-    """Draws the gates' kernels one by one. They are square, unless `count` says otherwise."""
+def per_gate(init, count: int | None = None, width: int | None = None):
+    """Draws the gates' kernels one by one. They are square, unless `count` or `width` is given."""
 
     def draw(key, shape, dtype=jnp.float32):
-        keys = jax.random.split(key, count or shape[1] // shape[0])
+        keys = jax.random.split(key, count or shape[1] // (width or shape[0]))
         part = (shape[0], shape[1] // len(keys))
         return jnp.concatenate([init(k, part, dtype) for k in keys], -1)
 

@@ -18,6 +18,8 @@ from bridge._translate.hoisting.syntax import atom, constructor_of, literal, pos
 _BEHIND_HELPERS = {"GRUCell": nnx.GRUCell, "CachedAttention": nnx.MultiHeadAttention}
 # NNX always does what these do by default.
 _IMPLIED = {"force_float32_reductions": True, "force_fp32_for_softmax": False}
+# NNX keeps the kernels of that many gates in one, and would draw them as one.
+_GATES: dict[type, int] = {nn.OptimizedLSTMCell: 4, nn.GRUCell: 3}
 
 
 def new_class(name: str) -> type:
@@ -136,25 +138,32 @@ def _norm(cls: type, attribute: str, **options: Any) -> Stock:
     return _stock(cls, f"nnx.{cls.__name__}", attribute, keeps_width=True, **options)
 
 
-def _cell(cls: type, new: str, gates: int = 1) -> Stock:
-    """NNX keeps the kernels of that many `gates` in one, and would draw them as one."""
-
+def _cell(cls: type, new: str) -> Stock:
     def measure(use: Use) -> dict[str, Size]:
         return {"in_features": width_of(use.arguments["inputs"]) or 1}
 
     def make(given: Given) -> str:
-        if gates > 1 and not given.spread:
+        gates = {_GATES.get(kind, 1) for kind in (cls, *given.others)}
+        if gates != {1} and not given.spread:
             if "recurrent_kernel_init" not in given.preset:
                 given.args.setdefault("recurrent_kernel_init", "nnx.initializers.orthogonal()")
-            for name, count in (("recurrent_kernel_init", []), ("kernel_init", [str(gates)])):
-                if name in given.args:
-                    texts = [given.args[name], *count]
-                    given.args[name] = call_text(given.helper("per_gate"), texts, {})
+            for name in [n for n in ("recurrent_kernel_init", "kernel_init") if n in given.args]:
+                size = _gate_size(given, gates) if name == "kernel_init" else {}
+                given.args[name] = call_text(given.helper("per_gate"), [given.args[name]], size)
         return _make(stock, given)
 
     options = {"out": "features", "width_attribute": "hidden_features"}
     stock = _stock(cls, new, "cell", make=make, measure=measure, **options)
     return stock
+
+
+def _gate_size(given: Given, gates: set[int]) -> dict[str, str]:
+    """Cells that one call may make can differ in their number of gates, but not in its width."""
+    if len(gates) == 1:
+        return {"count": str(*gates)}
+    if "features" not in given.args:
+        raise Unsupported("this makes cells of several kinds. Give their features here")
+    return {"width": given.args["features"]}
 
 
 def _wrapper(cls: type, attribute: str) -> Stock:
@@ -199,9 +208,9 @@ _STOCKS = [
     *map(_attention, (nn.MultiHeadDotProductAttention, nn.MultiHeadAttention, nn.SelfAttention)),
     _stock(nn.Sequential, "nnx.Sequential", "layers", make=sequential, needs_width=False),
     _cell(nn.LSTMCell, "nnx.LSTMCell"),
-    _cell(nn.OptimizedLSTMCell, "nnx.OptimizedLSTMCell", gates=4),
+    _cell(nn.OptimizedLSTMCell, "nnx.OptimizedLSTMCell"),
     _cell(nn.SimpleCell, "nnx.SimpleCell"),
-    _cell(nn.GRUCell, "GRUCell", gates=3),
+    _cell(nn.GRUCell, "GRUCell"),
     _wrapper(nn.RNN, "rnn"),
     _wrapper(nn.Bidirectional, "rnn"),
 ]

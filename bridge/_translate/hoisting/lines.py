@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from bridge._translate.edits import global_names, replaced
+from bridge._translate.hoisting.folding import folded
 from bridge._translate.hoisting.syntax import (
     COMPREHENSIONS,
     atom,
@@ -171,7 +172,8 @@ def propagated(lines: list[Line], known: dict[str, str]) -> list[Line]:
         is_loop = line.text.startswith(("for ", "while "))
         if line.text.startswith("while "):
             _forget(known, changed)
-        line = dataclasses.replace(line, text=_simplified(substituted(line, known)))
+        text = substituted(line, known)
+        line = dataclasses.replace(line, text=_simplified(folded(text) if line.width else text))
         if line.body is None:
             _forget(known, changed)
             value = getattr(line.node, "value", None)
@@ -193,8 +195,7 @@ def propagated(lines: list[Line], known: dict[str, str]) -> list[Line]:
 
 
 def _simplified(text: str) -> str:
-    """Where like arrays are joined or chosen from, `a + a` is `2 * a`, and a choice is none."""
-    text = re.sub(r"^(\w+ = )([\w.]+) if [\w. ]+ else \2$", r"\1\2", text)
+    """Where like arrays are joined, `a + a` is `2 * a`."""
     pattern = r"(?:(?<== )|(?<=[(=]))([A-Za-z_][\w.]*)(?: \+ \1(?![\w.]))+(?=[,)]|$)"
     return re.sub(pattern, lambda found: f"{found[0].count('+') + 1} * {found[1]}", text)
 

@@ -44,7 +44,7 @@ def polished(lines: list[Line], arguments: list[str], unit: Unit) -> list[Line]:
         )
         if name not in assigned and is_same:
             for line in every(lines):
-                line.text = re.sub(rf"(?<![\w.])self\.{name}\b(?! =)", name, line.text)
+                line.text = re.sub(rf"(?<![\w.])self\.{name}\b(?! = )", name, line.text)
     for i, line in enumerate(lines):
         source = line.text.removeprefix(f"{line.width} = ")
         rest = as_text(lines[i + 1 :])

@@ -42,6 +42,7 @@ class Shadow:
         self.assignments = Assignments(measurer)
         self.later = self.assignments.later
         self.tells_width = tells_width
+        self._sides: dict[Line, tuple[ast.IfExp, bool]] = {}
         printer.first += [self._layer, Holes(measurer).hole]
         for site, place in layout.places.items():
             measurer.holders[site] = f"self.{site.attribute}{'[-1]' if place.loops else ''}"
@@ -262,7 +263,19 @@ class Shadow:
         places = self.layout.places.items()
         here = [(s, p) for s, p in places if p.statement is statement and p.is_made_here]
         here.sort(key=lambda pair: self.scope.nodes.index(pair[1].call or pair[0].node))
-        return [line for site, place in here for line in self._make(site, place)]
+        return self._paired([line for site, place in here for line in self._make(site, place)])
+
+    def _paired(self, lines: list[Line]) -> list[Line]:
+        """The layers of `a if test else b` are made under one `if` and its `else`."""
+        result: list[Line] = []
+        for line in lines:
+            last = self._sides.get(result[-1]) if result else None
+            side = self._sides.get(line)
+            if last and side and last == (side[0], True) and not side[1]:
+                result[-1].orelse = self._paired([*result[-1].orelse, *(line.body or ())])
+            else:
+                result.append(line)
+        return result
 
     def _make(self, site: Site, place: Place) -> list[Line]:
         if site.kind == "cache":
@@ -272,12 +285,14 @@ class Shadow:
             if place.loops
             else f"self.{site.attribute} = {{}}"
         )
-        text = self.later(
-            site.node,
-            lambda: form.format(calls.construction(self.printer, site, self.measurer)),
-            form.format("..."),
-        )
-        remarks = [*filter(None, [remark_on(site)])]
+        remarks: list[str] = []
+
+        def made() -> str:
+            text = form.format(calls.construction(self.printer, site, self.measurer))
+            remarks[:] = filter(None, [remark_on(site)])  # Only now are a class's widths known.
+            return text
+
+        text = self.later(site.node, made, form.format("..."))
         lines = [Line("pass", later=text, above=remarks, origin=site.node)]
         for inner, outer in itertools.pairwise([site.node, *self.scope.ancestors(site.node)]):
             if isinstance(outer, ast.stmt):
@@ -298,4 +313,6 @@ class Shadow:
         if (test := self.conditions.test(node.test)) is None:
             return lines
         header = self.later(node, lambda: f"if {test() if holds else negated(test())}", "if ...")
-        return [Line("if ...", lines, later=header)]
+        line = Line("if ...", lines, later=header)
+        self._sides[line] = node, holds
+        return [line]

@@ -172,6 +172,7 @@ def _call_site(scope: Scope, call: ast.Call) -> Site | None:
         elif (stock := program.dialect.stock(target)) is not None:
             if not stock.is_function:
                 site.stock, site.cls = site.stock or stock, site.cls or target
+                site.others += [] if stock is site.stock else [stock]
         elif program.dialect.is_foreign(target):
             scope.refuse(call, no_counterpart(target))
         else:

@@ -79,6 +79,7 @@ class Site:
     Attributes:
         kind: `layer`, `param`, `state`, `cache` or `dropout`. A `function` is a call of a function
             that makes layers, and a `reference` hands such a function to something else.
+        others: The stock layers that it makes in other configurations, in place of `stock`.
         transforms: The `scan`, `vmap`, `stack` and `remat` calls around it, outermost first.
         passed: Keywords that each call of the layer gains: old nodes, or text.
         viewed: Likewise for layers that are inside it, and cannot be passed any.
@@ -95,6 +96,7 @@ class Site:
     made: list[Made] = dataclasses.field(default_factory=list)
     passed: dict[str, ast.expr | str] = dataclasses.field(default_factory=dict)
     viewed: dict[str, ast.expr | str] = dataclasses.field(default_factory=dict)
+    others: list[Stock] = dataclasses.field(default_factory=list)
     attribute: str = ""
     reference: str = ""
 

@@ -7,7 +7,8 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 
@@ -25,8 +26,16 @@ from bridge._translate.hoisting.vocabulary import SOUNDS_LIKE_A_WIDTH
 
 # How many layers all further traces may call together. A count, so that each run writes the same.
 _BUDGET = 2400
-_LEAST, _PAIRS = 8, 6
+_LEAST, _PAIRS, _WITHIN = 8, 6, 9
 _SOUNDS_LIKE_A_DEPTH = re.compile(r"layers?$|layers_|depths?$|blocks|stage_sizes|^num_res|repeats")
+_SOUNDS_LIKE_AN_INDEX = re.compile(r"(?:^|_)(?:id|idx|index|axis|seed)$")
+
+
+class _Branch(NamedTuple):
+    """A changed setting that ran new code and gave other weights, and the names in that code."""
+
+    knob: Knob
+    names: set[str]
 
 
 class Variations:
@@ -40,6 +49,9 @@ class Variations:
         self._was_empty = _has_empty_arrays(facts)
         self._sizes: list[Knob] = []
         self._switches: list[tuple[Path, object]] = []
+        self._branches: list[_Branch] = []
+        self._wider: list[Example] = []
+        self._other_batch: Example | None = None
         self._allowed: dict[Path, object] = {}
         self._tried: set[Path] = set()
 
@@ -58,6 +70,21 @@ class Variations:
         for a, b in list(itertools.combinations(self._switches, 2))[:_PAIRS]:
             if self._spent < 2 * _BUDGET:  # One new branch may be inside another.
                 self._attempt("two settings", dict([a, b]))
+        turns = itertools.zip_longest(*map(self._within, self._branches))
+        for changes, example in [c for turn in turns for c in turn if c][:_WITHIN]:
+            if self._spent < _BUDGET:
+                self._attempt("a size in a branch", changes, example)
+
+    def _within(self, branch: _Branch) -> Iterator[tuple[dict[Path, object], Example | None]]:
+        """One trace of a branch cannot tell its widths apart, so the sizes change there too."""
+        path, value = branch.knob
+        if is_integer(value):
+            yield {path: 2 * value}, self._other_batch
+        sizes = [k for k in self._sizes if k.path != path]
+        for knob in sorted(sizes, key=lambda k: k.name not in branch.names)[:3]:
+            yield {path: value, knob.path: self._allowed[knob.path]}, self._other_batch
+        for example in self._wider[:1]:
+            yield {path: value}, example
 
     def _all(self) -> list[Knob]:
         nodes = [node for function in self.facts.activations for node in ast.walk(function)]
@@ -124,7 +151,8 @@ class Variations:
         other = (
             resized_example(example, {min(sizes): min(sizes) + 1}, slice(0, 1)) if sizes else None
         )
-        self._attempt("the batch size", {}, other)
+        if self._attempt("the batch size", {}, other) is not None:
+            self._other_batch = other
 
     def _inputs(self) -> None:
         example = self.base.example
@@ -132,26 +160,26 @@ class Variations:
             x for x in jax.tree.leaves((example.args, example.kwargs)) if is_array(x) and x.ndim
         ]
         for width in sorted({x.shape[-1] for x in arrays}):
-            self._attempt(
-                "the input's width",
-                {},
-                resized_example(example, {width: 2 * width + 1}, slice(-1, None)),
-            ) or self._attempt(
-                "the input's width",
-                {},
-                resized_example(example, {width: 2 * width}, slice(-1, None)),
-            )
+            for new in (2 * width + 1, 2 * width):
+                wider = resized_example(example, {width: new}, slice(-1, None))
+                if (found := self._attempt("the input's width", {}, wider)) is not None:
+                    self._wider += [wider] if found[1] != self._shapes else []
+                    break
         if middle := {n: 2 * n for x in arrays for n in x.shape[1:-1]}:
             self._attempt("the input's size", {}, resized_example(example, middle, slice(1, -1)))
 
     def _vary(self, knob: Knob) -> None:
         for new in self._alternatives(knob):
-            seen = len(self.facts.made)
+            seen, ran = len(self.facts.made), {*self.facts.reached, *self.facts.made}
             found = self._attempt(knob.name, {knob.path: new})
             if len(self.facts.made) > seen + 1:
                 self._switches.append((knob.path, new))
             if found is None and (example := self._following(knob.value, new)) is not None:
                 found = self._attempt(knob.name, {knob.path: new}, example)
+            code = {*self.facts.reached, *self.facts.made} - ran
+            if code and found is not None and found[1] != self._shapes:
+                names = {last_name(n) for node in code for n in ast.walk(node)}
+                self._branches.append(_Branch(Knob(knob.path, new), names))
             if found is not None and not isinstance(knob.value, str):
                 if found[1] != self._shapes and knob.value and not isinstance(knob.value, bool):
                     self._sizes.append(knob)
@@ -170,6 +198,8 @@ class Variations:
         value = knob.value
         if isinstance(value, bool):
             return [not value]
+        if value == 0 and not _SOUNDS_LIKE_AN_INDEX.search(knob.name):
+            return [3]
         if isinstance(value, int):
             return [2 * value, *([value // 2] if value > 1 else [])] if value > 0 else []
         if isinstance(value, tuple | list):

@@ -113,6 +113,13 @@ class Widths:
         elif term is None and fitting.is_integer(first) and name.endswith("features"):
             term = matching(samples, words.plausible()) or fitting.constant(int(first))
         term = term or matching(samples, self.told(site, samples))
+
+        def fully(part: Samples) -> Term | None:
+            if not fitting.varies(part):  # Anything may fit a single value.
+                return None
+            return simply(part) or fitting.combined(part, [*producers, *words.integers(), *inputs])
+
+        term = term or fitting.piecewise(samples, map(fitting.truth, self._tests()), fully)
         return term.text() if term else self.argument(site, name, samples)
 
     def argument(self, key: Hashable, name: str, samples: Samples) -> str:
