@@ -119,15 +119,31 @@ def mixer(x, is_training):
 
 
 class Towers(hk.Module):
+    """Layers of one name are one layer."""
+
+    def __init__(self, depth=2, groups=2):
+        super().__init__()
+        self.depth, self.groups = depth, groups
+
+    def block(self, x, group):
+        return x + hk.Linear(4, name=f"ffn{group}")(jnp.tanh(x))
+
     def tower(self, x, name):
         return hk.Linear(4, name=name)(x)
 
     def __call__(self, x):
-        return self.tower(x, "query") * self.tower(x, "document")
+        x = self.tower(x, "query") * self.tower(x, "document")
+        for i in range(self.depth):
+            x = self.block(x, i % self.groups)
+        return x
 
 
 def towers(x):
     return Towers()(x)
+
+
+def deep_towers(x):
+    return Towers(5, 3)(x)
 
 
 def tied(x, is_tied=True):

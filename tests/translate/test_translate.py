@@ -296,9 +296,17 @@ def test_a_quotient_that_never_changes_explains_no_width():
 
 
 def test_a_haiku_helper_makes_a_layer_for_each_name():
-    x = floats(2, 3)
+    x, names = floats(2, 3), {"default_kernel_init": nnx.initializers.ones}
     text = drafted(haiku(haiku_sources.towers, x), x).files["haiku_sources.py"]
-    assert "self.query(x) * self.document(x)" in text
+    exec(text.replace("from .layers import default_kernel_init", ""), names)
+    new = names["Towers"](5, 3, in_features=3, rngs=nnx.Rngs(0))
+    layers = {"query": new.query.linear, "document": new.document.linear}
+    layers |= {f"ffn{i}": new.blocks[i].ffn for i in range(3)}
+    net = hk.without_apply_rng(hk.transform(haiku_sources.deep_towers))
+    params = filled(jax.eval_shape(net.init, KEY, x))
+    for path, arrays in params.items():
+        nnx.update(layers[path.rpartition("/")[2]], {"kernel": arrays["w"], "bias": arrays["b"]})
+    assert_close(new(x), net.apply(params, x))
 
 
 def test_a_unet_keeps_its_stack_of_skips_as_widths():

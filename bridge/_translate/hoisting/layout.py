@@ -15,6 +15,7 @@ from bridge._translate.hoisting.calls import arguments_of_dropout
 from bridge._translate.hoisting.facts import Activation
 from bridge._translate.hoisting.flow import is_dynamic
 from bridge._translate.hoisting.printer import Printer
+from bridge._translate.hoisting.sharing import sharing_key
 from bridge._translate.hoisting.sites import arguments
 from bridge._translate.hoisting.syntax import (
     COMPREHENSIONS,
@@ -56,6 +57,7 @@ class Layout:
     """Attributes:
     places: The sites that become attributes.
     moved: The statements that only build layers, and go to `__init__` as they are.
+    shared: The sites whose layer is one that was made before, if these arguments are the same.
     holders: The names that those assign, with their attributes.
     """
 
@@ -64,6 +66,7 @@ class Layout:
         self.places: dict[Site, Place] = {}
         self.moved: set[ast.stmt] = set()
         self.holders: dict[str, str] = {}
+        self.shared: dict[Site, list[ast.expr]] = {}
         for site in self.scope.sites.values():
             self._place(site)
         self._find_holders()
@@ -124,7 +127,11 @@ class Layout:
             runs = ((made.step.activation, made.activation) for made in calls)
             seen = [(caller, run.made[0].key) for caller, run in runs if run and run.made]
         seen = [pair for pair in seen if pair[1] is not None]
-        if len(set(seen)) < len(seen):
+        if len(set(seen)) == len(seen):
+            return
+        if site.kind == "function" and (key := sharing_key(site)):
+            self.shared[site] = key
+        else:
             reason = "in some configurations, this shares weights by their name. Make them once"
             scope.refuse(site.node, reason)
 
@@ -216,10 +223,10 @@ class Layout:
                 if not is_chosen and counts[name] > 1:
                     seen[name] += 1
                     name = f"{name}_{seen[name]}"
-                locals_ = self.scope.locals - {place.variable} | {
-                    p.item for p in self.places.values()
-                }
-                place.item = place.variable or unused_name(
+                # The variable in `x = block(x)` holds what the layer gives, and not the layer.
+                held = None if site.kind in ("function", "dropout") else place.variable
+                locals_ = self.scope.locals - {held} | {p.item for p in self.places.values()}
+                place.item = held or unused_name(
                     f"{name}_layer" if keyword.iskeyword(name) else name,
                     locals_ | {*self.scope.definition.namespace},
                 )

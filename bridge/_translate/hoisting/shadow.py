@@ -26,10 +26,12 @@ from bridge._translate.hoisting.syntax import (
     mutated,
     negated,
     reads,
+    snake_case,
     stored,
     targets_of,
+    unused_name,
 )
-from bridge._translate.hoisting.units import Site, Unit
+from bridge._translate.hoisting.units import Site, Unit, fields_of
 
 _JUMPS = (ast.Return, ast.Raise, ast.Continue, ast.Break)
 
@@ -55,6 +57,8 @@ class Shadow:
             )
             for name in measurer.parameters
         ]
+        tables = dict.fromkeys(map(self._table, layout.shared))
+        start += [Line(f"{table} = {{}}", beside="# One name, one layer.") for table in tables]
         lines = [*start, *self.block(self.scope.body)]
         for name, attribute in layout.holders.items():
             if any(name in reads(s) for s in self._staying()):
@@ -288,9 +292,12 @@ class Shadow:
         remarks: list[str] = []
 
         def made() -> str:
-            text = form.format(calls.construction(self.printer, site, self.measurer))
+            text = calls.construction(self.printer, site, self.measurer)
+            if key := [self.printer(node) for node in self.layout.shared.get(site, ())]:
+                name = key[0] if len(key) == 1 else f"({', '.join(key)})"
+                text = f"{self._table(site)}.setdefault({name}, {text})"
             remarks[:] = filter(None, [remark_on(site)])  # Only now are a class's widths known.
-            return text
+            return form.format(text)
 
         text = self.later(site.node, made, form.format("..."))
         lines = [Line("pass", later=text, above=remarks, origin=site.node)]
@@ -308,6 +315,15 @@ class Shadow:
                 if place.loops[0] is outer:
                     lines.insert(0, Line(f"self.{site.attribute} = nnx.List()"))
         return lines
+
+    def _table(self, site: Site) -> str:
+        """The dict of the layers that a function has made so far, by its static arguments."""
+        taken = {
+            *self.scope.locals,
+            *self.scope.definition.namespace,
+            *fields_of(self.measurer.unit),
+        }
+        return unused_name(f"{snake_case(site.units[0].name)}_by_name", taken)
 
     def _under_test(self, node: ast.IfExp, holds: bool, lines: list[Line]) -> list[Line]:
         if (test := self.conditions.test(node.test)) is None:
