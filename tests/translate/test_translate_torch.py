@@ -273,6 +273,21 @@ def test_a_librarys_maker_gives_the_arguments_and_stops_at_the_constructor():
     assert not library.MADE
 
 
+class Summed(nn.Module):
+    def __init__(self, *branches):
+        super().__init__()
+        self.branches = nn.ModuleList(branches)
+
+    def forward(self, x):
+        return sum(each(x) for each in self.branches)
+
+
+def test_layers_that_were_passed_one_by_one_are_passed_so_in_build():
+    old = made(Summed, nn.Tanh(), nn.Softmax(-1))
+    new = imported(drafted(old, floats(2, 3)).files).build(nnx.Rngs(0))
+    assert_agrees(new, old, floats(4, 3))
+
+
 def test_named_layers_keep_their_order_when_nnx_copies_them():
     old = made(library.Named, 11)
     new = nnx.clone(imported(drafted(old, floats(2, 3)).files).build(nnx.Rngs(0)))

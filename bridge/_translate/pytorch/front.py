@@ -22,6 +22,7 @@ from bridge._translate.pytorch.instrument import unscripted
 from bridge._translate.pytorch.layout import Layouts
 from bridge._translate.pytorch.program import Program
 from bridge._translate.pytorch.recipes.building import Recipe, recipe_of, refusal, with_plain_kernel
+from bridge._translate.pytorch.stock import is_stock
 from bridge._translate.pytorch.writing import Writing
 
 _INFERRED = (
@@ -66,7 +67,8 @@ def draft(old: Model, examples: Sequence[Example], progress: Progress) -> Draft:
         raise
     except Exception as error:  # Code that no rule foresaw is refused like any other.
         reason = f"reading this model fails with {type(error).__name__}: {first_line(error)}"
-        raise refusal(type(module), reason) from error
+        own = (type(each) for each in module.modules() if not is_stock(type(each)))
+        raise refusal(next(own, type(module)), reason) from error
 
 
 def _draft(module: torch.nn.Module, examples: Sequence[Example], progress: Progress) -> Draft:

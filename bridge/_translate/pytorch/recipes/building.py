@@ -138,6 +138,9 @@ class _Recipes:
             return Recipe(cls, mapped(arguments, self.of))
         if (found := arguments_of(module, self.sizes, self.budget)) is None:
             raise refusal(cls, f"the arguments that made this model cannot be found. {_REMEDY}")
+        for name, parameter in parameters_of(cls).items():
+            if parameter.kind is parameter.VAR_POSITIONAL and name in found:
+                found[name] = tuple(found[name])  # It may have been kept in a `ModuleList`.
         recipe = Recipe(cls, mapped(found, self.of))
         with cheaply(module):
             made = recipe.make()
