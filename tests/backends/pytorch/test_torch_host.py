@@ -320,7 +320,7 @@ def test_a_view_of_a_larger_module_has_the_weights_but_does_not_run():
         model(X)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler's own look at its inputs.
 def test_pytorch_s_other_transforms_are_refused():
     module, x, forward = hosted(), tensor(X), torch.autograd.forward_ad
     for transformed in (torch.func.vmap(module), torch.func.grad(lambda x: module(x).sum())):
