@@ -320,7 +320,7 @@ def test_a_view_of_a_larger_module_has_the_weights_but_does_not_run():
         model(X)
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler's own look at its inputs.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_pytorch_s_other_transforms_are_refused():
     module, x, forward = hosted(), tensor(X), torch.autograd.forward_ad
     for transformed in (torch.func.vmap(module), torch.func.grad(lambda x: module(x).sum())):
@@ -333,6 +333,7 @@ def test_pytorch_s_other_transforms_are_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler's own look at its inputs.
 def test_a_compiled_parent_runs_it():
     nets = [torch.nn.Sequential(Native(), middle, Native()) for middle in (hosted(), Native())]
     for net in nets:
