@@ -46,13 +46,22 @@ class Outcome(NamedTuple):
     overflows: list[Array]
 
 
+def _drop_dead_code(module: torch.fx.GraphModule) -> None:
+    graphs = [each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
+        # When PyTorch cuts out an `autocast` region, a node can lose track of what reads it.
+        for operand in node.all_input_nodes:
+            operand.users.setdefault(node)
+    for graph in graphs:
+        graph.eliminate_dead_code(has_effects)
+
+
 class Program:
     def __init__(self, shell: Shell, request: Request) -> None:
         self._shell, self._request = shell, request
         exported, self._observed = export(shell, request)
         self._graph = exported.graph_module
-        for graph in self._graph.modules():
-            graph.graph.eliminate_dead_code(has_effects)  # type: ignore[union-attr]
+        _drop_dead_code(self._graph)
         lifted = [s for s in exported.graph_signature.input_specs if s.kind != InputKind.USER_INPUT]
         self._lifted = [self._literal(exported.constants.get(spec.target)) for spec in lifted]  # type: ignore[arg-type]
         self._inputs = self._graph.graph.find_nodes(op="placeholder")[len(lifted) :]

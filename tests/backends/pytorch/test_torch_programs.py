@@ -198,6 +198,19 @@ def test_autocast():
     close(found, module(X), 1e-2)
 
 
+def test_a_region_of_autocast_that_reads_only_its_argument_s_type():
+    @torch.autocast("cpu", enabled=False)
+    def tables(m, like):
+        angles = m.w[None].to(like) * like.shape[-1]
+        return angles.sin(), angles.cos()
+
+    def forward(m, x):
+        sin, cos = tables(m, (x @ m.w)[:, 1:])
+        return x @ (sin + cos)
+
+    gradients_agree(Lambda(forward, w=W), X)
+
+
 SEQUENCE = floats(2, 3, 5, 4)
 DEEP = {"num_layers": 2, "bidirectional": True, "batch_first": True}
 LAYERS = {
