@@ -10,6 +10,7 @@ X = normal(0, 2, 4, WIDTH)
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:another fill value")  # Twins spell their masks differently.
 @pytest.mark.parametrize("seed", range(int(os.environ.get("BRIDGE_ARCHITECTURES", "8"))))
 def test_a_twin_ports_and_a_faulty_twin_does_not(seed):
     blocks = draw(seed)

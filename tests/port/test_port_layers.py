@@ -19,6 +19,7 @@ CANNOT = {
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::bridge.BridgeWarning")  # `cell` reads them in the report.
 @pytest.mark.parametrize(("source", "target"), RING)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_layer(layer, source, target):
