@@ -8,6 +8,7 @@ import sys
 from measure import memory, result_of, show, start, timed
 
 GB = 1e9
+PAIRS = 9  # One pair's ratio varies by a tenth either way.
 
 
 def port(name, layers, cap, odd):
@@ -40,12 +41,12 @@ def measured(*arguments):
 if len(sys.argv) > 1:
     print(json.dumps(port(*json.loads(sys.argv[1]))))
 else:
-    pairs = [[measured("8B", layers, 4, None) for layers in (4, 32)] for _ in range(3)]
-    few, many = sorted(pairs, key=lambda pair: pair[1]["seconds"] / pair[0]["seconds"])[1]
+    pairs = [[measured("8B", layers, 4, None) for layers in (4, 32)] for _ in range(PAIRS)]
+    few, many = sorted(pairs, key=lambda pair: pair[1]["seconds"] / pair[0]["seconds"])[PAIRS // 2]
     show("8B: peak memory, GB", many["peak"], "at most 4")
     times = f"({many['seconds']:.1f} s and {few['seconds']:.1f} s)"
     ratio = many["seconds"] / few["seconds"]
-    show("8B: 32 layers / 4, the median of three pairs", ratio, f"at most 2 {times}")
+    show(f"8B: 32 layers / 4, the median of {PAIRS} pairs", ratio, f"at most 2 {times}")
     largest = measured("70B", 80, 12, None)
     show("70B: peak memory, GB", largest["peak"], f"at most 12 ({largest['seconds']:.0f} s)")
     refused = measured("8B", 32, 4, 17)
