@@ -139,6 +139,8 @@ def _shift(a: Part, b: Part) -> int:
     if list(map(np.shape, ours)) != list(map(np.shape, theirs)):
         raise _Unlike
     for x, y in zip(ours, theirs, strict=True):
+        if np.array_equal(x, y):
+            continue
         gaps = (y - x)[x >= 0]
         if not np.array_equal(x >= 0, y >= 0) or gaps.min() != gaps.max():
             raise _Unlike

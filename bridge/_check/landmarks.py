@@ -44,7 +44,10 @@ class Traits(NamedTuple):
 def _marks(sides: Sides, size: int) -> Counter[str]:
     """Counts the operations that treat an axis of this size as more than a batch."""
     found: Counter[str] = Counter()
+    having = {node for side in sides for node in side if size in node.shape}
     for node in (node for side in sides for node in side):
+        if node not in having and having.isdisjoint(node.inputs):
+            continue
         axes = node.shape.count(size)
         if node.op == "iota":
             found["counts"] += node.shape[node.params["dimension"]] == size

@@ -93,6 +93,8 @@ class Addresses(Factored):
     def presence(self, part: Part, axis: int) -> np.ndarray:
         """At which positions along an axis a part has any element."""
         for factor in part.factors:
+            if factor.shape[axis] == factor.size > 1:
+                return factor.ravel() >= 0
             if factor.shape[axis] > 1:
                 return np.asarray(
                     factor.max(tuple(i for i in range(factor.ndim) if i != axis)) >= 0
@@ -110,6 +112,7 @@ class Addresses(Factored):
         counts = np.ones(len(self.parts), bool)
         for axes in groups_of(factor for part in self.parts for factor in part.factors):
             present = np.stack([self.joined(p.factors, axes)[0].ravel() >= 0 for p in self.parts])
+            present = present[:, np.diff(present, prepend=~present[:, :1]).any(0)]
             kinds = present[:, np.unique(marks @ present, return_index=True)[1]]
             counts = counts[..., None] & np.expand_dims(kinds, tuple(range(1, counts.ndim)))
         return bool(counts.any(0).all())
@@ -146,8 +149,10 @@ class Addresses(Factored):
             if (run := _run_along_axis(theirs, shape)) is not None and ours.min() >= 0:
                 axis, first = run
                 fixed += first
-                line = np.full(shape[axis], _ABSENT)
-                line[first[axis] : first[axis] + len(ours)] = ours
+                line = ours
+                if len(ours) < shape[axis]:
+                    line = np.full(shape[axis], _ABSENT)
+                    line[first[axis] : first[axis] + len(ours)] = ours
                 factors.append(
                     line.reshape([-1 if i == axis else 1 for i in range(len(shape) + 1)])
                 )

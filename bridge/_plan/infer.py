@@ -123,7 +123,9 @@ def _codes(addresses: Addresses, axis: int, by_origin: bool) -> np.ndarray:
     marks = np.random.default_rng(0).integers(1, 2**40, len(layers))
     codes = np.zeros(addresses.shape[axis], np.int64)
     for mark, parts in zip(marks, layers, strict=True):
-        codes[np.any([addresses.presence(part, axis) for part in parts], 0)] += mark
+        is_present = np.any([addresses.presence(part, axis) for part in parts], 0)
+        if not is_present.all():  # A mark at every position tells none from another.
+            np.add(codes, mark, out=codes, where=is_present)
     return codes
 
 
