@@ -98,7 +98,7 @@ def s3_port(tmp_path_factory):
     """SeaweedFS: the program that BRIDGE_WEED names, or `weed` on the PATH."""
     weed = os.environ.get("BRIDGE_WEED") or shutil.which("weed")
     if not weed:
-        pytest.skip("needs SeaweedFS; see docs/storage.md")
+        pytest.skip("needs SeaweedFS; see docs/contributing.md")
     if not importlib.util.find_spec("s3fs"):
         pytest.fail('SeaweedFS is there, but not its client: pip install ".[s3]"')
     folder = tmp_path_factory.mktemp("s3")
