@@ -146,8 +146,42 @@ def deep_towers(x):
     return Towers(5, 3)(x)
 
 
-def tied(x, is_tied=True):
-    x = hk.Linear(4)(x)
-    for i in range(2):
-        x = jnp.tanh(x * hk.get_parameter("w" if is_tied else f"w{i}", [4], init=jnp.ones))
-    return x
+class Cycle(hk.Module):
+    """Its names come again only from the tenth layer on, which is deeper than any trace goes."""
+
+    def __init__(self, depth=2):
+        super().__init__()
+        self.depth = depth
+
+    def block(self, x, group):
+        return x + hk.Linear(x.shape[-1], name=f"ffn{group}")(jnp.tanh(x))
+
+    def __call__(self, x):
+        for i in range(self.depth):
+            slot = i % 9
+            x = self.block(x, slot) * hk.get_parameter(f"gain{slot}", [4], init=jnp.ones)
+        return x
+
+
+def cycle(x):
+    return Cycle()(x)
+
+
+def deep_cycle(x):
+    return Cycle(11)(x)
+
+
+class Tied(hk.Module):
+    """Two values of its method's argument give one name."""
+
+    def block(self, x, i):
+        return hk.Linear(4, name=f"ffn{i % 9}")(x)
+
+    def __call__(self, x):
+        for i in range(2):
+            x = jnp.tanh(self.block(x, i))
+        return x
+
+
+def tied(x):
+    return Tied()(hk.Linear(4)(x))

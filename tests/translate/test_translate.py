@@ -169,7 +169,7 @@ def test_a_haiku_function_follows_train_and_eval():
     [
         (lambda x: linen(linen_sources.Local(), x), "linen_sources.py", "nn.ConvLocal(3, (2,))"),
         (lambda x: haiku(haiku_sources.channels_first, x), "haiku_sources.py", "hk.GroupNorm(1"),
-        (lambda x: haiku(haiku_sources.tied, x), "haiku_sources.py", "hk.get_parameter("),
+        (lambda x: haiku(haiku_sources.tied, x), "haiku_sources.py", "self.block(x, i)"),
     ],
 )
 def test_what_has_no_translation_is_refused_at_its_line(model, name, construct):
@@ -306,6 +306,20 @@ def test_a_haiku_helper_makes_a_layer_for_each_name():
     params = filled(jax.eval_shape(net.init, KEY, x))
     for path, arrays in params.items():
         nnx.update(layers[path.rpartition("/")[2]], {"kernel": arrays["w"], "bias": arrays["b"]})
+    assert_close(new(x), net.apply(params, x))
+
+
+def test_names_that_tie_weights_only_at_depths_that_no_trace_saw():
+    x, names = floats(2, 4), {"default_kernel_init": nnx.initializers.ones}
+    text = drafted(haiku(haiku_sources.cycle, x), x).files["haiku_sources.py"]
+    exec(text.replace("from .layers import default_kernel_init", ""), names)
+    new = names["Cycle"](11, in_features=4, rngs=nnx.Rngs(0))
+    net = hk.without_apply_rng(hk.transform(haiku_sources.deep_cycle))
+    params = filled(jax.eval_shape(net.init, KEY, x))
+    for i in range(9):
+        arrays = params[f"cycle/~block/ffn{i}"]
+        nnx.update(new.blocks[i].ffn, {"kernel": arrays["w"], "bias": arrays["b"]})
+        new.gains[i][...] = params["cycle"][f"gain{i}"]
     assert_close(new(x), net.apply(params, x))
 
 

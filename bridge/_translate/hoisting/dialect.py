@@ -107,6 +107,7 @@ class Stock:
 class Dialect(abc.ABC):
     base: type
     constructor: str
+    ties_by_name = False
 
     def is_module(self, value: object) -> bool:
         return issubclass(type(value), self.base)  # `isinstance` would run the value's own code.

@@ -55,6 +55,7 @@ def _is_machinery(module: str) -> bool:
 
 class Haiku(Dialect):
     base, constructor = hk.Module, "__init__"
+    ties_by_name = True
 
     def stock(self, cls: type) -> Stock | None:
         return STOCKS.get(cls)

@@ -15,7 +15,7 @@ from bridge._translate.hoisting.calls import arguments_of_dropout
 from bridge._translate.hoisting.facts import Activation
 from bridge._translate.hoisting.flow import is_dynamic
 from bridge._translate.hoisting.printer import Printer
-from bridge._translate.hoisting.sharing import sharing_key
+from bridge._translate.hoisting.sharing import may_repeat, may_share, sharing_key
 from bridge._translate.hoisting.sites import arguments
 from bridge._translate.hoisting.syntax import (
     COMPREHENSIONS,
@@ -77,7 +77,7 @@ class Layout:
         statement, around = scope.statement_of(node), list(scope.ancestors(node))
         if is_transient(site):
             return
-        self._check_not_tied(site)
+        self._find_ties(site)
         parent = around[0] if around else None
         call = parent if isinstance(parent, ast.Call) and parent.func is node else None
         is_layer = site.kind in ("layer", "reference")
@@ -115,25 +115,23 @@ class Layout:
             loops,
         )
 
-    def _check_not_tied(self, site: Site) -> None:
-        """Haiku gives weights of one name to all who ask, so a computed name may tie them."""
-        scope, seen = self.scope, list[tuple[Activation, object]]()
+    def _find_ties(self, site: Site) -> None:
+        if not self.scope.program.dialect.ties_by_name:
+            return
         if site.kind in ("param", "state"):
             name = self.printer.context.rules.variable(self.printer, site)[0]
-            if name is not None and literal(name) is ...:
-                seen = [(step.activation, value) for step, value in scope.samples(name)]
-        elif site.kind == "function":
-            calls = (m for s in scope.sites.values() if s.units == site.units for m in s.made)
-            runs = ((made.step.activation, made.activation) for made in calls)
-            seen = [(caller, run.made[0].key) for caller, run in runs if run and run.made]
-        seen = [pair for pair in seen if pair[1] is not None]
-        if len(set(seen)) == len(seen):
+            if name is None or literal(name) is not ... or not may_repeat(site, name):
+                return
+            key = [name] if site.kind == "param" else []
+        elif site.kind == "function" and may_share(site):
+            key = sharing_key(site)
+        else:
             return
-        if site.kind == "function" and (key := sharing_key(site)):
+        if key:
             self.shared[site] = key
         else:
             reason = "in some configurations, this shares weights by their name. Make them once"
-            scope.refuse(site.node, reason)
+            self.scope.refuse(site.node, reason)
 
     def _only_builds(self, site: Site, statement: ast.stmt) -> bool:
         return not (self._runs_on_arrays(statement) or self._is_new_in_each_turn(site, statement))

@@ -317,13 +317,14 @@ class Shadow:
         return lines
 
     def _table(self, site: Site) -> str:
-        """The dict of the layers that a function has made so far, by its static arguments."""
+        """The dict of what the site has made so far, by its name or its static arguments."""
         taken = {
             *self.scope.locals,
             *self.scope.definition.namespace,
             *fields_of(self.measurer.unit),
         }
-        return unused_name(f"{snake_case(site.units[0].name)}_by_name", taken)
+        kind = snake_case(site.units[0].name) if site.units else "weights"
+        return unused_name(f"{kind}_by_name", taken)
 
     def _under_test(self, node: ast.IfExp, holds: bool, lines: list[Line]) -> list[Line]:
         if (test := self.conditions.test(node.test)) is None:
