@@ -9,13 +9,11 @@ from bridge._translate.hoisting.dialect import Given, Unsupported
 from bridge._translate.hoisting.fitting import needed
 from bridge._translate.hoisting.printer import Context, Printer
 from bridge._translate.hoisting.printing import call_text
+from bridge._translate.hoisting.program import Unit
 from bridge._translate.hoisting.syntax import (
     bind,
     is_super_call,
     positional_names,
-)
-from bridge._translate.hoisting.units import (
-    Unit,
 )
 
 

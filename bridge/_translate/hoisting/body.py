@@ -16,7 +16,7 @@ from bridge._translate.hoisting.guessing import remark_on
 from bridge._translate.hoisting.inlining import inlined
 from bridge._translate.hoisting.lines import Line, pruned
 from bridge._translate.hoisting.printer import Printer
-from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.program import Scope, Site
 from bridge._translate.hoisting.signatures import Parameter, header, own_parameters, with_needs
 from bridge._translate.hoisting.sites import is_initializer
 from bridge._translate.hoisting.syntax import (
@@ -28,7 +28,6 @@ from bridge._translate.hoisting.syntax import (
     reads,
     targets_of,
 )
-from bridge._translate.hoisting.units import Site
 from bridge._translate.hoisting.widths import Widths
 
 

@@ -11,7 +11,7 @@ from bridge._translate.hoisting import flow, transforms
 from bridge._translate.hoisting.dialect import Given, Unsupported
 from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.program import Need, Scope, Site, Unit
 from bridge._translate.hoisting.sites import arguments, function_of, used_sites
 from bridge._translate.hoisting.syntax import (
     atom,
@@ -21,7 +21,7 @@ from bridge._translate.hoisting.syntax import (
     parameters,
     positional_names,
 )
-from bridge._translate.hoisting.units import Need, Site, Unit, fields_of
+from bridge._translate.hoisting.units import fields_of
 
 # The text of a width for a site, from its name, its value by layer, and the parameter it measures.
 Width = Callable[[Site, str, Mapping[Hashable, object], str | None], str]

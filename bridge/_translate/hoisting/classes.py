@@ -21,7 +21,7 @@ from bridge._translate.hoisting.lines import (
 from bridge._translate.hoisting.methods import Method
 from bridge._translate.hoisting.outputs import output_width
 from bridge._translate.hoisting.printer import Context, Printer
-from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.program import Scope, Unit
 from bridge._translate.hoisting.shadow import Shadow
 from bridge._translate.hoisting.signatures import Parameter, header, own_parameters
 from bridge._translate.hoisting.sites import survey_unit
@@ -30,13 +30,7 @@ from bridge._translate.hoisting.syntax import (
     stored,
     targets_of,
 )
-from bridge._translate.hoisting.units import (
-    Unit,
-    adjusts_weights,
-    calls_base,
-    extends_stock,
-    fields_of,
-)
+from bridge._translate.hoisting.units import adjusts_weights, calls_base, extends_stock, fields_of
 from bridge._translate.hoisting.widths import Widths
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from bridge._translate.hoisting import fitting
 from bridge._translate.hoisting.facts import width_of
@@ -20,14 +19,12 @@ from bridge._translate.hoisting.syntax import (
     last_name,
     literal,
 )
+from bridge._translate.hoisting.variables import Variables
 from bridge._translate.hoisting.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from bridge._translate.hoisting.measuring import Measurer
 
 
 class Conditions:
-    def __init__(self, measurer: Measurer) -> None:
+    def __init__(self, measurer: Variables) -> None:
         self.measurer, self.printer, self.scope = measurer, measurer.printer, measurer.scope
 
     def test(self, node: ast.expr) -> Callable[[], str] | None:

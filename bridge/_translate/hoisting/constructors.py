@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import dataclasses
 import re
-from typing import TYPE_CHECKING
 
 from flax import nnx
 
@@ -13,12 +12,14 @@ from bridge._core.modes import MODE_FLAGS
 from bridge._translate.hoisting import calls, flow
 from bridge._translate.hoisting.bases import forwarded, stock_base
 from bridge._translate.hoisting.body import Body
+from bridge._translate.hoisting.classes import Parts
 from bridge._translate.hoisting.dialect import Given, Unsupported
 from bridge._translate.hoisting.fields import field_parameters
 from bridge._translate.hoisting.lines import Line, as_text
 from bridge._translate.hoisting.polish import polished
-from bridge._translate.hoisting.printer import Printer
+from bridge._translate.hoisting.printer import Context, Printer
 from bridge._translate.hoisting.printing import call_text
+from bridge._translate.hoisting.program import Unit
 from bridge._translate.hoisting.signatures import (
     Parameter,
     listed,
@@ -26,34 +27,32 @@ from bridge._translate.hoisting.signatures import (
     with_needs,
 )
 from bridge._translate.hoisting.syntax import mentions, negated, own_attribute
-from bridge._translate.hoisting.units import Unit, calls_base, extends_stock, fields_of
-
-if TYPE_CHECKING:
-    from bridge._translate.hoisting.writer import Writer
-
+from bridge._translate.hoisting.units import calls_base, extends_stock, fields_of
 
 # In a docstring, with the lines that continue it.
 _NAME_ENTRY = re.compile(r'^( +)name: [^"\n]*\n(?:\1 +[^"\n]+\n)*', re.MULTILINE)
 
 
-def constructor(writer: Writer, unit: Unit, methods: list[Line]) -> list[Line]:
-    parts, own = writer.classes.parts[unit], [s for s in unit.scopes if s.role == "constructor"]
-    printer = (
-        Printer(writer.context, own[0]) if own else writer.printer_at(unit.definition, ast.Pass())
-    )
+def constructor(context: Context, unit: Unit, parts: Parts, methods: list[Line]) -> list[Line]:
+    own = [s for s in unit.scopes if s.role == "constructor"]
+    printer = Printer(context, own[0]) if own else context.printer_at(unit.definition, ast.Pass())
     lines, start, fields = list(unit.lines or ()), [], fields_of(unit)
-    base = unit.base if unit.base and calls_base(unit, writer.dialect.constructor) else None
+    base = (
+        unit.base if unit.base and calls_base(unit, context.program.dialect.constructor) else None
+    )
     if unit.cls is None:
         given = parts.given
-    elif writer.dialect.constructor != "__init__" or (fields and not unit.method("__init__")):
-        given = field_parameters(writer, unit)
+    elif context.program.dialect.constructor != "__init__" or (
+        fields and not unit.method("__init__")
+    ):
+        given = field_parameters(context, unit)
     elif own:
         given = [
             p for p in own_parameters(printer)[1:] if p.name != "name" or calls.keeps_name(unit)
         ]
     else:
         given = [Parameter("args", stars="*"), Parameter("kwargs", stars="**")] if base else []
-    if unit in writer.context.modal and not flow.mode_fields(unit):
+    if unit in context.modal and not flow.mode_fields(unit):
         parts.mode = parts.mode or "False"
     is_same = base is not None and list(fields.items()) == list(fields_of(base).items())
     if (is_same or (unit.stock and not fields)) and not (lines or unit.uses_rngs or parts.mode):
@@ -61,7 +60,7 @@ def constructor(writer: Writer, unit: Unit, methods: list[Line]) -> list[Line]:
     if own and own[0].name == "__init__":
         fields = {}
     if base is not None and fields:
-        names = {p.name: p.name for p in field_parameters(writer, base)}
+        names = {p.name: p.name for p in field_parameters(context, base)}
         start.append(Line(call_text("super().__init__", [], names | forwarded(base))))
     elif base is not None and not own:
         start.append(Line(call_text("super().__init__", ["*args"], forwarded(base), "**kwargs")))
@@ -72,7 +71,7 @@ def constructor(writer: Writer, unit: Unit, methods: list[Line]) -> list[Line]:
             if p.name in fields_of(Unit("", unit.definition, unit.stock.cls))
         }
         try:
-            start.append(Line(stock_base(writer.context, unit, Given(names, printer.helper))))
+            start.append(Line(stock_base(context, unit, Given(names, printer.helper))))
         except Unsupported as error:
             printer.scope.refuse(unit.definition.node, str(error))
     text = lines[:1] if own and ast.get_docstring(ast.Module(own[0].body, [])) else []
@@ -80,7 +79,7 @@ def constructor(writer: Writer, unit: Unit, methods: list[Line]) -> list[Line]:
         text = [dataclasses.replace(text[0], text=_NAME_ENTRY.sub("", text[0].text))]
     lines = polished(lines[len(text) :], [p.name for p in given], unit)
     if fields or unit.cls is None:
-        start = [*_stores(writer, unit, printer, given, as_text([*lines, *methods])), *start]
+        start = [*_stores(context, unit, printer, given, as_text([*lines, *methods])), *start]
     if parts.mode is not None:
         lines.append(
             Line(f"self.deterministic = {parts.mode}", beside="# train() and eval() set this.")
@@ -92,19 +91,21 @@ def constructor(writer: Writer, unit: Unit, methods: list[Line]) -> list[Line]:
 
 
 def _stores(
-    writer: Writer, unit: Unit, printer: Printer, given: list[Parameter], code: str
+    context: Context, unit: Unit, printer: Printer, given: list[Parameter], code: str
 ) -> list[Line]:
     """The arguments that are read later become attributes."""
-    lines, modules = [], writer.program.facts.modules.values()
+    lines, modules = [], context.program.facts.modules.values()
     instances = [m for m in modules if unit.cls and isinstance(m, unit.cls)]
     family = [
         u
-        for u in writer.program.units.values()
+        for u in context.program.units.values()
         if u is not unit and (unit in u.lineage() or u in unit.lineage())
     ]
     shared = {own_attribute(n) for u in family for s in u.scopes for n in s.nodes}
     inherited = (
-        fields_of(unit.base) if unit.base and calls_base(unit, writer.dialect.constructor) else {}
+        fields_of(unit.base)
+        if unit.base and calls_base(unit, context.program.dialect.constructor)
+        else {}
     )
     for name in (p.name for p in given if p.name not in inherited):
         values = [getattr(m, name, None) for m in instances]
@@ -118,7 +119,7 @@ def _stores(
             lines.append(
                 Line(f"self.deterministic = {value}", beside="# train() and eval() set this.")
             )
-        elif is_read or (unit.cls and _is_read_outside(writer, unit, name)):
+        elif is_read or (unit.cls and _is_read_outside(context, unit, name)):
             if name in dir(nnx.Module):
                 printer.scope.refuse(
                     unit.definition.node, f"NNX has a method named {name}. Rename the field"
@@ -127,10 +128,10 @@ def _stores(
     return lines
 
 
-def _is_read_outside(writer: Writer, unit: Unit, name: str) -> bool:
-    if name not in writer.program.read_outside:
+def _is_read_outside(context: Context, unit: Unit, name: str) -> bool:
+    if name not in context.program.read_outside:
         return False
-    for scope in list(writer.program.scopes.values()):
+    for scope in list(context.program.scopes.values()):
         for node in scope.nodes:
             if (
                 isinstance(node, ast.Attribute) and node.attr == name and not own_attribute(node)

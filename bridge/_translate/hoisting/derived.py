@@ -10,7 +10,7 @@ from bridge._translate.hoisting.flow import is_measure
 from bridge._translate.hoisting.layout import free_attribute
 from bridge._translate.hoisting.lines import Line, as_text, every, pruned
 from bridge._translate.hoisting.printer import Printer
-from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.program import Scope, Site, Unit
 from bridge._translate.hoisting.syntax import (
     COMPREHENSIONS,
     literal,
@@ -21,7 +21,6 @@ from bridge._translate.hoisting.syntax import (
     targets_of,
     unused_name,
 )
-from bridge._translate.hoisting.units import Site, Unit
 from bridge._translate.hoisting.widths import Widths
 
 

@@ -7,27 +7,24 @@ import builtins
 import dataclasses
 import inspect
 import re
-from typing import TYPE_CHECKING
 
 from flax import nnx
 
 from bridge._translate.hoisting.body import Body
 from bridge._translate.hoisting.lines import Line
-from bridge._translate.hoisting.printer import Printer
+from bridge._translate.hoisting.printer import Context, Printer
+from bridge._translate.hoisting.program import Unit
 from bridge._translate.hoisting.signatures import (
     Parameter,
     annotation,
 )
 from bridge._translate.hoisting.syntax import own_attribute, reads
-from bridge._translate.hoisting.units import Unit, fields_of
+from bridge._translate.hoisting.units import fields_of
 from bridge._translate.source import MISSING
 from bridge._translate.values import Unspellable, is_same
 
-if TYPE_CHECKING:
-    from bridge._translate.hoisting.writer import Writer
 
-
-def field_parameters(writer: Writer, unit: Unit) -> list[Parameter]:
+def field_parameters(context: Context, unit: Unit) -> list[Parameter]:
     """A Linen class's fields, as parameters."""
     found = []
     written = {
@@ -38,10 +35,10 @@ def field_parameters(writer: Writer, unit: Unit) -> list[Parameter]:
     }
     for name, field in fields_of(unit).items():
         member, node = written.get(name, (None, None))
-        if node is None and not _keeps_stock_field(writer, unit, name, field):
+        if node is None and not _keeps_stock_field(context, unit, name, field):
             continue
         is_near = member is not None and member.definition.source is unit.definition.source
-        printer = writer.printer_at(
+        printer = context.printer_at(
             member.definition if member and is_near else unit.definition,
             node if node and is_near else ast.Pass(),
         )
@@ -52,14 +49,14 @@ def field_parameters(writer: Writer, unit: Unit) -> list[Parameter]:
             comments = [c.lstrip("# ") for c in [*lines[0].above, lines[0].beside] if c]
             parameter.comment = f"# {' '.join(comments)}" if comments else ""
         parameter.default = _default(
-            writer, printer, field, node.value if node and is_near else None, unit
+            context, printer, field, node.value if node and is_near else None, unit
         )
         found.append(parameter)
     return sorted(found, key=lambda p: p.is_keyword)
 
 
 def _default(
-    writer: Writer,
+    context: Context,
     printer: Printer,
     field: dataclasses.Field[object],
     node: ast.expr | None,
@@ -83,13 +80,13 @@ def _default(
 
 
 def _keeps_stock_field(
-    writer: Writer, unit: Unit, name: str, field: dataclasses.Field[object]
+    context: Context, unit: Unit, name: str, field: dataclasses.Field[object]
 ) -> bool:
     """Of a stock layer's fields, a subclass keeps those that it has a use for."""
     stock = next((member.stock for member in unit.lineage() if member.stock), None)
     if any(own_attribute(n) == name for u in unit.lineage() for s in u.scopes for n in s.nodes):
         return True
-    instances = (m for m in writer.program.facts.modules.values() if isinstance(m, unit.cls or ()))
+    instances = (m for m in context.program.facts.modules.values() if isinstance(m, unit.cls or ()))
     if any(not is_same(getattr(m, name), field.default) for m in instances):
         return True
     new = getattr(nnx, stock.new.removeprefix("nnx."), None) if stock else None

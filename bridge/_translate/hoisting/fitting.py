@@ -12,13 +12,14 @@ from typing import NamedTuple, TypeGuard
 import numpy as np
 
 from bridge._translate.hoisting.facts import Step
+from bridge._translate.hoisting.program import Need, Unit
 from bridge._translate.hoisting.syntax import (
     negated,
     operation,
     parameters,
     unused_name,
 )
-from bridge._translate.hoisting.units import Need, Unit, fields_of
+from bridge._translate.hoisting.units import fields_of
 from bridge._translate.source import MISSING
 
 Samples = Sequence[tuple[Step, object]]

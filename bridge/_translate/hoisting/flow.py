@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from bridge._core.modes import MODE_FLAGS
 from bridge._translate.hoisting.facts import holds_arrays
-from bridge._translate.hoisting.program import Program, Scope
+from bridge._translate.hoisting.program import Program, Scope, Site, Unit
 from bridge._translate.hoisting.sites import arguments, survey, targets, used_sites
 from bridge._translate.hoisting.syntax import (
     COMPREHENSIONS,
@@ -26,7 +26,7 @@ from bridge._translate.hoisting.syntax import (
     stored,
     targets_of,
 )
-from bridge._translate.hoisting.units import Site, Unit, fields_of
+from bridge._translate.hoisting.units import fields_of
 
 MEASURES = ("shape", "ndim", "dtype", "size")
 

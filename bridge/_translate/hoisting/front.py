@@ -24,11 +24,10 @@ from bridge._translate.hoisting import flow
 from bridge._translate.hoisting.decoding import check_decoding, second_call, shapes_of_call
 from bridge._translate.hoisting.facts import Facts, width_of
 from bridge._translate.hoisting.lines import Line
-from bridge._translate.hoisting.program import Program
+from bridge._translate.hoisting.program import Program, Unit
 from bridge._translate.hoisting.sites import survey, survey_unit
 from bridge._translate.hoisting.subject import Needs, Setting, Subject
 from bridge._translate.hoisting.tracing import is_the_observers
-from bridge._translate.hoisting.units import Unit
 from bridge._translate.hoisting.varying import Variations
 from bridge._translate.hoisting.writer import Writer
 from bridge._translate.libraries import STANDARD_IMPORTS
@@ -67,7 +66,9 @@ def draft(old: Model, examples: list[Example], progress: Progress) -> Draft:
             writer.added[root] = [_init_cache(writer, root, examples[0], decodes)]
         # Each layer gains a width and rngs, and on short lines would take one for each argument.
         files = writer.package.finish(lambda: _build(subject, writer, first, facts, root), True)
-        problems = [p for scope in writer.written for p in writer.program.problems.get(scope, ())]
+        problems = [
+            p for scope in writer.context.written for p in writer.program.problems.get(scope, ())
+        ]
         problems += writer.package.problems
         # What a rule refused is also a name that cannot be gathered. One for each line will do.
         problems = list({(p.file, p.line): p for p in reversed(problems)}.values())[::-1]
@@ -263,7 +264,7 @@ def _init_cache(writer: Writer, root: Unit, first: Example, decodes: list[Exampl
 
 def _unreached(writer: Writer, reached: set[ast.AST]) -> Iterator[Problem]:
     """What no example ran, and so what was not compared. A branch that only raises is left out."""
-    for scope in dict.fromkeys(writer.written):
+    for scope in dict.fromkeys(writer.context.written):
         if not isinstance(scope.node, ast.FunctionDef) or not scope.node.name:
             continue
         if scope.node not in reached:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ast
 import itertools
-from typing import TYPE_CHECKING
 
+from bridge._translate.hoisting.candidates import Candidates
 from bridge._translate.hoisting.facts import (
     first_width,
 )
 from bridge._translate.hoisting.fitting import matching, needed
 from bridge._translate.hoisting.flow import is_dynamic
-from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.program import Scope, Site
 from bridge._translate.hoisting.sites import arguments, used_sites
 from bridge._translate.hoisting.syntax import (
     negated,
@@ -21,15 +21,11 @@ from bridge._translate.hoisting.syntax import (
     stored,
     targets_of,
 )
-from bridge._translate.hoisting.units import Site
 from bridge._translate.hoisting.vocabulary import Vocabulary
 from bridge._translate.source import MISSING
 
-if TYPE_CHECKING:
-    from bridge._translate.hoisting.widths import Widths
 
-
-def guessed(widths: Widths, site: Site) -> str:
+def guessed(widths: Candidates, site: Site) -> str:
     """For a layer that no trace called: by the layer whose result the source hands to it."""
     statement = widths.scope.statement_of(site.node)
     name = next(filter(None, map(own_attribute, targets_of(statement))), None)

@@ -18,6 +18,7 @@ from bridge._translate.hoisting.haiku_layers import STOCKS
 from bridge._translate.hoisting.layout import state_attribute
 from bridge._translate.hoisting.printer import Context, Printer
 from bridge._translate.hoisting.printing import call_text
+from bridge._translate.hoisting.program import Site
 from bridge._translate.hoisting.sites import is_initializer, used_sites
 from bridge._translate.hoisting.syntax import (
     atom,
@@ -28,7 +29,6 @@ from bridge._translate.hoisting.syntax import (
     own_attribute,
     positional_names,
 )
-from bridge._translate.hoisting.units import Site
 from bridge._translate.source import Definition
 
 _NAMES = {

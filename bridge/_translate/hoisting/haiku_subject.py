@@ -29,12 +29,11 @@ from bridge._translate.hoisting.haiku import Haiku
 from bridge._translate.hoisting.haiku_constructions import Construction, constructions
 from bridge._translate.hoisting.haiku_rules import HaikuRules
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.program import Scope, Unit
 from bridge._translate.hoisting.sites import survey
 from bridge._translate.hoisting.subject import Needs, Setting, Subject, on_shapes
 from bridge._translate.hoisting.syntax import constructor_of, defaults, parameters, positional_names
 from bridge._translate.hoisting.tracing import Override
-from bridge._translate.hoisting.units import Unit
 from bridge._translate.hoisting.writer import Writer
 from bridge._translate.source import closure_of, definition_of
 from bridge._translate.values import Unspellable

@@ -15,6 +15,7 @@ from bridge._translate.hoisting.calls import arguments_of_dropout
 from bridge._translate.hoisting.facts import Activation
 from bridge._translate.hoisting.flow import is_dynamic
 from bridge._translate.hoisting.printer import Printer
+from bridge._translate.hoisting.program import Site, Unit
 from bridge._translate.hoisting.sharing import may_repeat, may_share, sharing_key
 from bridge._translate.hoisting.sites import arguments
 from bridge._translate.hoisting.syntax import (
@@ -30,7 +31,7 @@ from bridge._translate.hoisting.syntax import (
     targets_of,
     unused_name,
 )
-from bridge._translate.hoisting.units import Site, Unit, fields_of
+from bridge._translate.hoisting.units import fields_of
 
 
 @dataclasses.dataclass

@@ -26,7 +26,7 @@ from bridge._translate.hoisting.linen_variables import (
 )
 from bridge._translate.hoisting.printer import Context, Printer
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.program import Scope, Site
 from bridge._translate.hoisting.sites import only_gives_a_carry, only_value, targets
 from bridge._translate.hoisting.syntax import (
     atom,
@@ -38,7 +38,7 @@ from bridge._translate.hoisting.syntax import (
     parameters,
     positional_names,
 )
-from bridge._translate.hoisting.units import Site, adjusts_weights, fields_of
+from bridge._translate.hoisting.units import adjusts_weights, fields_of
 from bridge._translate.libraries import public_name
 from bridge._translate.source import Definition
 

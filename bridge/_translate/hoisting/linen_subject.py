@@ -22,10 +22,9 @@ from bridge._translate.hoisting.facts import Facts
 from bridge._translate.hoisting.linen import Linen
 from bridge._translate.hoisting.linen_rules import LinenRules
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.program import Scope, Unit
 from bridge._translate.hoisting.subject import Needs, Setting, Subject, on_shapes
 from bridge._translate.hoisting.syntax import positional_names
-from bridge._translate.hoisting.units import Unit
 from bridge._translate.hoisting.writer import Writer
 from bridge._translate.values import Unspellable, is_same
 

@@ -10,7 +10,7 @@ from bridge._translate.hoisting.dialect import Unsupported
 from bridge._translate.hoisting.layout import state_attribute
 from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.program import Scope, Unit
 from bridge._translate.hoisting.sites import arguments, used_sites
 from bridge._translate.hoisting.syntax import (
     atom,
@@ -20,7 +20,6 @@ from bridge._translate.hoisting.syntax import (
     literal,
     parameters,
 )
-from bridge._translate.hoisting.units import Unit
 
 _VARIABLES = {
     "params": "nnx.Param",

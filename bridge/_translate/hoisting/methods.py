@@ -11,6 +11,7 @@ from bridge._translate.hoisting.layout import Layout, Place, is_transient
 from bridge._translate.hoisting.lines import Line, every, pruned
 from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.printing import call_text
+from bridge._translate.hoisting.program import Site
 from bridge._translate.hoisting.sites import arguments
 from bridge._translate.hoisting.syntax import (
     is_name,
@@ -21,7 +22,6 @@ from bridge._translate.hoisting.syntax import (
     targets_of,
     unused_name,
 )
-from bridge._translate.hoisting.units import Site
 
 _JUMPS = (ast.Break, ast.Continue, ast.Return)
 

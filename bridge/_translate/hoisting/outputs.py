@@ -12,12 +12,12 @@ from bridge._translate.hoisting.facts import (
     first_width,
 )
 from bridge._translate.hoisting.fitting import Term, matching
+from bridge._translate.hoisting.program import Site
 from bridge._translate.hoisting.syntax import (
     last_name,
     own_attribute,
     targets_of,
 )
-from bridge._translate.hoisting.units import Site
 from bridge._translate.hoisting.vocabulary import Vocabulary
 from bridge._translate.hoisting.widths import Widths
 from bridge._translate.source import MISSING

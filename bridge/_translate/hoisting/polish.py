@@ -15,13 +15,11 @@ from bridge._translate.hoisting.lines import (
     with_short_updates,
     without_idle_counters,
 )
+from bridge._translate.hoisting.program import Unit
 from bridge._translate.hoisting.syntax import (
     mentions,
 )
-from bridge._translate.hoisting.units import (
-    Unit,
-    fields_of,
-)
+from bridge._translate.hoisting.units import fields_of
 
 
 def polished(lines: list[Line], arguments: list[str], unit: Unit) -> list[Line]:

@@ -16,8 +16,8 @@ from bridge._translate.hoisting.dialect import Given, Stock, Unsupported
 from bridge._translate.hoisting.helpers import HELPERS
 from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.printing import bracketed, call_text
-from bridge._translate.hoisting.program import Program, Scope
-from bridge._translate.hoisting.sites import used_sites
+from bridge._translate.hoisting.program import Program, Scope, Site, Unit
+from bridge._translate.hoisting.sites import survey, used_sites
 from bridge._translate.hoisting.syntax import (
     atom,
     bind,
@@ -26,7 +26,7 @@ from bridge._translate.hoisting.syntax import (
     root_of,
 )
 from bridge._translate.hoisting.tracing import module_of
-from bridge._translate.hoisting.units import Site, Unit, fields_of
+from bridge._translate.hoisting.units import fields_of
 from bridge._translate.package import Package
 from bridge._translate.source import MISSING, Definition
 from bridge._translate.values import Unspellable
@@ -55,6 +55,7 @@ class Context:
         prepare: Works out a unit's constructor, so that its needs are known.
         modal: The units that ask whether they are in training.
         wanted: The units that would have explained a width by telling that of their output.
+        written: The scopes whose code is in the package.
     """
 
     program: Program
@@ -64,6 +65,7 @@ class Context:
     named: dict[tuple[Unit, str], str] = dataclasses.field(default_factory=dict)
     wanted: set[ast.AST] = dataclasses.field(default_factory=set)
     modal: set[Unit] = dataclasses.field(default_factory=set)
+    written: list[Scope] = dataclasses.field(default_factory=list)
     has_cache: bool = False
 
     def helper(self, name: str, user: Definition | None, text: str | None = None) -> str:
@@ -73,6 +75,19 @@ class Context:
                 self.helper(other, user)
         self.has_cache |= name == "CachedAttention"
         return self.package.helper(name, text, user)
+
+    def printer_at(self, definition: Definition, node: ast.stmt) -> Printer:
+        """For a statement that is in no function."""
+        around = ast.FunctionDef(
+            "", ast.arguments([], [], None, [], [], None, []), [node], [], None, None
+        )
+        around.body = [] if isinstance(node, ast.ClassDef | ast.FunctionDef) else [node]
+        scope = Scope(self.program, around, definition)
+        scope.locals, scope.role = set(), "plain"
+        for child in scope.children:
+            survey(child)
+        self.written += scope.with_inner()
+        return Printer(self, scope)
 
 
 class Printer:

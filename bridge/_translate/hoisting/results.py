@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from bridge._translate.hoisting import fitting
 from bridge._translate.hoisting.dialect import Unsupported
@@ -14,6 +13,7 @@ from bridge._translate.hoisting.flow import (
     is_dynamic,
     is_measure,
 )
+from bridge._translate.hoisting.program import Site
 from bridge._translate.hoisting.sites import arguments, used_sites
 from bridge._translate.hoisting.syntax import (
     atom,
@@ -21,16 +21,13 @@ from bridge._translate.hoisting.syntax import (
     last_name,
     literal,
 )
-from bridge._translate.hoisting.units import Site
+from bridge._translate.hoisting.variables import Variables
 from bridge._translate.hoisting.vocabulary import Vocabulary
 from bridge._translate.source import MISSING
 
-if TYPE_CHECKING:
-    from bridge._translate.hoisting.measuring import Measurer
-
 
 class Results:
-    def __init__(self, measurer: Measurer) -> None:
+    def __init__(self, measurer: Variables) -> None:
         self.measurer, self.printer, self.scope = measurer, measurer.printer, measurer.scope
 
     def width(self, node: ast.expr, samples: Samples, like: str | None) -> str:

@@ -4,29 +4,27 @@ from __future__ import annotations
 
 import ast
 import itertools
-from typing import TYPE_CHECKING
 
 from bridge._translate.hoisting import fitting
+from bridge._translate.hoisting.candidates import Candidates
 from bridge._translate.hoisting.facts import (
     Step,
 )
 from bridge._translate.hoisting.fitting import Samples, Term, matching
 from bridge._translate.hoisting.lines import Line
+from bridge._translate.hoisting.program import Site
 from bridge._translate.hoisting.syntax import (
     COMPREHENSIONS,
     atom,
     unused_name,
 )
-from bridge._translate.hoisting.units import Site, fields_of
+from bridge._translate.hoisting.units import fields_of
 from bridge._translate.hoisting.vocabulary import Vocabulary
 from bridge._translate.source import MISSING
 
-if TYPE_CHECKING:
-    from bridge._translate.hoisting.widths import Widths
-
 
 def running_width(
-    widths: Widths, site: Site, samples: Samples, producers: list[Term]
+    widths: Candidates, site: Site, samples: Samples, producers: list[Term]
 ) -> Term | None:
     """A variable that starts before the loop, and that each layer leaves for the next."""
     around = list(widths.scope.ancestors(site.node))
@@ -82,7 +80,7 @@ def running_width(
 
 
 def _along_comprehension(
-    widths: Widths,
+    widths: Candidates,
     site: Site,
     items: ast.ListComp | ast.GeneratorExp | ast.SetComp | ast.DictComp,
     samples: Samples,
@@ -121,7 +119,9 @@ def _along_comprehension(
     return term
 
 
-def _start(widths: Widths, site: Site, top: ast.AST, starts: Samples, producers: list[Term]) -> str:
+def _start(
+    widths: Candidates, site: Site, top: ast.AST, starts: Samples, producers: list[Term]
+) -> str:
     words = Vocabulary(widths.scope, top, starts)
     terms = [*producers, *widths.running, *widths.known(), *words.convincing(starts)]
     terms += widths.inputs(starts[0][0])
@@ -133,6 +133,6 @@ def _start(widths: Widths, site: Site, top: ast.AST, starts: Samples, producers:
     return term.text() if term else widths.argument(site, "in_features", starts)
 
 
-def _free_name(widths: Widths) -> str:
+def _free_name(widths: Candidates) -> str:
     taken = {line.width or "" for lines in widths.before.values() for line in lines}
     return unused_name("features", {*taken, *widths.scope.locals, *fields_of(widths.unit)})

@@ -20,6 +20,7 @@ from bridge._translate.hoisting.layout import Layout, Place
 from bridge._translate.hoisting.lines import Line, every, pruned
 from bridge._translate.hoisting.measuring import Measurer
 from bridge._translate.hoisting.printer import Printer
+from bridge._translate.hoisting.program import Site, Unit
 from bridge._translate.hoisting.syntax import (
     COMPREHENSIONS,
     last_name,
@@ -31,7 +32,7 @@ from bridge._translate.hoisting.syntax import (
     targets_of,
     unused_name,
 )
-from bridge._translate.hoisting.units import Site, Unit, fields_of
+from bridge._translate.hoisting.units import fields_of
 
 _JUMPS = (ast.Return, ast.Raise, ast.Continue, ast.Break)
 

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.program import Scope, Site
 from bridge._translate.hoisting.sites import arguments
 from bridge._translate.hoisting.syntax import (
     COMPREHENSIONS,
@@ -16,7 +16,6 @@ from bridge._translate.hoisting.syntax import (
     parameters,
     stored,
 )
-from bridge._translate.hoisting.units import Site
 
 # They give one result for several values.
 _FOLDING_OPERATORS = (ast.Mod, ast.FloorDiv, ast.Div, ast.BitAnd, ast.RShift)
@@ -66,8 +65,8 @@ def _counters(site: Site) -> dict[str, _Reading]:
     for outer in reversed(list(site.scope.ancestors(site.node))):
         for loop in outer.generators if isinstance(outer, COMPREHENSIONS) else [outer]:
             if isinstance(loop, ast.For | ast.While | ast.comprehension):
-                targets = [n.target for n in ast.walk(loop) if isinstance(n, ast.AugAssign)]
-                targets += [] if isinstance(loop, ast.While) else [loop.target]
+                targets = [] if isinstance(loop, ast.While) else [loop.target]
+                targets += [n.target for n in ast.walk(loop) if isinstance(n, ast.AugAssign)]
                 found |= {name: _only(loop) for target in targets for name in stored(target)}
     return found
 

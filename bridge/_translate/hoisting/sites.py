@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from bridge._translate.hoisting.dialect import no_counterpart
 from bridge._translate.hoisting.facts import Made, Step
 from bridge._translate.hoisting.inlining import inlined
-from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.program import Scope, Site, Unit
 from bridge._translate.hoisting.syntax import (
     Arguments,
     Function,
@@ -23,7 +23,7 @@ from bridge._translate.hoisting.syntax import (
     targets_of,
 )
 from bridge._translate.hoisting.tracing import unwrapped
-from bridge._translate.hoisting.units import Site, Unit, fields_of
+from bridge._translate.hoisting.units import fields_of
 from bridge._translate.source import MISSING
 
 TRANSFORMS = ("scan", "vmap", "remat", "jit")

@@ -18,9 +18,8 @@ from bridge._translate.draft import Example
 from bridge._translate.hoisting.dialect import Dialect
 from bridge._translate.hoisting.facts import Facts
 from bridge._translate.hoisting.printer import Rules
-from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.program import Scope, Unit
 from bridge._translate.hoisting.tracing import Tracer
-from bridge._translate.hoisting.units import Unit
 from bridge._translate.hoisting.writer import Writer
 
 # For a class and the key of one of its instances: the arguments that it has gained, as text.

@@ -11,7 +11,7 @@ from bridge._translate.hoisting.dialect import Unsupported
 from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.program import Scope
+from bridge._translate.hoisting.program import Scope, Site
 from bridge._translate.hoisting.sites import only_value, used_sites
 from bridge._translate.hoisting.syntax import (
     bind,
@@ -21,7 +21,6 @@ from bridge._translate.hoisting.syntax import (
     mutated,
     unused_name,
 )
-from bridge._translate.hoisting.units import Site
 from bridge._translate.source import MISSING
 
 SHARED = "nnx.StateAxes({nnx.Param: None, ...: nnx.Carry})"

@@ -1,104 +1,14 @@
-"""The classes to write, what their constructors gain, and the sites that make layers."""
+"""Questions about the classes to write: their fields and their bases."""
 
 from __future__ import annotations
 
-import ast
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
-from bridge._translate.draft import Problem
-from bridge._translate.hoisting.dialect import Stock
-from bridge._translate.hoisting.facts import Made
-from bridge._translate.hoisting.lines import Line
+from bridge._translate.hoisting.program import Scope, Unit
 from bridge._translate.hoisting.syntax import (
     is_super_call,
 )
-from bridge._translate.source import Definition
-
-if TYPE_CHECKING:
-    from bridge._translate.hoisting.program import Scope
-
-
-@dataclasses.dataclass(eq=False)
-class Need:
-    """An argument that a constructor gains, because only its caller can know the value.
-
-    Attributes:
-        input: The method and parameter whose width it is, if it is one.
-        values: By the key of each instance that was traced.
-    """
-
-    name: str
-    input: tuple[str, str] | None
-    values: dict[Hashable, object]
-    is_optional: bool = False
-    annotation: str = "int"
-
-
-@dataclasses.dataclass(eq=False)
-class Unit:
-    """A module class, a function that becomes one, or a factory, which stays a function.
-
-    Attributes:
-        moving: The arguments whose values are known only when it is called.
-        carried: By argument that is a factory, the flags that its layers must be called with.
-        attributes: The names taken on `self`, and for the parameters and state, their kind.
-        lines: What its methods add to `__init__`.
-        fault: Why it cannot be written at all.
-    """
-
-    name: str
-    definition: Definition
-    cls: type | None = None
-    base: Unit | None = None
-    stock: Stock | None = None
-    scopes: list[Scope] = dataclasses.field(default_factory=list)
-    needs: dict[Hashable, Need] = dataclasses.field(default_factory=dict)
-    moving: set[str] = dataclasses.field(default_factory=set)
-    carried: dict[str, set[str]] = dataclasses.field(default_factory=dict)
-    attributes: dict[str, str] = dataclasses.field(default_factory=dict)
-    lines: list[Line] | None = None
-    uses_rngs: bool = False
-    fault: Problem | None = None
-
-    def lineage(self) -> Iterator[Unit]:
-        unit: Unit | None = self
-        while unit is not None:
-            yield unit
-            unit = unit.base
-
-    def method(self, name: str) -> Scope | None:
-        return next((s for u in self.lineage() for s in u.scopes if s.name == name), None)
-
-
-@dataclasses.dataclass(eq=False)
-class Site:
-    """An expression that makes a layer, a parameter or a piece of state.
-
-    Attributes:
-        kind: `layer`, `param`, `state`, `cache` or `dropout`. A `function` is a call of a function
-            that makes layers, and a `reference` hands such a function to something else.
-        others: The stock layers that it makes in other configurations, in place of `stock`.
-        transforms: The `scan`, `vmap`, `stack` and `remat` calls around it, outermost first.
-        passed: Keywords that each call of the layer gains: old nodes, or text.
-        viewed: Likewise for layers that are inside it, and cannot be passed any.
-        reference: How the method refers to it, once it is hoisted.
-    """
-
-    node: ast.expr
-    scope: Scope
-    kind: str
-    units: list[Unit] = dataclasses.field(default_factory=list)
-    stock: Stock | None = None
-    cls: type | None = None
-    transforms: list[tuple[str, ast.expr]] = dataclasses.field(default_factory=list)
-    made: list[Made] = dataclasses.field(default_factory=list)
-    passed: dict[str, ast.expr | str] = dataclasses.field(default_factory=dict)
-    viewed: dict[str, ast.expr | str] = dataclasses.field(default_factory=dict)
-    others: list[Stock] = dataclasses.field(default_factory=list)
-    attribute: str = ""
-    reference: str = ""
 
 
 def calls_base(unit: Unit, constructor: str) -> bool:

@@ -12,24 +12,19 @@ from bridge._translate.hoisting.classes import Classes
 from bridge._translate.hoisting.constructors import constructor
 from bridge._translate.hoisting.lines import Line, as_text
 from bridge._translate.hoisting.printer import Context, Printer, Rules
-from bridge._translate.hoisting.program import Program, Scope
+from bridge._translate.hoisting.program import Program, Scope, Unit
 from bridge._translate.hoisting.sites import survey
 from bridge._translate.hoisting.syntax import (
     own_attribute,
     targets_of,
 )
-from bridge._translate.hoisting.units import Unit, extends_stock, fields_of
+from bridge._translate.hoisting.units import extends_stock, fields_of
 from bridge._translate.package import Package
 from bridge._translate.source import Definition
 
-_NO_ARGUMENTS = ast.arguments([], [], None, [], [], None, [])
-
 
 class Writer:
-    """Attributes:
-    added: Methods that a class gains.
-    written: The scopes whose code is in the package.
-    """
+    """Attributes: added: Methods that a class gains."""
 
     def __init__(self, program: Program, rules: Rules) -> None:
         self.program, self.dialect = program, program.dialect
@@ -38,7 +33,6 @@ class Writer:
         self.context = Context(program, self.package, rules, self.classes.prepare)
         self.classes.context = self.context
         self.added: dict[Unit, list[Line]] = {}
-        self.written: list[Scope] = []
 
     def rewrite(self, definition: Definition) -> str:
         node = definition.node
@@ -64,28 +58,17 @@ class Writer:
             ]
         else:
             lines, scopes = self._plain(definition)
-        scopes = [inner for scope in scopes for inner in _with_children(scope)]
-        self.written += scopes
+        scopes = [inner for scope in scopes for inner in scope.with_inner()]
+        self.context.written += scopes
         if not isinstance(node, ast.Lambda):
-            self.printer_at(definition, node).scope.text.commented(node, lines[-1:])
+            self.context.printer_at(definition, node).scope.text.commented(node, lines[-1:])
         inner = [s.unit for s in scopes if s.role == "layer" and s.unit and s.node is not node]
         return as_text([*map(self._class, inner), *lines])
-
-    def printer_at(self, definition: Definition, node: ast.stmt) -> Printer:
-        """For a statement that is in no function."""
-        around = ast.FunctionDef("", _NO_ARGUMENTS, [node], [], None, None)
-        around.body = [] if isinstance(node, ast.ClassDef | ast.FunctionDef) else [node]
-        scope = Scope(self.program, around, definition)
-        scope.locals, scope.role = set(), "plain"
-        for child in scope.children:
-            survey(child)
-        self.written += _with_children(scope)
-        return Printer(self.context, scope)
 
     def _plain(self, definition: Definition) -> tuple[list[Line], list[Scope]]:
         """A constant, or a class that is not a module."""
         node = definition.node
-        printer = self.printer_at(definition, node)
+        printer = self.context.printer_at(definition, node)
         if not isinstance(node, ast.ClassDef):
             return Body(printer).lines_of(node), []
         scopes, body = [], []
@@ -100,7 +83,7 @@ class Writer:
                 lines = [function(Printer(self.context, scopes[-1]))]
                 body += printer.scope.text.commented(member, lines)
             else:
-                body += Body(self.printer_at(definition, member)).statement(member)
+                body += Body(self.context.printer_at(definition, member)).statement(member)
         bases = [
             printer(b) for b in node.bases if not self.dialect.is_foreign(definition.resolve(b))
         ]
@@ -121,13 +104,13 @@ class Writer:
             call = dataclasses.replace(call, body=body[has_text:])
             members = [
                 *body[:has_text],
-                *constructor(self, unit, [call]),
+                *constructor(self.context, unit, self.classes.parts[unit], [call]),
                 call,
                 *self.added.get(unit, ()),
             ]
             return Line(f"class {unit.name}(nnx.Module)", members)
         self._drop_unusable(unit)
-        printer, before, after = self.printer_at(unit.definition, node), [], []
+        printer, before, after = self.context.printer_at(unit.definition, node), [], []
         read = {
             n.attr for n in ast.walk(unit.definition.source.tree) if isinstance(n, ast.Attribute)
         }
@@ -142,18 +125,18 @@ class Writer:
                 and names[0] in read
                 and names[0] not in {*fields_of(unit), "name"}
             ):
-                before += Body(self.printer_at(unit.definition, member)).statement(member)
+                before += Body(self.context.printer_at(unit.definition, member)).statement(member)
         after += [*self.classes.parts[unit].added, *self.added.get(unit, ())]
         return Line(
             f"class {unit.name}({', '.join(self._bases(unit, printer))})",
-            [*before, *constructor(self, unit, after), *after],
+            [*before, *constructor(self.context, unit, self.classes.parts[unit], after), *after],
         )
 
     def _drop_unusable(self, unit: Unit) -> None:
         """A method that the model does not use, and that cannot be translated, is left out."""
         methods, problems = self.classes.parts[unit].methods, self.program.problems
         for scope in unit.scopes:
-            has_problem = any(problems.get(inner) for inner in _with_children(scope))
+            has_problem = any(problems.get(inner) for inner in scope.with_inner())
             is_used = (
                 scope.activations
                 or scope.name.startswith("__")
@@ -197,7 +180,3 @@ class Writer:
             else:
                 found.append(printer(written))
         return found
-
-
-def _with_children(scope: Scope) -> list[Scope]:
-    return [*(inner for child in scope.children for inner in _with_children(child)), scope]
