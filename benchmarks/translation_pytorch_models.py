@@ -35,6 +35,14 @@ MODELS = {
     "gpt": lambda: (gpt.GPT(gpt.Config(16, 50, 2, 2, 32)), words()),
     "resnet": lambda: (resnet.ResNet(resnet.Basic, [1, 1, 1], 5, 8), images()),
     "torchvision-resnet18": lambda: (made("torchvision.models.resnet18"), images(64)),
+    "torchvision-googlenet": lambda: (
+        made("torchvision.models.googlenet", aux_logits=False, init_weights=False),
+        images(64),
+    ),
+    "torchvision-r2plus1d": lambda: (
+        made("torchvision.models.video.r2plus1d_18"),
+        torch.randn(2, 3, 4, 32, 32),
+    ),
     "transformers-gpt2": lambda: (
         transformers("GPT2", "LMHeadModel", vocab_size=50, n_embd=32, n_layer=2, n_head=4),
         words(),

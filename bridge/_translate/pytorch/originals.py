@@ -51,11 +51,15 @@ def _norms(module: torch.nn.Module) -> list[torch.nn.Module]:
     return [m for m in module.modules() if isinstance(m, BATCH_NORMS)]
 
 
-def _rebias(norm: torch.nn.BatchNorm2d, args: tuple[torch.Tensor, ...], output: object) -> None:
-    if norm.training and norm.running_var is not None and norm.momentum is not None:
-        x = args[0].detach()
-        variance = x.var([0, *range(2, x.ndim)])
-        norm.running_var.sub_(norm.momentum * variance * (x.shape[1] / x.numel()))
+def _rescaling(scale: Callable[[torch.Tensor, float], object]) -> Callable[..., None]:
+    """A hook that applies Bessel's correction to a running variance, with `scale`."""
+
+    def hook(norm: torch.nn.BatchNorm2d, args: tuple[torch.Tensor, ...], *output: object) -> None:
+        if norm.training and norm.running_var is not None:
+            count = args[0].numel() // args[0].shape[1]
+            scale(norm.running_var, count / max(count - 1, 1))
+
+    return hook
 
 
 def frozen(module: torch.nn.Module) -> list[str]:
@@ -72,7 +76,9 @@ def in_training(old: Model) -> Model:
     if not (_norms(module) or frozen(module)):
         return old
     for norm in _norms(module):
-        norm.register_forward_hook(_rebias)
+        # The old value and the batch's then have the same factor, which is taken out again.
+        norm.register_forward_pre_hook(_rescaling(torch.Tensor.mul_))
+        norm.register_forward_hook(_rescaling(torch.Tensor.div_))
     for name in frozen(module):
         module.get_parameter(name).requires_grad_()
     return view(module)
