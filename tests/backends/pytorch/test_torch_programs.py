@@ -159,6 +159,7 @@ def test_an_output_whose_length_depends_on_values():
         jax.jit(bridge.view(module))(X.numpy())
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # PyTorch's own `cond` reads it.
 @pytest.mark.parametrize("sign", [1, -1])
 def test_cond(sign):
     def function(m, x):
