@@ -20,7 +20,6 @@ from bridge._check.subject import Subject
 from bridge._check.weights import Point, own_weights, probe_weights
 from bridge._check.witness import VISIBLE
 from bridge._graph.domains import Sort
-from bridge._graph.nodes import ancestors
 from bridge._graph.outputs import as_numbers
 from bridge._graph.shortening import Shortened, shortened
 
@@ -194,7 +193,7 @@ def _leak(cuts: Cuts) -> Difference | None:
 
 def _unread(subject: Subject) -> Iterator[Remark]:
     for side, (graph, function) in enumerate(zip(subject.graphs, subject.functions, strict=True)):
-        read, model = set(ancestors(graph.outputs.values())), function.model
+        read, model = set(graph.nodes), function.model
         paths = [
             p
             for p, leaf in graph.weights.items()

@@ -11,7 +11,7 @@ import jax
 from bridge._check.findings import Shapes
 from bridge._check.pair import Pair
 from bridge._graph.capture import TooLong, capture
-from bridge._graph.nodes import Graph, ancestors
+from bridge._graph.nodes import Graph
 
 Axis = tuple[int, int]  # The position of one of the source's inputs, and an axis of it.
 Axes = tuple[Axis, ...]  # Those that change together.
@@ -41,7 +41,7 @@ class Resizer:
         self._example = {i: pair.graphs[0].inputs[i].shape for i in pair.domains}
         self._traces: dict[tuple[Axes, int], tuple[Graph, Graph] | None] = {}
         self._refused_by_target: list[Shapes] = []
-        self.nodes = [ancestors(graph.outputs.values()) for graph in pair.subject.graphs]
+        self.nodes = [graph.nodes for graph in pair.subject.graphs]
         self.widths = {size for side in self.nodes for node in side for size in node.shape}
         self.too_long: list[Shapes] = []
         self.one_sided: list[Shapes] = []

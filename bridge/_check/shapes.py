@@ -22,7 +22,7 @@ from bridge._check.weights import Point
 from bridge._check.witness import VISIBLE
 from bridge._graph import outputs
 from bridge._graph.domains import domains_of
-from bridge._graph.nodes import Graph, ancestors
+from bridge._graph.nodes import Graph
 from bridge._graph.shortening import shortened
 from bridge._graph.thinning import CannotThin, thinned
 
@@ -236,7 +236,7 @@ class OtherShapes:
 
 
 def _nodes_of(graphs: Iterable[Graph]) -> landmarks.Sides:
-    return [ancestors(graph.outputs.values()) for graph in graphs]
+    return [graph.nodes for graph in graphs]
 
 
 def _error(pair: Pair, point: Point) -> float | None:

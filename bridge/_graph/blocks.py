@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bridge._graph.nodes import Graph, Kind, Node, ancestors
+from bridge._graph.nodes import Graph, Kind, Node
 from bridge._graph.repeats import settings_of
 
 # How many lengths of a block are tried.
@@ -32,16 +32,22 @@ class Sequenced:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self._all = graph, ancestors(graph.outputs.values())
-        self.nodes = [node for node in self._all if node.kind is Kind.ACTIVATION]
+        self.graph = graph
+        self.nodes = [node for node in graph.nodes if node.kind is Kind.ACTIVATION]
+        self.weights = {node for node in graph.nodes if node.kind is Kind.WEIGHTS}
         self._position = {node: i for i, node in enumerate(self.nodes)}
         numbers: dict[Hashable, int] = {}
-        form: dict[Node, int] = {}
-        for node in self._all:
-            operands = tuple(None if x in self._position else form[x] for x in node.inputs)
-            key = node.op, operands, node.shape, node.dtype, node.kind, _settings(node)
-            form[node] = numbers.setdefault(key, len(numbers))
-        self._forms = np.array([form[node] for node in self.nodes], int)
+        form: dict[Node, int] = {}  # Activations have none here: they count by their wiring.
+        forms = []
+        for node in graph.nodes:
+            operands = tuple(map(form.get, node.inputs))
+            key = node.op, operands, node.shape, node.dtype, int(node.kind), _settings(node)
+            number = numbers.setdefault(key, len(numbers))
+            if node in self._position:
+                forms.append(number)
+            else:
+                form[node] = number
+        self._forms = np.array(forms, int)
         reads = [[self._position[x] for x in n.inputs if x in self._position] for n in self.nodes]
         counts = np.array(list(map(len, reads)), int)
         self._first_edge = np.cumsum(counts) - counts

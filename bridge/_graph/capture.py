@@ -27,6 +27,11 @@ MAX_OPERATIONS = 500_000
 _MAX_UNROLLED_STEPS = 256
 # Reductions over a named axis of a `vmap` arrive with that axis as a position.
 _RENAMED = {"add_any": "add", "psum": "reduce_sum", "pmax": "reduce_max", "pmin": "reduce_min"}
+# Most equations are among these, and need none of the questions that the others are asked.
+_ORDINARY = frozenset(
+    {"add", "sub", "mul", "div", "neg", "exp", "max", "select_n", "dot_general", "reduce_sum"}
+    | {"broadcast_in_dim", "reshape", "transpose", "slice", "squeeze", "concatenate"}
+)
 
 
 class TooLong(BridgeValueError):
@@ -160,9 +165,12 @@ class _Builder:
         return [read(atom) for atom in body.outvars]
 
     def _equation(self, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
-        op, params, avals = eqn.primitive.name, eqn.params, list(map(jaxprs.type_of, eqn.outvars))
+        op, params = eqn.primitive.name, eqn.params
+        if op in _ORDINARY:
+            return [self._add(op, inputs, params, jaxprs.type_of(eqn.outvars[0]))]
         if (body := jaxprs.called_body(eqn)) is not None:
             return self.inline(body, inputs)
+        avals = list(map(jaxprs.type_of, eqn.outvars))
         if not avals:
             self.has_checks |= jaxprs.runs(eqn, "check")
             return []

@@ -36,6 +36,9 @@ class Kind(enum.IntFlag):
     ACTIVATION = DATA | WEIGHTS
 
 
+_KINDS = tuple(map(Kind, range(4)))
+
+
 class Origin(NamedTuple):
     """Where in the user's program a value is made.
 
@@ -87,11 +90,10 @@ class Node:
         """Put this node after all others, and take its kind from its inputs."""
         self.number = next(_numbers)
         if self.inputs:
-            kind = Kind.CONSTANT
-            for each in self.inputs:  # The union of the flags, which `|` is slow to find.
-                if each.kind is not kind and each.kind is not Kind.CONSTANT:
-                    kind = each.kind if kind is Kind.CONSTANT else Kind.ACTIVATION
-            self.kind = kind
+            bits = 0
+            for each in self.inputs:  # As plain integers, since flags are slow to combine.
+                bits |= int(each.kind)
+            self.kind = _KINDS[bits]
 
     @property
     def size(self) -> int:
@@ -159,6 +161,11 @@ class Graph:
     def roots(self) -> list[Node]:
         return [*self.outputs.values(), *self.state.values()]
 
+    @functools.cached_property
+    def nodes(self) -> Sequence[Node]:
+        """All that the outputs depend on, in order."""
+        return tuple(ancestors(self.outputs.values()))
+
 
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
     """`roots` and all they depend on, in order, not looking behind nodes where `stop` holds."""
@@ -181,7 +188,7 @@ def in_order(nodes: Iterable[Node]) -> list[Node]:
 def consumers_in(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
     found: dict[Node, list[Node]] = defaultdict(list)
     for node in nodes:
-        for each in dict.fromkeys(node.inputs):
+        for each in dict.fromkeys(node.inputs) if len(node.inputs) > 1 else node.inputs:
             found[each].append(node)
     return found
 
@@ -244,7 +251,7 @@ def work_of(nodes: Iterable[Node]) -> float:
 def first_uses(graph: Graph) -> dict[Node, int]:
     """The weights that some output depends on, each with the number of the node that reads it."""
     found: dict[Node, int] = {}
-    for node in ancestors(graph.outputs.values()):
+    for node in graph.nodes:
         for each in node.inputs:
             if each.op == "weight":
                 found.setdefault(each, node.number)

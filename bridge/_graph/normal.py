@@ -74,8 +74,8 @@ def _reorder(roots: Iterable[Node]) -> None:
     for node in ancestors(roots):
         pending = [node]
         while pending:
-            if missing := [each for each in pending[-1].inputs if each not in done]:
-                pending += missing
+            if not done.issuperset(pending[-1].inputs):
+                pending += [each for each in pending[-1].inputs if each not in done]
             elif (top := pending.pop()) not in done:
                 done.add(top)
                 top.renumber()

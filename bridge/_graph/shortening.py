@@ -56,11 +56,13 @@ def _marks(side: Sequenced) -> list[Hashable]:
     matrices = others = 0
     for node in side.nodes:
         found.append((matrices, others))
-        weights = [each for each in node.inputs if each.kind is Kind.WEIGHTS]
+        if side.weights.isdisjoint(node.inputs):
+            continue
         if node.is_layer:
-            matrices, others = matrices + weights[0].size, 0
+            matrix = next(each for each in node.inputs if each in side.weights)
+            matrices, others = matrices + matrix.size, 0
         else:
-            others += bool(weights)
+            others += 1
     return [*found, (matrices, others)]
 
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from bridge._graph import kernels
 from bridge._graph.axes import Params
-from bridge._graph.nodes import Graph, Kind, Node, ancestors
+from bridge._graph.nodes import Graph, Kind, Node
 
 # Up to this many elements, what does not depend on both input and weights is computed whole.
 _LARGEST_WHOLE = 2**22
@@ -32,7 +32,7 @@ class CannotThin(Exception):
 def thinned(graph: Graph, length: int, positions: Sequence[int]) -> Graph:
     """Every axis whose size is a multiple of `length` is taken to hold the sequence."""
     thinner = _Thinner(length, tuple(positions))
-    for node in ancestors(graph.outputs.values()):
+    for node in graph.nodes:
         thinner.add(node)
     outputs = {name: thinner.thin(node) for name, node in graph.outputs.items()}
     return dataclasses.replace(graph, outputs=outputs, state={})

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from bridge._graph.axes import dot_axes
-from bridge._graph.nodes import Graph, Kind, Node, ancestors, constant, consumers_in, scalar_of
+from bridge._graph.nodes import Graph, Kind, Node, constant, consumers_in, scalar_of
 from bridge._match.plain import rewritten
 
 Letters = tuple[int, ...]  # A name for each axis, as in `einsum`.
@@ -91,7 +91,7 @@ def _summands(node: Node, consumers: Mapping[Node, list[Node]]) -> list[Node]:
 
 def folded(graph: Graph) -> Graph | None:
     """`None` if the graph has no low-rank term on its activations."""
-    nodes = ancestors(graph.outputs.values())
+    nodes = graph.nodes
     consumers, fresh = consumers_in(nodes), itertools.count()
     deltas: dict[Node, list[Node]] = {}
     dropped: set[Node] = set()

@@ -52,7 +52,7 @@ def _main_views(node: Node, views: Views) -> Iterator[Node]:
 
 def find(graph: Graph) -> list[Node]:
     """Unlike a learned input after a layer, each is a matrix of weights that was adjusted."""
-    nodes = ancestors(graph.outputs.values())
+    nodes = graph.nodes
     matrices = [
         each
         for use in nodes

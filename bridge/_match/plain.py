@@ -33,7 +33,7 @@ def rewritten(graph: Graph, rule: Rule) -> Graph:
 
 def weights_in(graph: Graph) -> set[str]:
     """The paths of the float arrays, and of quantised matrices. Other integers are indices."""
-    consumers = consumers_in(ancestors(graph.outputs.values()))
+    consumers = consumers_in(graph.nodes)
 
     def is_quantised(leaf: Node) -> bool:
         if not isinstance(leaf.dtype, np.dtype) or leaf.dtype == bool or leaf.dtype.itemsize > 1:

@@ -45,7 +45,7 @@ class Side:
         self.graph, self._parameters = graph, parameters
         outputs = list(graph.outputs.values())
         self.nodes = ancestors(outputs)
-        weights = (n for n in ancestors(whole.outputs.values()) if n.kind is Kind.WEIGHTS)
+        weights = (n for n in whole.nodes if n.kind is Kind.WEIGHTS)
         self.views = Views(in_order({*self.nodes, *weights}))
         found = Slots(self.views, self.nodes, outputs)
         self.slots: list[Slot] = [*found.sites, *found.arrays]

@@ -181,10 +181,12 @@ def _in_pieces(
     if len(cuts) > 4 and (period := _period(addresses, axis)):
         folded = addresses.reshape(*shape[:axis], -1, period, *shape[axis + 1 :])
         return [*steps_for(folded, start), {"op": "reshape", "shape": list(shape)}]
-    presences = [addresses.presence(part, axis) for part in addresses.parts]
+    starts = [0, *cuts]
+    presences = np.stack([addresses.presence(part, axis) for part in addresses.parts])
+    in_piece = np.logical_or.reduceat(presences, starts, axis=1).T
     pieces = []
-    for low, high in itertools.pairwise([0, *cuts, shape[axis]]):
-        parts = (p for p, at in zip(addresses.parts, presences, strict=True) if at[low:high].any())
+    for low, high, are_in in zip(starts, [*cuts, shape[axis]], in_piece, strict=True):
+        parts = itertools.compress(addresses.parts, are_in)
         pieces.append(Addresses(shape, parts).taken(axis, slice(low, high)))
     if len(pieces) == shape[axis]:
         members = [piece.squeeze([axis]) for piece in pieces]

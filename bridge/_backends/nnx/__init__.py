@@ -96,7 +96,8 @@ class NnxBackend(Backend):
 
     def _frozen_flags(self, native: Native, mode: str) -> Collection[str]:
         flags = flags_for(mode, ("deterministic", "use_running_average"))
-        modules = [node for _, node in nnx.iter_graph(native[0]) if isinstance(node, nnx.Module)]
+        assert isinstance(native, parts.Built)
+        modules = [node for node in native.nodes if isinstance(node, nnx.Module)]
         return {
             name
             for name, value in flags.items()
