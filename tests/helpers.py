@@ -11,7 +11,7 @@ from bridge.testing._specimen import normal, randomised
 KEY = jax.random.key(0)
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 
-__all__ = ["FIXTURES", "KEY", "close", "normal", "randomised", "refuses"]
+__all__ = ["FIXTURES", "KEY", "close", "normal", "randomised", "refuses", "slow"]
 
 
 @contextlib.contextmanager
@@ -20,3 +20,8 @@ def refuses(match, builtin=ValueError):
     with pytest.raises(builtin, match=match) as caught:
         yield caught
     assert isinstance(caught.value, bridge.BridgeError), caught.value
+
+
+def slow(*values):
+    """A case of a parametrised test that the quick run leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)

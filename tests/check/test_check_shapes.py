@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import normal
+from helpers import normal, slow
 from jax import lax
 from verdicts import TOKENS, WIDTH, agree, assert_shows, attend, attentions, differ, pair, warn
 
@@ -21,7 +21,9 @@ def windowed(window, xp=jnp):
     return forward
 
 
-@pytest.mark.parametrize(("other", "dtype"), [(9, "float32"), (None, "float32"), (9, "bfloat16")])
+@pytest.mark.parametrize(
+    ("other", "dtype"), [(9, "float32"), slow(None, "float32"), slow(9, "bfloat16")]
+)
 def test_a_window_warns_while_short_and_is_refused_when_long(other, dtype):
     models = attentions(windowed(8), windowed(other), dtype)
     report = warn(r"size 9, .*\(2, 9, 8\).*mask", *models, SEQUENCE.astype(dtype))
@@ -104,7 +106,7 @@ def on_keys(w, x, mask, fill=-1e9):
     return attend(w, x, mask[:, None] > 0, fill=fill)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int32", "float32"])
+@pytest.mark.parametrize("dtype", ["bool", slow("int32"), slow("float32")])
 def test_a_padding_mask_that_is_ignored(dtype):
     ones = ONES.astype(dtype)
     differ("mask", *attentions(on_keys, lambda w, x, mask: attend(w, x)), SEQUENCE, ones)

@@ -31,13 +31,13 @@ OTHERWISE = {
 }
 
 
-def each(names):
+def each(names, quick=QUICK):
     return pytest.mark.parametrize(
-        "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in names]
+        "name", [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in names]
     )
 
 
-@each(OPTIMIZERS)
+@each(OPTIMIZERS, quick=("adamw", "sm3"))
 def test_twelve_transposed_layers_resume_with_the_same_losses(name):
     *found, fresh = resumed(name)
     assert found == OTHERWISE.get(name, ["resumes", "resumes"])

@@ -14,7 +14,7 @@ import optax
 import pytest
 from flax import nnx, serialization
 from flax.training.train_state import TrainState
-from helpers import KEY, close, normal, randomised, refuses
+from helpers import KEY, close, normal, randomised, refuses, slow
 from safetensors.numpy import save_file
 
 import bridge
@@ -161,7 +161,7 @@ def moved(run, kind):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [(Haiku, Nnx), (Nnx, Equinox), (Equinox, Linen), (Linen, Haiku)]
+    ("old", "new"), [slow(Haiku, Nnx), slow(Nnx, Equinox), slow(Equinox, Linen), (Linen, Haiku)]
 )
 def test_a_run_goes_on_with_the_same_losses(old, new):
     run = old()

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import close, normal, refuses
+from helpers import close, normal, refuses, slow
 from hypothesis import given
 from hypothesis import strategies as st
 from plans import rearranged
@@ -82,7 +82,7 @@ def test_each_distinct_block_is_checked_once(ported):
     assert back.plan == ported.plan.inverse()
 
 
-@pytest.mark.parametrize("change", [jnp.tanh, lambda gate: gate.clip(max=40)])
+@pytest.mark.parametrize("change", [slow(jnp.tanh), lambda gate: gate.clip(max=40)])
 def test_one_odd_layer_is_refused_by_its_index(change):
     with refuses("Cannot port") as caught:
         bridge.port(jax.eval_shape(lambda m: m, listed(4, change)), scanned(), X)
