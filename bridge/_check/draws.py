@@ -10,14 +10,13 @@ import numpy as np
 
 from bridge._check.cuts import Cuts, Segment
 from bridge._check.weights import Point
+from bridge._core.types import Shape
 from bridge._graph import kernels
 from bridge._graph.domains import Domain, Sort
 from bridge._graph.evaluate import Array
 from bridge._graph.nodes import Kind, Node, ancestors, literals_of
 from bridge._plan import steps as recipes
 from bridge._plan.plan import entries_of
-
-Shape = tuple[int, ...]
 
 _SCALES = (10.0, 1e-2, 1e2, 1e-4, 3.0, 1e4, 0.1, 1e-7, 30.0, 1e6, 1e-3, 1e3)
 # Larger arrays keep their probe values: a product is linear in its matrix anyway.

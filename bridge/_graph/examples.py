@@ -11,12 +11,10 @@ import jax
 import numpy as np
 
 from bridge._core.leaves import dtype_of, is_key, place, placement_of, to_host
-from bridge._core.types import Array, Leaf
+from bridge._core.types import Array, Leaf, Shape
 from bridge._graph.function import Inputs, concrete
 from bridge._graph.indexmap import IndexMap, squeezed
 from bridge._graph.lowrank import standing_in
-
-Shape = tuple[int, ...]
 
 
 class Link(NamedTuple):

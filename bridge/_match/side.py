@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
 
-from bridge._graph.nodes import Graph, Kind, Node, ancestors, in_order
+from bridge._graph.nodes import Graph, Kind, Node, in_order
 from bridge._match.layers import Layer, is_product
 from bridge._match.slots import Site, Slot, Slots
 from bridge._match.units import Piece, Unit, Vector, find_pieces
@@ -44,7 +44,7 @@ class Side:
     ) -> None:
         self.graph, self._parameters = graph, parameters
         outputs = list(graph.outputs.values())
-        self.nodes = ancestors(outputs)
+        self.nodes = list(graph.nodes)
         weights = (n for n in whole.nodes if n.kind is Kind.WEIGHTS)
         self.views = Views(in_order({*self.nodes, *weights}))
         found = Slots(self.views, self.nodes, outputs)

@@ -20,7 +20,6 @@ from bridge._translate.hoisting.program import Scope, Site
 from bridge._translate.hoisting.signatures import Parameter, header, own_parameters, with_needs
 from bridge._translate.hoisting.sites import is_initializer
 from bridge._translate.hoisting.syntax import (
-    is_super_call,
     last_name,
     literal,
     own_attribute,
@@ -264,7 +263,3 @@ def function(printer: Printer) -> Line:
             scope.refuse(site.node, "a layer is made here, in a function that no module can own")
         lines = Body(printer).block(scope.body)
     return Line(header(printer, given), pruned(lines, set()))
-
-
-def is_base_call(node: ast.stmt, constructor: str) -> bool:
-    return isinstance(node, ast.Expr) and is_super_call(node.value, constructor)

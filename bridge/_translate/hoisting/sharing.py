@@ -101,7 +101,8 @@ def may_share(site: Site) -> bool:
     decorators = map(last_name, getattr(method.node, "decorator_list", ()))
     if not method.is_method or "transparent" in decorators:
         return False
-    readings = (_reading(method, name, _passed(site)) for name in _layer_names(method))
+    passed = _passed(site)
+    readings = (_reading(method, name, passed) for name in _layer_names(method))
     return any(reading.read != reading.told for reading in readings)
 
 
@@ -116,7 +117,8 @@ def sharing_key(site: Site) -> list[ast.expr]:
         return []
     if any(call.transforms or not arguments(call).named.keys() >= set(names) for call in calls):
         return []
-    changing = {arg for arg in static if _passed(site)[arg.arg].read}
+    passed = _passed(site)
+    changing = {arg for arg in static if passed[arg.arg].read}
     given = {arg.arg: _only(arg) for arg in static}
     if not all(changing <= _reading(method, name, given).told for name in _layer_names(method)):
         return []

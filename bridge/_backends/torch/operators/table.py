@@ -128,11 +128,6 @@ def along(axis: int, index: Index) -> tuple[Index, ...]:
     return (*[slice(None)] * axis, index)
 
 
-def per_channel(vector: Array, rank: int) -> Array:
-    """Shaped to broadcast along axis 1."""
-    return jnp.reshape(vector, (1, -1, *[1] * (rank - 2)))
-
-
 def with_derivative(function: Lowering, like: Lowering) -> Lowering:
     """`function` in its usual spelling, with the derivative of another that has PyTorch's kinks."""
     result = jax.custom_jvp(function)
