@@ -177,6 +177,16 @@ def command(*arguments):
         assert main(arguments) == 0
 
 
+def load_in_two(label, source, plan, size):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    processes = [start("--run", "load", address, number, source, plan) for number in (0, 1)]
+    _, peak, read = np.max([result_of(process) for process in processes], 0)
+    show(f"{label}, two processes: peak memory of each / weights", peak / size, "at most 0.65")
+    show(f"{label}, two processes: bytes read by each / weights", read / size)
+
+
 def compare(folder, layers, size, old, new):
     import bridge
 
@@ -204,13 +214,7 @@ def compare(folder, layers, size, old, new):
     show(f"{label}: peak memory / weights", peak, f"at most 0.15; script {theirs[1] / size:.2f}")
     show(f"{label}: bytes read / weights", ours[2] / size)
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    processes = [start("--run", "load", address, number, source, plan) for number in (0, 1)]
-    _, peak, read = np.max([result_of(process) for process in processes], 0)
-    show(f"{label}, two processes: peak memory of each / weights", peak / size, "at most 0.65")
-    show(f"{label}, two processes: bytes read by each / weights", read / size)
+    load_in_two(label, source, plan, size)
 
     for name in ("msgpack", "npz", "orbax", "whole.orbax"):
         copy, suffix = f"{folder}/copy.{name}", name.rpartition(".")[2]
@@ -219,12 +223,14 @@ def compare(folder, layers, size, old, new):
         else:  # Given arrays in memory, Orbax stores each as one chunk.
             bridge.save(copy, load_file(source))
         seconds, peak, read = run("convert", copy, f"{folder}/out.{suffix}", plan, check=True)
-        remove(copy)
         show(
             f"{label}, {name} to {suffix}: peak memory / weights",
             peak / size,
             f"{seconds:.1f} s; bytes read {read / size:.2f}",
         )
+        if suffix == "orbax":
+            load_in_two(f"{label}, {name}", copy, plan, size)
+        remove(copy)
 
 
 def run_all(layers="5", dtype="float32"):

@@ -206,9 +206,9 @@ class _Files(http.server.BaseHTTPRequestHandler):
             return self.send_error(404 if url.query == site.query else 403)
         status = file.stat()
         start, stop = 0, status.st_size
-        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
         if span and site.has_ranges:
-            start, stop = int(span[1]), min(int(span[2]) + 1, stop)
+            start, stop = int(span[1]), min(int(span[2] or stop) + 1, stop)
             if start >= stop:
                 return self.send_error(416)
             self.send_response(206)

@@ -17,7 +17,7 @@ from bridge._core.types import Shape
 
 BLOCK_BYTES = 2**20
 _SHORT_ROW = 512  # In bytes. Reading such a row whole is far cheaper than picking from it.
-_REMOTE_BYTES = 2**23  # A request takes about as long as receiving this many.
+REMOTE_BYTES = 2**23  # A request takes about as long as receiving this many.
 
 # Reads or writes all of a buffer, at an offset in bytes.
 Access = Callable[[int, memoryview], None]
@@ -35,7 +35,7 @@ def transfer(access: Access, shape: Shape, box: Box, value: np.ndarray) -> None:
 def read_box(
     access: Access, shape: Shape, dtype: np.dtype, box: Box, is_remote: bool = False
 ) -> np.ndarray:
-    short_row, block = (_REMOTE_BYTES, _REMOTE_BYTES) if is_remote else (_SHORT_ROW, BLOCK_BYTES)
+    short_row, block = (REMOTE_BYTES, REMOTE_BYTES) if is_remote else (_SHORT_ROW, BLOCK_BYTES)
     out, wide = aligned_empty(boxes.extent(box), dtype), box
     for axis in range(1, len(shape)):
         if math.prod(shape[axis:]) * dtype.itemsize <= short_row:

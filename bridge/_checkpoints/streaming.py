@@ -68,7 +68,8 @@ class _Reader:
         kept: dict[Origin, list[_Piece]] = {}
         pieces = [(o, p) for o, each in self._kept.items() for p in each if p.last_use > position]
         for origin, piece in sorted(pieces, key=lambda pair: pair[1].last_use):
-            if origin.chunk is None:  # A chunk always stays, or each tile would decode all of it.
+            # Any other piece is a chunk. It stays, or each tile would decode all of it.
+            if origin.chunk is None or origin.is_sequential:
                 if piece.value.nbytes > room:
                     continue
                 room -= piece.value.nbytes

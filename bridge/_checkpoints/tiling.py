@@ -77,13 +77,7 @@ def chunks_of(shape: Shape, chunk: Shape) -> list[Box]:
 
 def is_whole_chunks(origin: Origin, box: Box) -> bool:
     """Whether `origin` is stored in chunks, and `box` cuts through none of them."""
-    if origin.chunk is None:
-        return False
-    return box == boxes.overlap(tuple(map(_aligned, box, origin.chunk)), boxes.whole(origin.shape))
-
-
-def _aligned(span: range, size: int) -> range:
-    return range(span.start // size * size, -(-span.stop // size) * size)
+    return origin.chunk is not None and boxes.is_aligned(box, origin.chunk, origin.shape)
 
 
 def _is_scattered(origin: Origin, box: Box) -> bool:
@@ -105,8 +99,8 @@ class _Tiler:
         if origin not in self.bounds or not all(boxes.overlap(box, self.bounds[origin])):
             return box
         bounds = boxes.hull(box, self.bounds[origin])
-        if origin.chunk is not None:
-            return boxes.overlap(tuple(map(_aligned, box, origin.chunk)), bounds)
+        if origin.chunk is not None and not origin.is_sequential:
+            return boxes.overlap(tuple(map(boxes.aligned, box, origin.chunk)), bounds)
         for axis in reversed(range(len(box))):
             inner = boxes.volume(box[axis + 1 :]) * origin.dtype.itemsize
             is_long = not origin.is_sequential and len(box[axis]) * inner >= _SHORT_RUN
@@ -114,7 +108,7 @@ class _Tiler:
                 break
             # Aligned, so that neighbours come to the same read.
             size = origin.shape[axis] if origin.is_sequential else -(-_WIDE_RUN // inner)
-            box = boxes.overlap(boxes.with_span(box, axis, _aligned(box[axis], size)), bounds)
+            box = boxes.overlap(boxes.with_span(box, axis, boxes.aligned(box[axis], size)), bounds)
             if box[axis] != bounds[axis]:
                 break
         return box

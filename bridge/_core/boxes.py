@@ -48,6 +48,16 @@ def hull(a: Box, b: Box) -> Box:
     )
 
 
+def aligned(span: range, size: int) -> range:
+    """`span`, widened to multiples of `size`."""
+    return range(span.start // size * size, -(-span.stop // size) * size)
+
+
+def is_aligned(box: Box, chunk: Shape, shape: Shape) -> bool:
+    """Whether `box` cuts through none of the chunks of an array of `shape`."""
+    return box == overlap(tuple(map(aligned, box, chunk)), whole(shape))
+
+
 def without(box: Box, holes: Iterable[Box]) -> list[Box]:
     """Disjoint boxes that cover what `holes` leave of `box`."""
     rest = [box]

@@ -24,7 +24,8 @@ class Origin:
 
     Attributes:
         chunk: The shape of the blocks it is stored in, if part of one costs as much as all of it.
-        is_sequential: Whether it is best read from its start to its end.
+        is_sequential: Whether it is best read from its start to its end. Then so is each chunk,
+            and the parts of one cost no more than all of it, if they come in order.
     """
 
     shape: Shape

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import math
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bridge._checkpoints import metadata
+from bridge._checkpoints.orbax import chunks
 from bridge._checkpoints.orbax.drivers import explained
 from bridge._checkpoints.orbax.folder import AGGREGATE, INDEX, MANIFEST, STEP, WHAT, Folder
 from bridge._checkpoints.orbax.index import Names, index_of
@@ -71,18 +73,30 @@ class Tree:
     def _stored(self, keys: Names, array: ts.TensorStore) -> Stored:
         shape, dtype = checked_shape(array.shape), dtype_named(array.dtype.name)
 
+        sizes = array.chunk_layout.read_chunk.shape or shape
+        chunk = tuple(whole if n is None else n for n, whole in zip(sizes, shape, strict=True))
+
+        def decode(box: Box, out: np.ndarray) -> None:
+            tensorstore().array(out, copy=False, write=True).write(array[boxes.index(box)]).result()
+
+        large = None
+        is_large = math.prod(chunk) * dtype.itemsize >= chunks.LARGE_BYTES
+        if is_large and (layout := chunks.layout_of(array, self._stores)):
+            is_remote = isinstance(self._folder.place, Url)
+            large = chunks.LargeChunks(layout, chunk, dtype, is_remote, decode)
+
         def read(box: Box) -> np.ndarray:
             with self._asking():
-                result = aligned_empty(boxes.extent(box), dtype)
-                target = tensorstore().array(result, copy=False, write=True)
-                target.write(array[boxes.index(box)]).result()
+                if large is None or boxes.is_aligned(box, chunk, shape):
+                    decode(box, result := aligned_empty(boxes.extent(box), dtype))
+                else:
+                    result = large.read(box)
                 if not self._stores.is_pinned:
                     self._check_current()
             return result
 
-        sizes = array.chunk_layout.read_chunk.shape or shape
-        chunk = tuple(whole if n is None else n for n, whole in zip(sizes, shape, strict=True))
-        return Stored(keys, Lazy.reading(Origin(shape, dtype, read, chunk)))
+        origin = Origin(shape, dtype, read, chunk, is_sequential=large is not None)
+        return Stored(keys, Lazy.reading(origin))
 
     def _key_impls(self) -> dict[str, str]:
         found = {}

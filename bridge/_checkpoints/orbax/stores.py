@@ -55,6 +55,11 @@ class Stores:
             {"driver": "ocdbt", "base": base, "manifest": memory, "cache_pool": "cache_pool#index"}
         )
 
+    def within(self, value: ts.KvStore, spec: Spec) -> ts.KvStore:
+        """The store that `spec` finds inside one value of another."""
+        spec = {**spec, "base": value.spec().to_json(), "cache_pool": "cache_pool#index"}
+        return tensorstore().KvStore.open(spec, context=self._context).result()
+
     def _place_of(self, name: str) -> ts.KvStore:
         is_database = self._index.get("use_ocdbt")
         inside, last = posixpath.split(name)
