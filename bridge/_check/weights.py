@@ -58,12 +58,12 @@ class Weights:
         self._subject, self._make, self._like = subject, make, like
         self._made: tuple[dict[str, Array], dict[str, Array]] = {}, {}
         sums = statistics_of(subject.functions[0].model).values() if like is None else ()
-        self._averages: dict[str | None, str] = (
-            like[0]._averages if like else {s.hidden: s.value for s in sums if s.hidden != s.value}
+        self.averages: dict[str | None, str] = (
+            like[0].averages if like else {s.hidden: s.value for s in sums if s.hidden != s.value}
         )
 
     def source(self, path: str) -> Array:
-        path = self._averages.get(path, path)  # Settled, a running sum is the average itself.
+        path = self.averages.get(path, path)  # Settled, a running sum is the average itself.
         if path not in self._made[0]:
             if self._make is None or path not in self.spreads:
                 self._made[0][path] = self._own(0, path)
@@ -88,7 +88,7 @@ class Weights:
         if plan is None or path not in entries_of(plan).steps:
             return self._own(1, path)
         steps = entries_of(plan).steps[path]
-        sources = [self._averages.get(name, name) for name in recipes.sources_of(steps)]
+        sources = [self.averages.get(name, name) for name in recipes.sources_of(steps)]
         if self._like is not None and self._like[1].isdisjoint(sources):
             return self._like[0].target(path)
 

@@ -8,7 +8,7 @@ import json
 import math
 import struct
 from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias, cast
 
 import msgpack
 import numpy as np
@@ -30,6 +30,7 @@ from bridge._core.types import Shape
 
 # What a file's bytes stand for, unchecked: dicts, lists, text, numbers, and `Stored` for arrays.
 Unpacked: TypeAlias = Any
+_Tree: TypeAlias = "dict[str, _Tree | Stored | Blank]"  # What is written.
 
 # bridge's metadata is the only key of a map under this key, so that it adds no leaf to the tree.
 # Flax refuses a struct or a list with a key too many, so that pair is in turn the value of the
@@ -223,24 +224,24 @@ def _lay_out(
             file.write(msgpack.packb(child))
 
 
-def _put(tree: dict[str, Any], names: Names, value: Stored | Blank) -> bool:
+def _put(tree: _Tree, names: Names, value: Stored | Blank) -> bool:
     """False if something else is in the way."""
     if not names or _CHUNKED in names:
         return False
     for name in names[:-1]:
-        tree = tree.setdefault(name, {})
-        if not isinstance(tree, dict):
+        if not isinstance(inner := tree.setdefault(name, {}), dict):
             return False
+        tree = cast(_Tree, inner)  # An empty blank is a branch like any other.
     return tree.setdefault(names[-1], value) is value
 
 
-def _nested(items: Mapping[str, Stored], extras: Extras) -> tuple[dict[str, Any], list[Names]]:
+def _nested(items: Mapping[str, Stored], extras: Extras) -> tuple[_Tree, list[Names]]:
     """Flax's state dict, and where each array is in it."""
     places = [
         extras.places.get((item.keys, item.collection), tuple(map(str, item.spelling)))
         for item in items.values()
     ]
-    tree: dict[str, Any] = {}
+    tree: _Tree = {}
     if not all(_put(tree, *pair) for pair in zip(places, items.values(), strict=True)):
         tree = {f"array_{i}": item for i, item in enumerate(items.values())}
         return tree, [(name,) for name in tree]
@@ -260,7 +261,7 @@ def write(file: BinaryIO, items: Mapping[str, Stored], advance: Advance) -> None
         json.dumps(names): metadata.record_of(item)
         for names, item in zip(places, arrays, strict=True)
     }
-    pairs = list(tree.items())
+    pairs: list[tuple[str, object]] = list(tree.items())
     if pairs:
         pairs.insert(0, (pairs[0][0], {_OWN: {json.dumps(metadata.document(records, arrays)): {}}}))
     fill(list(_lay_out(file, pairs)), advance)

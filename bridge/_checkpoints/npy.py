@@ -10,7 +10,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import IO, BinaryIO, cast
 
 import numpy as np
 
@@ -32,8 +32,8 @@ MAGIC = b"\x93NUMPY"
 _MAX_PADDING = 4096
 
 
-def _header(file: Any) -> tuple[Shape, bool, np.dtype]:
-    """`file` is a zip's member or a `Source`. NumPy only ever calls its `read(count)`."""
+def _header(source: IO[bytes] | Source) -> tuple[Shape, bool, np.dtype]:
+    file = cast(IO[bytes], source)  # NumPy only ever calls its `read(count)`.
     version = np.lib.format.read_magic(file)
     if version not in ((1, 0), (2, 0)):
         raise ValueError(f"it holds a record of .npy version {version}, which bridge does not read")

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -78,11 +77,17 @@ class Stored:
         return dataclasses.replace(self, data=data)
 
     @classmethod
-    def of(cls, keys: Keys, value: np.ndarray | Number, **facts: Any) -> Stored:
+    def of(
+        cls,
+        keys: Keys,
+        value: np.ndarray | Number,
+        collection: str | None = None,
+        spelling: Keys = (),
+    ) -> Stored:
         array = np.asarray(value)
         if array.dtype.hasobject:
             raise ValueError(f"the number at {keys} is too large")
-        return cls(keys, Lazy.of(array), **facts)
+        return cls(keys, Lazy.of(array), collection, spelling=spelling)
 
 
 class Unsupported(ValueError):

@@ -6,7 +6,6 @@ import math
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +21,7 @@ from bridge._core.errors import BridgeValueError, BridgeWarning, printable
 from bridge._core.progress import Progress
 from bridge._core.select import select
 from bridge._core.table import format_bytes, text_table
+from bridge._core.types import Json
 from bridge._plan.plan import Plan, entries_of
 
 _CHUNK = 2**20
@@ -67,7 +67,7 @@ def show(options: Namespace) -> Result:
     items, rows = _chosen(checkpoint, options.filter), []
     with Progress("Checking") as progress:
         for done, (path, item) in enumerate(items.items()):
-            row: dict[str, Any] = {
+            row: dict[str, Json] = {
                 "path": path,
                 "shape": list(item.shape),
                 "dtype": str(item.dtype),

@@ -36,7 +36,7 @@ from bridge._plan.plan import entries_of
 from bridge._port import memory
 
 
-def _build(reference: str, role: str) -> bridge.Model:
+def built_model(reference: str, role: str) -> bridge.Model:
     place, _, name = reference.rpartition(":")
     if not place or (place.endswith(".py") and not os.path.isfile(place)):
         raise BridgeValueError(
@@ -55,7 +55,7 @@ def _build(reference: str, role: str) -> bridge.Model:
     return bridge.view(*built) if type(built) is tuple else bridge.view(built)
 
 
-def _arguments(text: str, rng: np.random.Generator) -> list[jax.Array]:
+def parsed_arguments(text: str, rng: np.random.Generator) -> list[jax.Array]:
     if is_url(text) or os.path.exists(text):
         return [jnp.asarray(array) for array in bridge.load(text).values()]
     found = re.fullmatch(r"(?:([a-z]\w*))?[\[(]?([\d,x ]*)[\])]?(?::(\w+))?", text)
@@ -78,7 +78,7 @@ def _arguments(text: str, rng: np.random.Generator) -> list[jax.Array]:
     ]
 
 
-def _with_weights(
+def with_weights(
     source: bridge.Model, options: Namespace
 ) -> tuple[bridge.Model, dict[str, Stored], bool]:
     """The source to port, the checkpoint's arrays by its paths, and whether it holds them."""
@@ -98,7 +98,7 @@ def _with_weights(
     return bridge.map_arrays(lambda _, array: spec_of(array), source), stored, False
 
 
-def _save_through(
+def save_through(
     plan: bridge.Plan,
     source: bridge.Model,
     stored: dict[str, Stored],
@@ -134,18 +134,18 @@ def port(options: Namespace) -> Result:
     if not all("=" in hint for hint in options.hint):
         raise BridgeValueError("A hint is TARGET_PATH=SOURCE_PATH.")
     rng = np.random.default_rng(0)
-    args = [array for text in options.input for array in _arguments(text, rng)]
+    args = [array for text in options.input for array in parsed_arguments(text, rng)]
     target_args = [
-        array for text in options.target_input or () for array in _arguments(text, rng)
+        array for text in options.target_input or () for array in parsed_arguments(text, rng)
     ] or list(args)
     if options.target_axes:
         target_args[0] = target_args[0].transpose(
             [int(axis) for axis in options.target_axes.split(",")]
         )
-    source, target = _build(options.source, "source"), _build(options.target, "target")
+    source, target = built_model(options.source, "source"), built_model(options.target, "target")
     stored: dict[str, Stored] = {}
     if options.weights:
-        source, stored, is_real = _with_weights(source, options)
+        source, stored, is_real = with_weights(source, options)
     elif options.root is not None:
         raise BridgeValueError("--root chooses a part of --weights. Add --weights.")
     else:
@@ -175,7 +175,7 @@ def port(options: Namespace) -> Result:
         print("bridge: " + "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
         return Result("", as_data(error.report), 1)
     if options.output and options.weights:
-        _save_through(ported.plan, source, stored, target, options.output, limit)
+        save_through(ported.plan, source, stored, target, options.output, limit)
     elif options.output:
         bridge.save(options.output, ported.model, max_shard_size=limit)
     if options.plan:

@@ -14,7 +14,7 @@ import numpy as np
 import bridge
 from bridge._cli.main import Result
 from bridge._cli.outputs import check_free
-from bridge._cli.porting import _arguments, _build, _save_through, _with_weights
+from bridge._cli.porting import built_model, parsed_arguments, save_through, with_weights
 from bridge._core.errors import BridgeValueError, printable
 from bridge._core.files import write_text
 from bridge._core.inside import arrays_of
@@ -78,12 +78,12 @@ def translate(options: Namespace) -> Result:
     if options.root is not None and not options.weights:
         raise BridgeValueError("--root chooses a part of --weights. Add --weights.")
     rng = np.random.default_rng(0)
-    args = tuple(array for text in options.input for array in _arguments(text, rng))
+    args = tuple(array for text in options.input for array in parsed_arguments(text, rng))
     kwargs = _keywords(options.keyword, "--keyword")
     examples = [(args, kwargs | _keywords(text.split(","), "--also")) for text in options.also]
-    source, stored = _build(options.source, "source"), None
+    source, stored = built_model(options.source, "source"), None
     if options.weights:
-        source, stored, _ = _with_weights(source, options)
+        source, stored, _ = with_weights(source, options)
     try:
         # The report that is printed holds each warning.
         with warnings.catch_warnings(action="ignore", category=bridge.BridgeWarning):
@@ -98,7 +98,7 @@ def translate(options: Namespace) -> Result:
         files["weights.py" if "weights.py" not in files else "load_weights.py"] = _LOADER
     check_free([str(folder / name) for name in files], options.force)
     if has_weights and any(map(is_abstract, arrays_of(done.model))) and stored is not None:
-        _save_through(done.plan, source, stored, done.model, paths[_WEIGHTS], None)
+        save_through(done.plan, source, stored, done.model, paths[_WEIGHTS], None)
     elif has_weights:
         bridge.save(paths[_WEIGHTS], done.model)
     done.plan.save(paths[_PLAN])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +60,7 @@ def _run_batched(structure: Structure, arrays: Sequence[Leaf], call: Call) -> Re
             f"{listing(describe(leaves[i]) for i in mapped)}. Pass shared arrays by keyword, or "
             "give them None in in_axes."
         )
-    size: Any = sizes.pop()
+    (size,) = (size for size in sizes if size is not None)
     keys = jax.tree.map(lambda key: jax.random.split(key, size), call.key)
     inner: list[Result] = []
     outside = current_trace()

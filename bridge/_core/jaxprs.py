@@ -6,7 +6,8 @@ import contextlib
 import os
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeGuard, cast
+from types import ModuleType
+from typing import NamedTuple, Protocol, TypeAlias, TypeGuard, cast
 
 import jax
 import jax.experimental
@@ -15,8 +16,9 @@ from jax.extend import core
 from bridge._core.types import Array, Shaped
 
 Atom: TypeAlias = core.Var | core.Literal
-# The transformation that JAX is running. Its class has moved between releases.
-Trace: TypeAlias = Any
+# The transformation that JAX is running. Its class has moved between releases, and it is only
+# ever compared or handed back.
+Trace: TypeAlias = object
 
 _CALLS = {
     "jit": "jaxpr",
@@ -61,7 +63,7 @@ class While(NamedTuple):
     body_consts: int
 
 
-_tracing: Any = core if hasattr(core, "set_current_trace") else jax.core
+_tracing: ModuleType = core if hasattr(core, "set_current_trace") else jax.core
 at_trace = _tracing.set_current_trace
 
 
@@ -133,7 +135,17 @@ _FRAMEWORKS = ("jax", "jaxlib", "flax", "haiku", "equinox", "jaxtyping")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
-def _own_frames(eqn: core.JaxprEqn) -> Iterator[Any]:
+class _Frame(Protocol):
+    """One call in the traceback that JAX keeps of an equation."""
+
+    @property
+    def file_name(self) -> str: ...
+
+    @property
+    def line_num(self) -> int: ...
+
+
+def _own_frames(eqn: core.JaxprEqn) -> Iterator[_Frame]:
     """Frames outside the traced function may be stale, since JAX reuses traces."""
     traceback = eqn.source_info.traceback
     if traceback is None:

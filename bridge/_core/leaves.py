@@ -1,7 +1,7 @@
 """What counts as an array, and facts about one that hold for real, traced and abstract ones."""
 
 import math
-from typing import Any, TypeGuard
+from typing import TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
@@ -42,8 +42,7 @@ def shape_of(value: object) -> Shape:
 def dtype_of(value: Shaped | Number) -> np.dtype:
     """The dtype that JAX gives `value`. That of random keys only acts as a NumPy dtype."""
     dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
-    canonical: Any = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
-    return canonical
+    return cast(np.dtype, jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True))
 
 
 def is_key(value: object) -> bool:
@@ -75,9 +74,11 @@ def placement_of(value: object) -> jax.sharding.Sharding | None:
         sharding = value.sharding
         mesh = getattr(sharding, "mesh", None)
         if isinstance(mesh, jax.sharding.AbstractMesh):
-            active: Any = jax.sharding.get_mesh() if hasattr(jax.sharding, "get_mesh") else None
-            usable = active is not None and not active.empty and active.shape == mesh.shape
-            return jax.sharding.NamedSharding(active, sharding.spec) if usable else None
+            active = jax.sharding.get_mesh() if hasattr(jax.sharding, "get_mesh") else None
+            if active is None or active.empty or active.shape != mesh.shape:
+                return None
+            assert isinstance(sharding, jax.sharding.NamedSharding)
+            return jax.sharding.NamedSharding(active, sharding.spec)
         return sharding
     if isinstance(value, jax.Array) and not is_traced(value) and value.committed:
         return value.sharding

@@ -157,8 +157,10 @@ def matching(
 
 
 def collection_names(collection: str | Iterable[str]) -> list[str]:
-    several = isinstance(collection, Iterable) and not isinstance(collection, str)
-    names: list[Any] = list(collection) if several else [collection]
+    if isinstance(collection, str) or not isinstance(collection, Iterable):
+        names = [collection]
+    else:
+        names = list(collection)
     if not all(isinstance(name, str) for name in names):
         raise BridgeTypeError(
             f"A collection is named by a string, not {collection!r}. To select by class or "

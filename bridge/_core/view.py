@@ -11,7 +11,7 @@ from bridge._core.model import Model
 from bridge._core.path import collection_name
 from bridge._core.protocol import BaseBackend
 from bridge._core.registry import active_backends, backend_named
-from bridge._core.select import Collections, collection_names, matching
+from bridge._core.select import Collections, Selector, collection_names, matching
 from bridge._core.static import Static
 from bridge._core.structure import Options, make_structure
 from bridge._core.types import NativeModel, PyTree
@@ -59,7 +59,7 @@ def _split(backend: BaseBackend, obj: NativeModel, held: tuple[PyTree, ...]) -> 
     return Model(make_structure(backend, static, entries, Options()), arrays)
 
 
-def _move(model: Model, collections: Mapping[Any, str]) -> Model:
+def _move(model: Model, collections: Mapping[Selector, str]) -> Model:
     structure, layout = model._structure, model._layout
     original = {(path, new): old for (path, old), new in structure.options.moved}
     entries = [e._replace(collection=original.get(e[:2], e.collection)) for e in layout.entries]

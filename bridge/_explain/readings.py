@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -22,6 +22,7 @@ from bridge._graph.normal import as_written
 # What each node was read as, in order.
 Found = dict[Node, Any]  # What is read at a node is words, numbers or a table, by the reader.
 Integers: TypeAlias = "int | tuple[Integers, ...]"
+_Numbers: TypeAlias = "int | np.integer | Sequence[_Numbers]"
 
 _CURVES = {
     "tanh": "tanh",
@@ -52,9 +53,9 @@ _OPERATIONS = {
 }
 
 
-def _plain(value: Any) -> Integers:
+def _plain(value: _Numbers) -> Integers:
     """Without NumPy's integers, which print with their type."""
-    return tuple(map(_plain, value)) if isinstance(value, tuple | list) else int(value)
+    return tuple(map(_plain, value)) if isinstance(value, Sequence) else int(value)
 
 
 def _written(node: Node) -> list[float]:

@@ -83,7 +83,7 @@ class LowRank(Factored):
     def mT(self) -> Self:
         return self.transpose(*range(self.ndim - 2), -1, -2)
 
-    def _halves(self) -> list[tuple[np.ndarray, np.ndarray]] | None:
+    def halves(self) -> list[tuple[np.ndarray, np.ndarray]] | None:
         """For each part, two matrices whose product it is, unless a factor ties rows to columns."""
         *batch, rows, columns = self.shape
         found = []
@@ -107,7 +107,7 @@ class LowRank(Factored):
         shape = [1 if axis in axes else size for axis, size in enumerate(self.shape)]
         return type(self)(shape, parts).squeeze(axes)
 
-    def _times(self, other: LowRank) -> Result:
+    def times(self, other: LowRank) -> Result:
         parts = []
         for _, ours in self.parts:
             for _, theirs in other.parts:
@@ -138,7 +138,7 @@ class LowRank(Factored):
         if is_plain and ufunc in (np.add, np.multiply):
             shape = np.broadcast_shapes(*(getattr(each, "shape", ()) for each in args))
             a, b = (LowRank.of(each).broadcast_to(shape) for each in args)
-            return LowRank(shape, a.parts + b.parts) if ufunc is np.add else a._times(b)
+            return LowRank(shape, a.parts + b.parts) if ufunc is np.add else a.times(b)
         return getattr(ufunc, method)(*map(densely, args), **kwargs)
 
     def __array_function__(
@@ -239,7 +239,7 @@ def outer(left: np.ndarray, right: np.ndarray) -> LowRank:
 def _matmul(a: Result, b: Result) -> Result:
     if not isinstance(b, LowRank):
         return _matmul(b.mT, a.mT).mT
-    if (halves := b._halves()) is None:
+    if (halves := b.halves()) is None:
         return densely(a) @ b.dense()
     products = [(a @ left) @ right for left, right in halves]
     return sum(products[1:], products[0]) if products else np.zeros((*a.shape[:-1], b.shape[-1]))

@@ -20,6 +20,9 @@ from bridge._core.types import Shape
 Line = slice | np.ndarray  # Positions along one axis.
 
 
+_Line = int | np.integer | slice | list[int] | np.ndarray  # What picks along one axis.
+
+
 class Part(NamedTuple):
     """One piece of an array.
 
@@ -51,10 +54,9 @@ def _blocks(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
         yield a, b
 
 
-def _listed(sizes: tuple[Any, ...]) -> list[int]:
+def _listed(sizes: tuple[SupportsIndex | Iterable[SupportsIndex], ...]) -> list[int]:
     """NumPy's methods take a sequence or its items."""
-    is_sequence = len(sizes) == 1 and isinstance(sizes[0], Iterable)
-    return [int(size) for size in (sizes[0] if is_sequence else sizes)]
+    return [int(n) for each in sizes for n in (each if isinstance(each, Iterable) else [each])]
 
 
 class Factored:
@@ -158,13 +160,13 @@ class Factored:
             parts.append(Part(tag, (wide, *rest)))
         return type(self)((*self.shape[:axis], size, *self.shape[axis + 1 :]), parts)
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: _Line | tuple[_Line, ...]) -> Self:
         """Each axis takes a slice, a number or a list of positions, independently of the others."""
         result, numbers = self, []
         for axis, line in enumerate(index if isinstance(index, tuple) else (index,)):
             if isinstance(line, int | np.integer):
                 numbers.append(axis)
-                line = [line]
+                line = [int(line)]
             if not isinstance(line, slice):
                 result = result.taken(axis, np.asarray(line))
             elif line.indices(self.shape[axis]) != (0, self.shape[axis], 1):

@@ -23,14 +23,12 @@ GraphDef: TypeAlias = Any
 NodeDef: TypeAlias = Any
 FlatState: TypeAlias = Any
 
-_GRAPH_MODE: dict[str, Any] = (
-    {"graph": True} if "graph" in inspect.signature(nnx.flatten).parameters else {}
-)
+_HAS_MODES = "graph" in inspect.signature(nnx.flatten).parameters
 _DATA_FLAGS = "_pytree__nodes"
 
 
 def flatten(node: NativeModel) -> tuple[GraphDef, FlatState]:
-    return nnx.flatten(node, **_GRAPH_MODE)
+    return nnx.flatten(node, graph=True) if _HAS_MODES else nnx.flatten(node)
 
 
 def unflatten(graphdef: GraphDef, values: list[PyTree]) -> tuple[NativeModel, list[object]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from flax import nnx
@@ -69,9 +69,11 @@ def _variable(entry: Entry, value: Leaf) -> nnx.Variable:
     return new_variable(kind, value, metadata)
 
 
-def _stream(rngs: Any) -> nnx.RngStream:
-    if not isinstance(rngs, nnx.Rngs):
-        return rngs if isinstance(rngs, nnx.RngStream) else nnx.Rngs(dropout=rngs).dropout
+def _stream(rngs: object) -> nnx.RngStream:
+    if isinstance(rngs, nnx.RngStream):
+        return rngs
+    if not isinstance(rngs, nnx.Rngs):  # Then it is a seed or a key, which Flax checks.
+        return nnx.Rngs(dropout=cast(int, rngs)).dropout
     streams = dict(rngs.items())
     return streams[next((n for n in ("dropout", "default") if n in streams), next(iter(streams)))]
 

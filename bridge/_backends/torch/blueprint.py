@@ -14,7 +14,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-
 from bridge._core.static import Keyed
 
 _SHARED = (type, types.FunctionType, types.ModuleType, types.CodeType, types.CellType)
@@ -63,7 +62,10 @@ def _with_closure(like: types.FunctionType, cells: tuple[types.CellType, ...]) -
     return function
 
 
-def _set_defaults(function: types.FunctionType, state: tuple[Any, ...]) -> None:
+def _set_defaults(
+    function: types.FunctionType,
+    state: tuple[tuple[object, ...] | None, dict[str, object] | None, dict[str, object]],
+) -> None:
     function.__defaults__, function.__kwdefaults__, attributes = state
     vars(function).update(attributes)
 

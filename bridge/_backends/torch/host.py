@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import jax
 import numpy as np
-import torch
 
+import torch
 from bridge._backends.torch import tensors
 from bridge._backends.torch.blueprint import take_apart
 from bridge._backends.torch.guest_autograd import Differentiable, Operand, for_jax, for_torch
@@ -85,7 +86,7 @@ class TorchWrapper(torch.nn.Module):
         return "train" if self._has_mode else None
 
     def _stored(self) -> list[torch.Tensor]:
-        stored: list[Any] = [functools.reduce(getattr, keys, self) for keys in self._places]
+        stored: list[torch.Tensor] = [attrgetter(".".join(keys))(self) for keys in self._places]
         for name, tensor in zip(self._runner.names, stored, strict=True):
             is_wide = tensor.dtype in (torch.float64, torch.complex128)
             if is_wide and tensors.jax_type(tensor.dtype) != tensors.numpy_type(tensor.dtype):

@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 
 from bridge._backends.torch import control, tensors, watching
 from bridge._backends.torch.applying import Application, Setting, Value
-from bridge._backends.torch.lines import at, caller_at
+from bridge._backends.torch.lines import Line, at, caller_at
 from bridge._backends.torch.memory import Cell, read
 from bridge._backends.torch.operators import Unsupported
 from bridge._backends.torch.operators.table import Array, constant
@@ -59,9 +59,11 @@ class Interpreter:
         self._run_nodes((each for each in graph.graph.nodes if each.op == "call_function"), values)
         return mapped(values.__getitem__, graph.graph.output_node().args[0])
 
-    def _with(self, **changes: Any) -> Interpreter:
-        known = {name: value for name, value in changes.items() if value is not None}
-        return Interpreter(dataclasses.replace(self.setting, **known))
+    def _with(self, line: Line | None = None, is_detached: bool | None = None) -> Interpreter:
+        """With whichever of the two is known."""
+        old = self.setting
+        is_detached = old.is_detached if is_detached is None else is_detached
+        return Interpreter(dataclasses.replace(old, line=line or old.line, is_detached=is_detached))
 
     def _run_nodes(self, nodes: Iterable[Node], values: Values) -> None:
         remaining = iter(nodes)
@@ -85,14 +87,15 @@ class Interpreter:
                 ) from (None if is_expected else error)
 
     def _call(self, node: Node, values: Values) -> Value:
-        target: Any = node.target
+        target = node.target
         if isinstance(target, Operator):
             return Application(node, values, self.setting, self.run).result()
         args = mapped(values.__getitem__, node.args)
         if target is operator.getitem:
             return args[0][args[1]]
         if not isinstance(target, torch._ops.HigherOrderOperator):
-            if target not in _ON_NUMBERS and getattr(operator, _name(node), None) is not target:
+            is_known = target in _ON_NUMBERS or getattr(operator, _name(node), None) is target
+            if isinstance(target, str) or not is_known:
                 raise Unsupported
             return Cell(_ON_NUMBERS.get(target, target)(*read(args)))
         if target.name() == "wrap_with_set_grad_enabled":

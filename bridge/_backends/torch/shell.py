@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
+import torch
 from bridge._backends.torch import tensors
 from bridge._backends.torch.blueprint import Blueprint, take_apart
 from bridge._core.errors import BridgeTypeError
@@ -85,7 +85,7 @@ class Shell(Keyed):
         super().__init__((blueprint, tuple(entries), tuple(slots), tuple(constants)))
         self.blueprint, self.entries, self.slots = blueprint, entries, slots
         self.constants = constants
-        self.programs: dict[Hashable, Any] = {}  # Of `Program`, which imports this file.
+        self.programs: dict[Hashable, object] = {}  # Of `Program`, which imports this file.
 
     def module(self, arrays: Sequence[Leaf]) -> torch.nn.Module:
         """A new module, with copies of the arrays."""

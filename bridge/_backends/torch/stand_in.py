@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
+import jax
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -166,13 +167,16 @@ def run(
     )
     request = Request(method, blueprint, specs)
     program = shell.programs.pop(request, None)
-    if program is None:
+    if not isinstance(program, Program):
         entry_point(shell.hollow()[0], method)  # A wrong name is no fault of the export.
         program = Program(shell, request)
     shell.programs[request] = program  # The latest to be used comes last.
     if len(shell.programs) > _MOST_PROGRAMS:
         del shell.programs[next(iter(shell.programs))]
-    output, written, model._kept = program(arrays, [array for array, _ in arguments], key)
+    # The program is jitted, so NumPy's arrays become JAX's on their way in.
+    weights, data = cast("list[list[jax.Array]]", [arrays, [array for array, _ in arguments]])
+    output, written, kept = program(weights, data, cast("jax.Array | None", key))
+    model._kept = dict(kept)
     for position, value in written.items():
         arrays[position] = value
     return output

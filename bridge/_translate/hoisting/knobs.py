@@ -29,7 +29,7 @@ class Knob(NamedTuple):
         return next(str(name) for name in reversed(names) if isinstance(name, str))
 
 
-def _parts(value: Any, read: set[str]) -> Mapping[Any, object]:
+def _parts(value: object, read: set[str]) -> Mapping[Any, object]:
     if isinstance(value, type):
         return {}
     if isinstance(value, Mapping):
@@ -43,8 +43,9 @@ def _parts(value: Any, read: set[str]) -> Mapping[Any, object]:
         return {n: getattr(value, n) for n in fields if n not in ("parent", "name")}
     if hasattr(value, "_asdict") or "Namespace" in type(value).__name__:
         return value._asdict() if hasattr(value, "_asdict") else vars(value)
-    is_plain = isinstance(value, list | tuple) and not all(map(is_integer, value))
-    return dict(enumerate(value)) if is_plain else {}
+    if isinstance(value, list | tuple) and not all(map(is_integer, value)):
+        return dict(enumerate(value))
+    return {}
 
 
 def knobs_in(value: object, path: Path, read: set[str]) -> Iterator[Knob]:
@@ -58,15 +59,12 @@ def knobs_in(value: object, path: Path, read: set[str]) -> Iterator[Knob]:
 def changed(value: Any, path: Path, new: object) -> Any:
     if not path:
         return new
-    key: Any = path[0]
+    key: Any = path[0]  # A field's name, an index, or any key of a mapping.
     is_item = isinstance(value, Mapping | list) or type(value) is tuple
-    old = (
-        value.keywords[key]
-        if isinstance(value, functools.partial)
-        else value[key]
-        if is_item
-        else getattr(value, key)
-    )
+    if isinstance(value, functools.partial):
+        old = value.keywords[key]
+    else:
+        old = value[key] if is_item else getattr(value, key)
     part = changed(old, path[1:], new)
     if isinstance(value, functools.partial):
         return functools.partial(value, **{key: part})

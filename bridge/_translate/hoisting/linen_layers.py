@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypedDict, Unpack
 
 import flax.linen as nn
 from flax import nnx
@@ -63,13 +63,41 @@ def _make(stock: Stock, given: Given, **added: str) -> str:
     return call_text(callee, positional, args | added, *(f"**{text}" for text in given.spread))
 
 
-def _stock(cls: type, new: str, attribute: str, **options: Any) -> Stock:
-    def make(given: Given) -> str:
-        return _make(stock, given)
+class _Options(TypedDict, total=False):
+    """The fields of a `Stock` that are passed on as they are."""
 
-    if options.get("out") == "features" and "arrays" not in options:
-        options["arrays"] = {"features": options.get("width_attribute", "out_features")}
-    stock = Stock(cls, new, attribute, options.pop("make", make), **options)
+    needs_width: bool
+    measure: Callable[[Use], dict[str, Size]]
+    flags: tuple[str, ...]
+    call: Callable[[Given], str]
+    has_weights: bool
+
+
+def _stock(
+    cls: type,
+    new: str,
+    attribute: str,
+    *,
+    make: Callable[[Given], str] | None = None,
+    out: str | None = None,
+    width_attribute: str = "out_features",
+    arrays: Mapping[str, str] | None = None,
+    keeps_width: bool = False,
+    **options: Unpack[_Options],
+) -> Stock:
+    if arrays is None:
+        arrays = {"features": width_attribute} if out == "features" else {}
+    stock: Stock = Stock(
+        cls,
+        new,
+        attribute,
+        make or (lambda given: _make(stock, given)),
+        out,
+        width_attribute,
+        arrays=arrays,
+        keeps_width=keeps_width,
+        **options,
+    )
     return stock
 
 
@@ -134,7 +162,7 @@ def _einsum(given: Given) -> str:
     return call_text(given.callee or "nnx.Einsum", positional, args, "rngs=rngs")
 
 
-def _norm(cls: type, attribute: str, **options: Any) -> Stock:
+def _norm(cls: type, attribute: str, **options: Unpack[_Options]) -> Stock:
     return _stock(cls, f"nnx.{cls.__name__}", attribute, keeps_width=True, **options)
 
 
@@ -152,8 +180,15 @@ def _cell(cls: type, new: str) -> Stock:
                 given.args[name] = call_text(given.helper("per_gate"), [given.args[name]], size)
         return _make(stock, given)
 
-    options = {"out": "features", "width_attribute": "hidden_features"}
-    stock = _stock(cls, new, "cell", make=make, measure=measure, **options)
+    stock = _stock(
+        cls,
+        new,
+        "cell",
+        make=make,
+        measure=measure,
+        out="features",
+        width_attribute="hidden_features",
+    )
     return stock
 
 

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import types
 from collections.abc import Iterator
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 import torch
 
@@ -85,13 +85,13 @@ class _Mapping(dict[str, object]):
 class _Sequence(list[object]):
     slot: Slot
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
         if isinstance(index, int) and not -len(self) <= index < len(self):
             raise Used(self.slot, "longer")
         return super().__getitem__(index)
 
 
-def for_trial(value: Any, slot: Slot) -> Any:
+def for_trial(value: object, slot: Slot) -> Any:
     """A copy for the constructor, which may change it."""
     if type(value) is list:
         sequence = _Sequence(for_trial(each, (*slot, i)) for i, each in enumerate(value))
@@ -101,7 +101,7 @@ def for_trial(value: Any, slot: Slot) -> Any:
         return tuple(for_trial(each, (*slot, i)) for i, each in enumerate(value))
     if type(value) is Call:
         return make(value.cls, {key: for_trial(each, (*slot, key)) for key, each in value.items()})
-    if type(value) in (dict, Fields):
+    if type(value) is dict or type(value) is Fields:
         items = {key: for_trial(each, (*slot, key)) for key, each in value.items()}
         if isinstance(value, Fields):
             return _Namespace(_slot=slot, **items)
