@@ -25,11 +25,12 @@ from bridge._match.match import match
 from bridge._plan.plan import Plan
 from bridge._port.subject import Example as Call
 from bridge._port.subject import subject_of, task_of
-from bridge._translate.draft import Example
-from bridge._translate.gradients import gradient_error, unchanging_key
+from bridge._translate.draft import Draft, Example
+from bridge._translate.gradients import error_against, gradient_error, unchanging_key
 from bridge._translate.unread import ported_with_unread
 
 _GRADIENT_TOLERANCE = 5e-4
+_IN_EVAL = "The masks differ, so gradients were compared in eval mode."
 
 
 class _AtOneShape(Function):
@@ -64,20 +65,38 @@ def _as_graphs(subject: Subject, plan: Plan, mode: str) -> Verdict:
     return verdict
 
 
-def in_training(old: Model, new: Model, example: Example, plan: Plan) -> Report:
+def in_training(old: Model, new: Model, example: Example, plan: Plan, draft: Draft) -> Report:
     """Outputs, dropout and the state that a step writes, and then gradients."""
-    subject = _subject(old, new, example, "train")
+    subject = _subject(draft.in_training(old), new, example, "train")
     verdict = _as_graphs(subject, plan, "train")
-    if verdict.report.ok:
-        _compare_gradients(verdict, subject, lambda: _subject(old, new, example, "eval"), plan)
+    if not verdict.report.ok:
+        return verdict.finished(False)
+
+    def in_eval() -> Subject:
+        return _subject(draft.in_training(old), new, example, "eval")
+
+    if draft.own_gradients is None:
+        _compare_gradients(verdict, subject, in_eval, plan)
+    else:
+        if _draws(subject):
+            subject = in_eval()
+            verdict.report.notes.append(_IN_EVAL)
+        error = error_against(draft.own_gradients(subject.functions[0]), subject, plan)
+        # A gradient passes through each layer twice, and sums over the batch.
+        tolerance = max(_GRADIENT_TOLERANCE, 4 * verdict.tolerance)
+        verdict.report.checks.append(Check("gradients of the weights and inputs", error, tolerance))
     return verdict.finished(False)
+
+
+def _draws(subject: Subject) -> bool:
+    return any(node.op == "draw" for graph in subject.graphs for node in ancestors(graph.roots))
 
 
 def _compare_gradients(
     verdict: Verdict, subject: Subject, in_eval: Callable[[], Subject], plan: Plan
 ) -> None:
     error, notes = math.inf, verdict.report.notes
-    draws = any(node.op == "draw" for graph in subject.graphs for node in ancestors(graph.roots))
+    draws = _draws(subject)
     if not draws:
         error = gradient_error(subject, plan, jax.random.key(0))
     elif subject.functions[0].model.backend != "torch":  # Its layouts would give other masks.
@@ -87,7 +106,7 @@ def _compare_gradients(
         subject = in_eval()
         error = gradient_error(subject, plan, jax.random.key(0))
         if error <= _GRADIENT_TOLERANCE:
-            notes.append("The masks differ, so gradients were compared in eval mode.")
+            notes.append(_IN_EVAL)
     if error <= _GRADIENT_TOLERANCE:
         verdict.report.checks.append(Check("gradients of the weights", error, _GRADIENT_TOLERANCE))
     else:  # The slower way allows for rounding and for any plan, and says where they differ.

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bridge._core.model import Model
 from bridge._explain.report import Check
+from bridge._graph.function import Function
+from bridge._translate.gradients import Gradients
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -85,6 +87,9 @@ class Draft:
         old: What to verify against, if the given model lacks the values of its constants.
         in_training: The old model as training is to be compared with it, where a stock NNX
             layer differs in a way that the report notes.
+        own_gradients: The old framework's gradients of `gradients.loss_of`, where the author wrote
+            a backward pass that JAX cannot trace.
+        mode: The mode that the old model stores, for the new one to be left in.
     """
 
     files: Mapping[str, str]
@@ -97,3 +102,5 @@ class Draft:
     notes: tuple[str, ...] = ()
     old: Model | None = None
     in_training: Callable[[Model], Model] = lambda old: old
+    own_gradients: Callable[[Function], Gradients] | None = None
+    mode: str | None = None

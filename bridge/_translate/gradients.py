@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +15,60 @@ from bridge._check.subject import Subject
 from bridge._core.inside import arrays_of, layout_of
 from bridge._core.leaves import is_inexact, is_key, to_host
 from bridge._core.types import Array, Shape
-from bridge._graph.function import Function
+from bridge._graph.function import Function, concrete
 from bridge._plan import steps as recipes
 from bridge._plan.plan import Plan, entries_of
 from bridge._translate.compiling import run_once
+
+
+class Gradients(NamedTuple):
+    """Of the weights by path, and of the inputs by their position among the example's arrays."""
+
+    weights: dict[str, Array]
+    inputs: dict[int, Array]
+
+
+def loss_of(results: Sequence[Array]) -> jax.Array | float:
+    wide = [jnp.real(y).astype("float32") for y in results if not is_key(y) and is_inexact(y)]
+    return sum((jnp.tanh(y) + jnp.cos(y)).sum() for y in wide) + 0.0
+
+
+def error_against(theirs: Gradients, subject: Subject, plan: Plan) -> float:
+    """How far the new model's gradients, taken back through the plan, are from `theirs`."""
+    old, new = subject.functions
+    steps, paths = entries_of(plan).steps, layout_of(new.model).names
+    sources = dict(zip(layout_of(old.model).names, arrays_of(old.model), strict=True))
+    data = new.inputs.arrays()
+
+    def loss(
+        varied: Gradients, sources: dict[str, Array], arrays: list[Array]
+    ) -> jax.Array | float:
+        read = (sources | varied.weights).__getitem__
+        arrays = [
+            recipes.run(steps[path], read, jnp).astype(array.dtype) if path in steps else array
+            for path, array in zip(paths, arrays, strict=True)
+        ]
+        inputs = [varied.inputs.get(i, array) for i, array in enumerate(data)]
+        return loss_of(new(arrays, inputs, jax.random.key(0))[0])
+
+    varied = Gradients(
+        {path: concrete(sources[path]) for path in theirs.weights},
+        {i: concrete(data[i]) for i in theirs.inputs},
+    )
+    with jax.default_matmul_precision("highest"):
+        ours = run_once(jax.grad(loss), varied, sources, list(arrays_of(new.model)))
+    return max(
+        _relative_gap(jax.tree.leaves(wanted), jax.tree.leaves(found))
+        for wanted, found in zip(theirs, ours, strict=True)
+    )
+
+
+def _relative_gap(theirs: Sequence[Array], ours: Sequence[Array]) -> float:
+    """The largest difference, over the largest of `theirs`."""
+    wide = [[recipes.widened(to_host(each)) for each in side] for side in (theirs, ours)]
+    scale = max((float(np.abs(each).max(initial=0)) for each in wide[0]), default=0) or 1
+    gaps = [np.abs(a - b).max(initial=0) for a, b in zip(*wide, strict=True)]
+    return float(np.nan_to_num(np.max(gaps, initial=0) / scale, nan=np.inf))
 
 
 def gradient_error(subject: Subject, plan: Plan, key: jax.Array) -> float:
@@ -49,8 +101,7 @@ def _gradients(function: Function, key: jax.Array) -> dict[str, np.ndarray]:
         weights: dict[int, Array], arrays: list[Array], data: list[Array]
     ) -> jax.Array | float:
         results, _ = function([weights.get(i, a) for i, a in enumerate(arrays)], data, key)
-        wide = [jnp.real(y).astype("float32") for y in results if not is_key(y) and is_inexact(y)]
-        return sum((jnp.tanh(y) + jnp.cos(y)).sum() for y in wide) + 0.0
+        return loss_of(results)
 
     weights = {i: arrays_of(model)[i] for i in chosen}
     with jax.default_matmul_precision("highest"):

@@ -71,7 +71,7 @@ class Translation:
 
     Attributes:
         files: File name to text: a package of Flax NNX code.
-        model: The new model, filled.
+        model: The new model, filled. If the old one is in eval mode, so is this.
         plan: How each of its arrays is made from the old model's.
         report: The verification. `report.scope.not_reached` lists the branches that never ran.
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from bridge._core.arrays import get_arrays, map_arrays, set_arrays
 from bridge._core.errors import BridgeWarning
-from bridge._core.inside import arrays_of, structure_of
+from bridge._core.inside import arrays_of, structure_of, switched
 from bridge._core.leaves import byte_size, is_abstract, is_inexact, is_key, spec_of, to_host
 from bridge._core.model import Model
 from bridge._core.progress import Progress
@@ -68,7 +68,7 @@ class Verifier:
             _not_reached(report, "training mode and further examples, which need real weights")
         else:
             with self.step("training"):
-                found = in_training(self.draft.in_training(old), filled, first, ported.plan)
+                found = in_training(old, filled, first, ported.plan, self.draft)
                 self.merge(report, found, "training")
             for i, example in enumerate(examples):
                 with self.step(f"running example {i}"):
@@ -89,7 +89,8 @@ class Verifier:
             structure_of(result),
             [arrays.get(n, a) for n, a in zip(result.paths(), arrays_of(result), strict=True)],
         )
-        return Ported(result, ported.plan, report)
+        mode = self.old.mode or self.draft.mode
+        return Ported(switched(result, mode) if mode else result, ported.plan, report)
 
     @contextlib.contextmanager
     def step(self, doing: str) -> Iterator[None]:

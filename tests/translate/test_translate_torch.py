@@ -2,6 +2,8 @@
 
 import ast
 import copy
+import dataclasses
+import functools
 import inspect
 import types
 
@@ -18,10 +20,12 @@ from torch import nn
 from torch_models import gpt, images, library, resnet, sequences
 
 import bridge
+from bridge._core.progress import Progress
 from bridge._translate import pytorch
 from bridge._translate.draft import Example
 from bridge._translate.loading import imported
 from bridge._translate.pytorch.recipes.arguments import arguments_of
+from bridge._translate.verify import Verifier
 
 pytestmark = pytest.mark.filterwarnings("error::bridge.BridgeWarning")
 
@@ -309,15 +313,83 @@ class Halved(torch.autograd.Function):
 
 
 class OwnGradient(nn.Module):
+    def __init__(self, rate=0.0):
+        super().__init__()
+        self.linear, self.norm, self.drop = nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout(rate)
+
     def forward(self, x):
-        return Halved.apply(x, 3).sum()
+        return self.drop(Halved.apply(self.norm(self.linear(x)), 3))
 
 
-def test_an_authors_backward_is_drafted_as_a_custom_gradient():
-    x = floats(2, 3).requires_grad_()
-    new = imported(drafted(OwnGradient(), x).files).build(nnx.Rngs(0))
-    (wanted,) = torch.autograd.grad(OwnGradient()(x), x)
-    np.testing.assert_allclose(jax.jit(jax.grad(new))(x.detach().numpy()), wanted, rtol=1e-5)
+@pytest.mark.slow
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_an_authors_backward_becomes_a_custom_gradient(rate):
+    old, x = made(OwnGradient, rate).eval(), floats(4, 3).requires_grad_()
+    result = bridge.translate(old, x.detach())
+    assert any("gradients of the weights and inputs" in c.name for c in result.report.checks)
+    (wanted,) = torch.autograd.grad(old(x).sum(), x)
+    found = jax.jit(jax.grad(lambda x: result.model(x).sum()))(x.detach().numpy())
+    np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-6)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, given):
+        return -given
+
+
+class ReversedInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 3)
+
+    def forward(self, x):
+        return self.linear(Reversed.apply(x))
+
+
+@pytest.mark.slow
+def test_a_wrong_backward_is_refused_though_no_weight_is_before_it():
+    old, x = made(ReversedInput), floats(2, 3)
+    draft = drafted(old, x)
+    verifier = functools.partial(Verifier, old=bridge.view(old), progress=Progress(""))
+    assert verifier(draft).run([Example((x,), {})]).report.ok
+    files = {name: text.replace("-given", "given") for name, text in draft.files.items()}
+    with pytest.raises(bridge.TranslationError, match="gradients of the weights and inputs"):
+        verifier(dataclasses.replace(draft, files=files)).run([Example((x,), {})])
+
+
+def spread(tensor, bound):
+    tensor.uniform_(-bound, bound)
+    return tensor
+
+
+class Filled(nn.Module):
+    def __init__(self, has_bias=True):
+        super().__init__()
+        weight, bias = torch.zeros(40, 3), torch.zeros(40) if has_bias else None
+        self.fill(weight, bias=bias)
+        self.weight = nn.Parameter(weight)
+        self.bias = None if bias is None else nn.Parameter(bias)
+
+    def fill(self, weight, bias) -> None:
+        spread(weight, 3.0)
+        if bias is None:
+            return
+        bias[:] = 2
+
+    def forward(self, x):
+        return F.linear(x, self.weight, self.bias)
+
+
+def test_a_function_that_fills_its_arguments_hands_them_back():
+    package = imported(drafted(Filled(), floats(2, 3)).files)
+    new = package.build(nnx.Rngs(0))
+    assert 2.5 < abs(new.weight[...]).max() <= 3 and (new.bias[...] == 2).all()
+    assert package.Filled(False, rngs=nnx.Rngs(0)).weight[...].std() > 1
 
 
 class Optioned(nn.Module):

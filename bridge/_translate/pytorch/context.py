@@ -50,6 +50,7 @@ class Context:
     written: The text, problems and helpers of each definition that is in the package.
     left_out: Methods that the model does not call and that do not translate, with the reason.
     dropped: Those, and the methods that are only about PyTorch.
+    filled: What `handing.filled` has found.
     """
 
     def __init__(self, inference: Inference, layouts: Layouts) -> None:
@@ -61,6 +62,8 @@ class Context:
         self.written: dict[ast.AST, tuple[str, list[Problem], dict[str, str]]] = {}
         self.dropped: set[ast.AST] = set()
         self.left_out: dict[ast.FunctionDef, Problem] = {}
+        self.filled: dict[ast.FunctionDef, list[str]] = {}
+        self._runs = functools.cache(self._is_for_running)
         self.notes: dict[ast.AST, str] = {}
         self.calls = [
             n for p in self.program.parts() for n in self.program.live(p) if isinstance(n, ast.Call)
@@ -129,7 +132,10 @@ class Context:
         scopes = self.program.scopes(node)
         if not scopes or isinstance(scopes[-1], ast.Lambda):
             return False
-        outer, facts = scopes[-1], self.facts
+        return self._runs(scopes[-1])
+
+    def _is_for_running(self, outer: ast.FunctionDef) -> bool:
+        facts = self.facts
         if outer.body[-1] in facts.running or outer.body[0] in facts.running:
             return True
         if outer.body[0] in facts.building or outer.name == "__init__":

@@ -15,14 +15,14 @@ from bridge._core.progress import Progress
 from bridge._core.view import view
 from bridge._translate.draft import Draft, Example, Problem, Untranslatable, Variant
 from bridge._translate.loading import first_line, imported
-from bridge._translate.pytorch import originals, runs, varying
+from bridge._translate.pytorch import autograd, originals, runs, varying
 from bridge._translate.pytorch.context import Context
 from bridge._translate.pytorch.inference import Inference
 from bridge._translate.pytorch.instrument import unscripted
 from bridge._translate.pytorch.layout import Layouts
 from bridge._translate.pytorch.program import Program
 from bridge._translate.pytorch.recipes.building import Recipe, recipe_of, refusal, with_plain_kernel
-from bridge._translate.pytorch.stock import is_stock
+from bridge._translate.pytorch.stock import is_own_gradient, is_stock
 from bridge._translate.pytorch.writing import Writing
 
 _INFERRED = (
@@ -98,6 +98,16 @@ def _draft(module: torch.nn.Module, examples: Sequence[Example], progress: Progr
         notes=(*notes, *_notes(context, module), *package.notes, _INFERRED),
         old=view(originals.with_constants(module, exact)) if is_abstract else None,
         in_training=originals.in_training,
+        mode=None if any(each.training for each in module.modules()) else "eval",
+        own_gradients=autograd.gradients if _runs_own_gradient(context) else None,
+    )
+
+
+def _runs_own_gradient(context: Context) -> bool:
+    return any(
+        not context.facts.reached.isdisjoint(ast.walk(node))
+        for node, definition in context.program.definitions.items()
+        if is_own_gradient(definition.value)
     )
 
 

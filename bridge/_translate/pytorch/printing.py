@@ -9,7 +9,7 @@ import torch
 from libcst import matchers
 
 from bridge._translate.edits import bound_names, global_names
-from bridge._translate.pytorch import plumbing, references, statements
+from bridge._translate.pytorch import handing, plumbing, references, statements
 from bridge._translate.pytorch.bases import is_padded
 from bridge._translate.pytorch.blocks import (
     Blocks,
@@ -109,11 +109,12 @@ class Printer(Blocks):
         is_constructor = is_method and node.name == "__init__"
         if is_method and node.name == "train":
             self._switching(node, owner)
-        body = self._body(
-            node.body,
-            old.body,
-            [*first, *(self._kept(owner, given.args[0].arg) if is_constructor else ())],
-        )
+        first += self._kept(owner, given.args[0].arg) if is_constructor else []
+        lines = self._lines(node.body, old.body, first)
+        filled = handing.filled(self.context, node)
+        if filled and not isinstance(node.body[-1], ast.Return):
+            lines.append(parse_statement(f"return {', '.join(filled)}"))
+        body = with_lines(old.body, lines)
         defaults: dict[ast.arg, ast.expr | None] = dict(
             zip(reversed([*given.posonlyargs, *given.args]), reversed(given.defaults), strict=False)
         )
@@ -148,7 +149,9 @@ class Printer(Blocks):
                 rngs = rngs.with_changes(annotation=cst.Annotation(parse_expression("nnx.Rngs")))
             rngs = rngs.with_changes(comma=cst.Comma()) if is_spread else rngs
             params = params.with_changes(kwonly_params=[*params.kwonly_params, rngs])
-        if node.returns is not None:
+        if filled and getattr(node.returns, "value", 0) is None:
+            old = old.with_changes(returns=None)
+        elif node.returns is not None:
             old = old.with_changes(
                 returns=cst.Annotation(
                     parse_expression(statements.annotation(self.writer, node.returns))

@@ -6,7 +6,7 @@ import ast
 
 import torch
 
-from bridge._translate.pytorch import axes, plumbing, references, weights, writes
+from bridge._translate.pytorch import axes, handing, plumbing, references, weights, writes
 from bridge._translate.pytorch.code import Refused, call, grouped
 from bridge._translate.pytorch.expressions import Expressions
 from bridge._translate.pytorch.kinds import Array, Layer, Many, arrays_in, has, layers_in
@@ -44,6 +44,9 @@ def rewritten(writer: Expressions, node: ast.stmt) -> list[str]:
 def _statement(writer: Expressions, node: ast.stmt) -> list[str] | None:
     match node:
         case ast.Expr(value=ast.Call() as value):
+            if targets := handing.targets(writer.context, value):
+                names = ("_" if each is None else writer.text(each) for each in targets)
+                return [f"{', '.join(names)} = {writer.text(value)}"]
             found = writes.in_place(writer, value)
             return _effect(writer, value) if found is None else found
         case ast.AugAssign():
@@ -77,6 +80,10 @@ def _statement(writer: Expressions, node: ast.stmt) -> list[str] | None:
                 return [f"return jax.lax.stop_gradient({writer.code(value)})"]
             if weights.is_variable(writer.inference, value) and writer.context.is_running(node):
                 return [f"return {writer.code(value)}"]
+        case ast.Return() if filled := handing.filled(
+            writer.context, writer.program.scopes(node)[0]
+        ):
+            return [f"return {', '.join(filled)}"]
         case ast.Assert(test=test):
             writer.check_test(test)
             return [] if writer.program.folded(test) else None

@@ -67,7 +67,6 @@ class Trials:
         self.left: float = max(40, budget.left // 2 // self.size)
 
     def attempt(self, arguments: Arguments) -> Trial | None:
-        self._charge(self.size)
         try:
             with cheaply(self.model), self._charging():
                 made = make(self.cls, for_trial(arguments, ()))
@@ -82,14 +81,14 @@ class Trials:
 
     @contextlib.contextmanager
     def _charging(self) -> Iterator[None]:
-        """A guess may be much larger than the model, and then it costs more."""
+        """A guess costs more if it is larger than the model, and less if it fails at once."""
         added: list[str] = []
         register = torch.nn.modules.module.register_module_module_registration_hook
         try:
             with register(lambda owner, name, layer: added.append(name)):
                 yield
         finally:
-            self._charge(max(0, len(added) - self.size))
+            self._charge(max(self.size, len(added)) if added else self.size // 10)
 
     def attempt_plain(self, arguments: Arguments) -> Trial | None:
         try:
