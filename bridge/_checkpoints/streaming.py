@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent import futures
 from typing import NamedTuple
 
 import numpy as np
 
 from bridge._checkpoints import rowmajor
+from bridge._checkpoints.copies import Copy, with_copies
 from bridge._checkpoints.tiling import TILE_VALUES, Request, Tile, is_whole_chunks, tiles_of
 from bridge._core import boxes
 from bridge._core.boxes import Box
@@ -31,13 +32,24 @@ class _Piece(NamedTuple):
 class _Reader:
     """Reads for tiles that are known in advance, and that come in their order."""
 
-    def __init__(self, tiles: Sequence[Tile]) -> None:
+    def __init__(self, tiles: Sequence[Tile], copied: Collection[Origin] = ()) -> None:
         uses = defaultdict(list)
         for position, tile in enumerate(tiles):
             for origin, box in tile.needs:
                 uses[origin].append([position, *(s.start for s in box), *(s.stop for s in box)])
         self._uses = {origin: np.array(rows) for origin, rows in uses.items()}
         self._kept: dict[Origin, list[_Piece]] = {}
+        self._copied, self._copies = copied, dict[Origin, Copy]()
+
+    def _read(self, origin: Origin, box: Box) -> np.ndarray:
+        if origin not in self._copied:
+            return origin.read(box)
+        if origin not in self._copies:
+            starts, stops = np.hsplit(self._uses[origin][:, 1:], 2)
+            wanted = [(Lazy.reading(origin), tuple(map(range, starts.min(0), stops.max(0))))]
+            parts = _computed(wanted, tiles_of(wanted), ())
+            self._copies[origin] = Copy(origin, ((part, value) for _, part, value in parts))
+        return self._copies[origin].read(box)
 
     def _last_use(self, origin: Origin, box: Box) -> int:
         uses = self._uses[origin]
@@ -50,7 +62,7 @@ class _Reader:
             pieces = self._kept.setdefault(origin, [])
             for part in boxes.without(box, [piece.box for piece in pieces]):
                 if (last_use := self._last_use(origin, part)) >= position:
-                    pieces.append(_Piece(part, origin.read(part), last_use))
+                    pieces.append(_Piece(part, self._read(origin, part), last_use))
 
     def fetch(self, origin: Origin, box: Box) -> np.ndarray:
         shares = [(piece, boxes.overlap(piece.box, box)) for piece in self._kept[origin]]
@@ -69,20 +81,29 @@ class _Reader:
         pieces = [(o, p) for o, each in self._kept.items() for p in each if p.last_use > position]
         for origin, piece in sorted(pieces, key=lambda pair: pair[1].last_use):
             # Any other piece is a chunk. It stays, or each tile would decode all of it.
-            if origin.chunk is None or origin.is_sequential:
+            if origin.chunk is None or origin.is_sequential or origin in self._copied:
                 if piece.value.nbytes > room:
                     continue
                 room -= piece.value.nbytes
             kept.setdefault(origin, []).append(piece)
         self._kept = kept
+        self._copies = {o: c for o, c in self._copies.items() if self._uses[o][-1, 0] > position}
 
 
 def stream(
-    requests: Sequence[Request], limit: int = TILE_VALUES
+    requests: Sequence[Request], limit: int = TILE_VALUES, writes: bool = False
 ) -> Iterator[tuple[int, Box, np.ndarray]]:
-    """Each tile's request, box and values. The values must not be changed."""
-    tiles = tiles_of(requests, limit)
-    reader = _Reader(tiles)
+    """Each tile's request, box and values. The values must not be changed.
+
+    `writes` is whether each goes to its place in a file, where a scattered one is slow.
+    """
+    return _computed(requests, *with_copies(requests, limit, writes))
+
+
+def _computed(
+    requests: Sequence[Request], tiles: Sequence[Tile], copied: Collection[Origin]
+) -> Iterator[tuple[int, Box, np.ndarray]]:
+    reader = _Reader(tiles, copied)
     for position, tile in enumerate(tiles):
         reader.prepare(position, tile)
         array = requests[tile.request][0]
@@ -159,7 +180,8 @@ def assembled(
 
 def fill(gaps: Sequence[tuple[Lazy, rowmajor.Access]], advance: Advance) -> None:
     """Write each array's bytes, in whatever order reads least."""
-    for i, tile, value in stream([(array, boxes.whole(array.shape)) for array, _ in gaps]):
+    requests = [(array, boxes.whole(array.shape)) for array, _ in gaps]
+    for i, tile, value in stream(requests, writes=True):
         array, access = gaps[i]
         rowmajor.transfer(access, array.shape, tile, value)
         advance(value.nbytes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from bridge._core import boxes
@@ -40,9 +40,14 @@ class Tile(NamedTuple):
     cost: int
 
 
-def tiles_of(requests: Sequence[Request], limit: int = TILE_VALUES) -> list[Tile]:
-    """Tiles of about `limit` values, with those that read the same part of a file side by side."""
-    tiler = _Tiler(requests, limit, _WRITE_CALL)
+def tiles_of(
+    requests: Sequence[Request], limit: int = TILE_VALUES, copied: Collection[Origin] = ()
+) -> list[Tile]:
+    """Tiles of about `limit` values, with those that read the same part of a file side by side.
+
+    The origins in `copied` are read from plain copies, in any order.
+    """
+    tiler = _Tiler(requests, limit, _WRITE_CALL, copied)
     tiles = [
         tile for i, (_, box) in enumerate(requests) for tile in tiler.split(tiler.tile(i, box))
     ]
@@ -75,6 +80,11 @@ def chunks_of(shape: Shape, chunk: Shape) -> list[Box]:
     return list(itertools.product(*spans))
 
 
+def has_order(origin: Origin) -> bool:
+    """Whether some orders of reading it cost far more than others."""
+    return origin.chunk is not None or origin.is_sequential
+
+
 def is_whole_chunks(origin: Origin, box: Box) -> bool:
     """Whether `origin` is stored in chunks, and `box` cuts through none of them."""
     return origin.chunk is not None and boxes.is_aligned(box, origin.chunk, origin.shape)
@@ -86,28 +96,36 @@ def _is_scattered(origin: Origin, box: Box) -> bool:
 
 
 class _Tiler:
-    def __init__(self, requests: Sequence[Request], limit: int, write_call: int) -> None:
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        limit: int,
+        write_call: int,
+        copied: Collection[Origin] = (),
+    ) -> None:
         self.requests, self.limit, self.write_call = requests, limit, write_call
+        self.copied = copied
         # How far a read may be widened: never past what some request wants.
         self.bounds: dict[Origin, Box] = {}
         for array, request in requests:
             for origin, box in array.region(request).reads:
-                if origin.chunk is not None or origin.is_sequential or _is_scattered(origin, box):
+                if (has_order(origin) and origin not in copied) or _is_scattered(origin, box):
                     self.bounds[origin] = boxes.hull(box, self.bounds.get(origin, box))
 
     def widened(self, origin: Origin, box: Box) -> Box:
         if origin not in self.bounds or not all(boxes.overlap(box, self.bounds[origin])):
             return box
         bounds = boxes.hull(box, self.bounds[origin])
-        if origin.chunk is not None and not origin.is_sequential:
+        is_sequential = origin.is_sequential and origin not in self.copied
+        if origin.chunk is not None and not origin.is_sequential and origin not in self.copied:
             return boxes.overlap(tuple(map(boxes.aligned, box, origin.chunk)), bounds)
         for axis in reversed(range(len(box))):
             inner = boxes.volume(box[axis + 1 :]) * origin.dtype.itemsize
-            is_long = not origin.is_sequential and len(box[axis]) * inner >= _SHORT_RUN
+            is_long = not is_sequential and len(box[axis]) * inner >= _SHORT_RUN
             if is_long or boxes.volume(box[:axis]) == 1:
                 break
             # Aligned, so that neighbours come to the same read.
-            size = origin.shape[axis] if origin.is_sequential else -(-_WIDE_RUN // inner)
+            size = origin.shape[axis] if is_sequential else -(-_WIDE_RUN // inner)
             box = boxes.overlap(boxes.with_span(box, axis, boxes.aligned(box[axis], size)), bounds)
             if box[axis] != bounds[axis]:
                 break

@@ -1,5 +1,7 @@
 """A large chunk of an Orbax array is read part by part, and gives what Orbax was given."""
 
+import pathlib
+
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -74,16 +76,23 @@ def test_several_chunks_in_one_file_with_an_edge_and_a_gap(tmp_path):
     assert np.array_equal(converted(tmp_path / "a", tmp_path, plan), w.T)
 
 
-@counts_reads
-def test_rows_that_come_from_two_places_are_not_decoded_again_and_again(tmp_path):
-    orbax_save(tmp_path / "a", w := matrix(8 * SIDE, SIDE))
+@pytest.mark.parametrize("is_shuffled", [False, True], ids=["from two places", "shuffled"])
+def test_rows_out_of_order_are_fetched_once(is_shuffled, web, tmp_path):
+    orbax_save(web.folder / "run", w := matrix(8 * SIDE, SIDE))
     halves = [source("w", part(0, at, at + 4 * SIDE)) for at in (4 * SIDE, 0)]
-    expected = np.stack(np.split(w, 2)[::-1], 2)
-    plan = plan_for(tmp_path, w, expected, [{"op": "stack", "axis": 2, "inputs": halves}])
-    checkpoint = bridge.load(tmp_path / "a", plan=plan)
-    before = bytes_read()
-    assert np.array_equal(checkpoint["v"], expected)
-    assert bytes_read() - before < 1.6 * w.nbytes
+    steps, expected = (
+        [{"op": "stack", "axis": 2, "inputs": halves}],
+        np.stack(np.split(w, 2)[::-1], 2),
+    )
+    if is_shuffled:
+        order = np.random.default_rng(0).permutation(len(w))
+        steps, expected = (
+            source("w", {"op": "take", "axis": 0, "indices": order.tolist()}),
+            w[order],
+        )
+    plan = plan_for(tmp_path, w, expected, steps)
+    assert np.array_equal(bridge.load(f"{web.url}/run/", plan=plan)["v"], expected)
+    assert web.line.downloaded < 1.1 * w.nbytes
 
 
 @pytest.mark.parametrize("use_compression", [True, False])
@@ -107,3 +116,22 @@ def test_on_a_web_server(use_zarr3, use_ocdbt, web, tmp_path):
     plan = plan_for(tmp_path, w, w.T, source("w", TRANSPOSE))
     assert np.array_equal(converted(f"{web.url}/run/", tmp_path, plan), w.T)
     assert web.line.downloaded < 1.1 * w.nbytes
+
+
+def write_calls():
+    return int(pathlib.Path("/proc/self/io").read_text().split()[7])
+
+
+@counts_reads
+@pytest.mark.parametrize("count", [1, 6], ids=["one large chunk", "several small ones"])
+def test_a_first_axis_that_becomes_the_last_is_not_written_value_by_value(count, tmp_path):
+    stacked = matrix(6, 1024, 1024)
+    arrays = dict(zip("abcdef", stacked, strict=True)) if count > 1 else {"w": stacked}
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler()).save(tmp_path / "a", arrays)
+    steps = [{"op": "stack", "axis": 2, "inputs": [source(name) for name in arrays]}]
+    steps = steps if count > 1 else source("w", {"op": "transpose", "axes": [1, 2, 0]})
+    expected = np.moveaxis(stacked, 0, 2)
+    plan = write_plan(tmp_path / "plan.json", arrays, {"v": expected}, {"v": steps})
+    before = write_calls()
+    assert np.array_equal(converted(tmp_path / "a", tmp_path, str(plan)), expected)
+    assert write_calls() - before < 1000
