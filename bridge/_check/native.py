@@ -32,6 +32,7 @@ _FLOAT32_TOLERANCE, _NARROW_STEPS = 5e-5, 8
 # A difference of so many tolerances, or of this size, is not rounding.
 _PLAIN, _PLAIN_ANYWAY = 20, 0.2
 _LARGEST_PROBED = 2**28  # In bytes.
+_VANISHED = 1e-31  # Its rounding error is below the smallest normal float32.
 
 
 class Measurement(NamedTuple):
@@ -93,7 +94,7 @@ class Native:
         """Each output of the source with the target's, or `None` if they do not pair up."""
         theirs, ours = (self._run(side, arrays[side], inputs[side]) for side in (0, 1))
         found = [
-            (p.layout.apply(theirs[p.source]), ours[p.target])
+            _without_underflow(p.layout.apply(theirs[p.source]), ours[p.target])
             for p in self._outputs
             if p.source is not None and p.layout is not None
         ]
@@ -182,6 +183,13 @@ class _OnDemand(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._dtypes)
+
+
+def _without_underflow(theirs: Array, ours: Array) -> tuple[Array, Array]:
+    """An untrained deep model's output may vanish. XLA then has zeros where PyTorch has none."""
+    if all(np.abs(each).max(initial=0) < _VANISHED for each in (theirs, ours)):
+        return np.zeros_like(theirs), np.zeros_like(ours)
+    return theirs, ours
 
 
 def _beside(data: Sequence[Leaf], arrays: Sequence[Leaf]) -> list[Leaf]:

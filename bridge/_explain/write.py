@@ -18,6 +18,8 @@ from bridge._explain.places import Place, nearest_weights, place_of
 from bridge._explain.report import NO_EQUAL, Divergence, Layer, Scope, Witness
 from bridge._graph.domains import Sort
 from bridge._graph.nodes import Node, ancestors
+from bridge._plan.plan import entries_of
+from bridge._plan.steps import sources_of
 
 _SETTINGS = {
     Cause.EPSILON: "epsilon",
@@ -120,13 +122,20 @@ class Writer:
         return " and ".join(str(shape) for shape in changed.values())
 
     def layers(self, findings: Findings) -> list[Layer]:
-        def name(node: Node) -> str:
-            return nearest_weights(node) or ""
+        plan = self._subject.plan
+        steps = {} if plan is None else entries_of(plan).steps
 
-        return [
-            Layer(name(target), NO_EQUAL if source is None else name(source), error)
-            for target, source, error in findings.layers
-        ]
+        def layer(target: Node, source: Node | None, error: float) -> Layer:
+            ours = nearest_weights(target) or ""
+            if source is None:
+                return Layer(ours, NO_EQUAL, error)
+            # The nearest equal value may lie past other layers, as after a mixture of experts.
+            theirs, planned = nearest_weights(source) or "", sources_of(steps.get(ours, ()))
+            return Layer(
+                ours, listing(planned) if planned and theirs not in planned else theirs, error
+            )
+
+        return [layer(*each) for each in findings.layers]
 
     def scope(self, findings: Findings, mode: str) -> Scope:
         subject = self._subject

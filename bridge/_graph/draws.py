@@ -95,12 +95,13 @@ def _labels(node: Node, uniform: Node, chain: set[Node]) -> Node:
 
 def _keeps_high(uniform: Node, mask: Node, meeting: Node) -> bool:
     """Whether large random numbers keep the value, as with a mask of what to drop."""
-    steps = ancestors([mask], lambda each: each is uniform)
+    steps = ancestors([mask], lambda each: each is uniform or each.op == "draw")
+    others = {each: np.broadcast_to(1.5, each.shape) for each in steps if each.op == "draw"}
     if not mask.size or not any(each.op in (*kernels.COMPARISONS, "floor") for each in steps):
         return False
 
     def mask_at(number: float) -> float:
-        run = Run(given={uniform: np.broadcast_to(number, uniform.shape)})
+        run = Run(given={**others, uniform: np.broadcast_to(number, uniform.shape)})
         return abs(float(run.value(mask).flat[0]))
 
     low, high = mask_at(1.0001), mask_at(1.9999)

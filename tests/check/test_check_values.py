@@ -374,6 +374,19 @@ def dropping(drop):
     return bridge.view(module, randomised(module.init(KEY, X)))
 
 
+def test_two_draws_that_are_mixed_before_they_meet_a_value():
+    def shaken(rate):
+        def drop(h, key):
+            first, second = jax.random.split(key)
+            spread = jax.random.uniform(first, h.shape)
+            return jnp.maximum(spread, jax.random.bernoulli(second, rate, h.shape)) * h
+
+        return dropping(drop)
+
+    assert bridge.compare(shaken(0.5), shaken(0.5), X, mode="train").ok
+    assert not bridge.compare(shaken(0.5), shaken(0.8), X, mode="train").ok
+
+
 def by_keeping(h, key, rate=0.2, shape=None):
     return jnp.where(jax.random.bernoulli(key, 1 - rate, shape or h.shape), h / (1 - rate), 0)
 

@@ -200,6 +200,19 @@ def test_experts_and_heads(source, target):
     ports(source, target)
 
 
+def test_the_report_names_each_experts_own_source():
+    def stacked(w, x):
+        each = jnp.tanh(jnp.einsum("btd,edf->btef", x, w("experts", EXPERTS, D, D)))
+        return (each * jax.nn.softmax(x @ w("gate", D, EXPERTS))[..., None]).sum(2)
+
+    def looped(w, x):
+        shares = jax.nn.softmax(x @ w("router", D, EXPERTS))
+        return sum(shares[..., [i]] * jnp.tanh(x @ w(f"e{i}", D, D)) for i in range(EXPERTS))
+
+    found = {layer.target: layer.source for layer in ports(stacked, looped).report.layers}
+    assert found == {"router": "gate"} | {f"e{i}": "experts" for i in range(EXPERTS)}
+
+
 def merged(w, x):
     return jnp.tanh(x @ w("w", D, D) + w("bias", D)) @ w("out", D, D)
 

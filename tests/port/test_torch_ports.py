@@ -206,3 +206,13 @@ def test_the_command_ports_a_pytorch_file(tmp_path):
     files = ["--weights", f"{tmp_path}/old.pth", "--output", f"{tmp_path}/new.safetensors"]
     assert main(["port", *builders, "--input", "2,4", *files]) == 0
     close(bridge.load(tmp_path / "new.safetensors")["kernel"], module.weight.T)
+
+
+def test_an_output_that_vanishes_is_not_refused():
+    old, rngs = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(3))), nnx.Rngs(0)
+    for i, layer in enumerate(old):
+        layer.weight.data = 2e-13 * floats(i, 16, 16)
+    new = nnx.Sequential(*(nnx.Linear(16, 16, use_bias=False, rngs=rngs) for _ in range(3)))
+    ported = bridge.port(old, new, floats(3, 2, 16))
+    for i, layer in enumerate(old):
+        assert np.array_equal(ported.model[f"layers.{i}.kernel"].value, layer.weight.detach().T)
