@@ -130,7 +130,7 @@ class Writer:
             if source is None:
                 return Layer(ours, NO_EQUAL, error)
             # The nearest equal value may lie past other layers, as after a mixture of experts.
-            theirs, planned = nearest_weights(source) or "", sources_of(steps.get(ours, ()))
+            theirs, planned = nearest_weights(source) or "", sources_of(steps.get(ours, []))
             return Layer(
                 ours, listing(planned) if planned and theirs not in planned else theirs, error
             )
