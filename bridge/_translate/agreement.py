@@ -27,7 +27,7 @@ from bridge._port.subject import Example as Call
 from bridge._port.subject import subject_of, task_of
 from bridge._translate.draft import Draft, Example
 from bridge._translate.gradients import error_against, gradient_error, unchanging_key
-from bridge._translate.unread import ported_with_unread
+from bridge._translate.unread import plan_by_names, ported_with_unread
 
 _GRADIENT_TOLERANCE = 5e-4
 _IN_EVAL = "The masks differ, so gradients were compared in eval mode."
@@ -115,6 +115,9 @@ def _compare_gradients(
 
 def in_other_configuration(old: Model, new: Model, example: Example, progress: Progress) -> Report:
     subject = _subject(old, new, example, "eval")
+    named = plan_by_names(old, new)
+    if named is not None and (report := _as_graphs(subject, named, "eval").finished(False)).ok:
+        return report
     found = match(task_of(subject, Hints({}, {})), progress)
     if found.guess is None and found.obstacle is None:
         return _as_graphs(subject, found.plan, "eval").finished(False)

@@ -38,13 +38,19 @@ _OLD_WORDS = {
 }
 
 
-def ported_with_unread(old: Model, new: Model, example: Example) -> Ported:
-    if old.backend == "torch":
-        from bridge._translate.pytorch.counterparts import named_plan
+def plan_by_names(old: Model, new: Model) -> Plan | None:
+    """A PyTorch model's attributes keep their names, which saves the search."""
+    if old.backend != "torch":
+        return None
+    from bridge._translate.pytorch.counterparts import named_plan
 
-        if (named := named_plan(old, new)) is not None:
-            with contextlib.suppress(PortError):
-                return port(old, new, *example.args, kwargs=example.kwargs, plan=named)
+    return named_plan(old, new)
+
+
+def ported_with_unread(old: Model, new: Model, example: Example) -> Ported:
+    if (named := plan_by_names(old, new)) is not None:
+        with contextlib.suppress(PortError):
+            return port(old, new, *example.args, kwargs=example.kwargs, plan=named)
     try:
         ported = port(old, new, *example.args, kwargs=example.kwargs)
     except PortError as error:
