@@ -185,3 +185,21 @@ class Tied(hk.Module):
 
 def tied(x):
     return Tied()(hk.Linear(4)(x))
+
+
+class Wave(hk.Module):
+    """Its format is a setting, its padding is a function, and its bias keeps its own shape."""
+
+    def __init__(self, width, data_format="NWC"):
+        super().__init__()
+        self.width, self.data_format = width, data_format
+
+    def __call__(self, x):
+        if self.data_format not in ("NWC", "NCW"):
+            raise ValueError(self.data_format)
+        conv = hk.Conv1D(self.width, 3, rate=2, padding=hk.pad.causal, data_format=self.data_format)
+        return hk.Bias(bias_dims=[-1])(conv(x))
+
+
+def wave(x):
+    return Wave(4)(x)

@@ -411,3 +411,14 @@ def test_transformers_gpt2_decodes_with_its_cache():
     step = nnx.jit(lambda model, ids, places: model(ids, mask, places).logits)
     steps = [step(new, ids[:, i : i + 1], places[:, i : i + 1]) for i in range(5)]
     assert_close(jnp.concatenate(steps, 1), old.eval()(*args).logits)
+
+
+@pytest.mark.slow
+def test_a_format_that_is_a_setting_is_never_ignored(tmp_path, monkeypatch):
+    old = haiku(haiku_sources.wave, floats(2, 6, 4))
+    done = bridge.translate(old, floats(2, 6, 4))
+    assert_close(done.model.unwrap()(x := floats(3, 9, 4)), old(x))
+    with pytest.raises(ValueError, match="axis -1, not NCW"):
+        imported(done, tmp_path, monkeypatch).Wave(
+            4, "NCW", in_features=4, inputs_shape=(2, 6, 4), rngs=nnx.Rngs(0)
+        )

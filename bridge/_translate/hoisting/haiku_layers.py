@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 import haiku as hk
+import jax
 
 from bridge._translate.hoisting.dialect import Given, Stock, Unsupported, sequential
 from bridge._translate.hoisting.facts import Size, Use
@@ -22,6 +23,7 @@ class _Reader:
         self.given, self.new, self.args = given, new, dict(given.args)
         self.options: dict[str, str] = {}
         self.width = given.widths.get("in_features", "")
+        self._format: list[str] = []  # A format that is not spelt out, and its channels' axis.
 
     def take(
         self, name: str, new: str, default: str | None = None, implied: str | None = None
@@ -55,8 +57,12 @@ class _Reader:
     def channel_axes(self) -> set[int]:
         if "data_format" not in self.args:
             return {-1}
-        values = [*self.given.values("data_format"), literal(self.args.pop("data_format"), None)]
-        return {hk.get_channel_index(str(v)) for v in values if v is not None} or {-1}
+        text = self.args.pop("data_format")
+        values = [*self.given.values("data_format"), literal(text, None)]
+        axes = {hk.get_channel_index(str(v)) for v in values if v is not None} or {-1}
+        if literal(text) is ...:
+            self._format = [text, str(min(axes))]
+        return axes
 
     def channels_last(self) -> None:
         if self.channel_axes() != {-1}:
@@ -78,7 +84,10 @@ class _Reader:
     def text(self, *positional: str) -> str:
         if left := [name for name, text in self.args.items() if text != "None" and name != "name"]:
             raise Unsupported(f"{self.new} has no counterpart of {left[0]}")
-        return call_text(self.given.callee or self.new, list(positional), self.options, "rngs=rngs")
+        text = call_text(self.given.callee or self.new, list(positional), self.options, "rngs=rngs")
+        if not self._format:
+            return text
+        return call_text(self.given.helper("in_format"), [text, *self._format], {})
 
 
 def _linear(given: Given) -> str:
@@ -97,6 +106,9 @@ def _convolution(count: int | None, kind: str) -> Callable[[Given], str]:
         reader.take("stride", "strides", implied="1")
         reader.take("padding", "padding", implied='"SAME"')
         reader.take("rate", "kernel_dilation", implied="1")
+        if "padding" in given.args and any(map(callable, jax.tree.leaves(given.values("padding")))):
+            sizes = [reader.options["padding"], kernel, reader.options.get("kernel_dilation", "1")]
+            reader.options["padding"] = call_text(given.helper("padding_for"), sizes, {})
         if kind == "depthwise":
             times = reader.args.pop("channel_multiplier")
             out = reader.width if times == "1" else operation(reader.width, "*", times)

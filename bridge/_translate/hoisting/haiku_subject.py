@@ -207,6 +207,13 @@ class HaikuSubject(Subject):
             "rngs=rngs",
         )
 
+    def may_become(self, old: str, new: str) -> bool:
+        """An NNX layer has its channels on one axis."""
+        try:
+            return hk.get_channel_index(old) == hk.get_channel_index(new)
+        except ValueError:  # They are no data formats.
+            return True
+
     def can_rebuild(self, path: tuple[Hashable, ...], other: tuple[Hashable, ...]) -> bool:
         a, b = (key[0] if isinstance(key, tuple) else None for key in (path[0], other[0]))
         return a is b

@@ -127,6 +127,22 @@ def per_axis(size, count: int):
     """One size for each of `count` axes."""
     return (size,) * count if isinstance(size, int) else tuple(size)
 ''',
+    "padding_for": '''\
+def padding_for(padding, kernel_size, dilation):
+    """The padding may be a function of the dilated kernel's size, or one for each axis."""
+    rules = [padding] * len(kernel_size) if callable(padding) else padding
+    if isinstance(rules, str) or not callable(rules[0]):
+        return padding
+    rates = per_axis(dilation, len(kernel_size))
+    return [rule((size - 1) * rate + 1) for rule, size, rate in zip(rules, kernel_size, rates)]
+''',
+    "in_format": '''\
+def in_format(layer, data_format: str, channel_axis: int):
+    """`layer`, unless the format has its channels on another axis than the layer does."""
+    if (-1 if data_format.endswith(("C", "channels_last")) else 1) != channel_axis:
+        raise ValueError(f"This layer has its channels on axis {channel_axis}, not {data_format}.")
+    return layer
+''',
     "flatten": '''\
 def flatten(x, preserve_dims: int = 1):
     """Merge all axes but the first `preserve_dims`."""

@@ -17,6 +17,7 @@ from bridge._translate.hoisting.flow import (
     measures_an_input,
 )
 from bridge._translate.hoisting.syntax import (
+    atom,
     last_name,
     literal,
     own_attribute,
@@ -69,6 +70,8 @@ class Holes:
                 scope.samples(node),
             )
         is_read = isinstance(getattr(node, "ctx", None), ast.Load)
+        if is_read and (value := self._just_assigned(node)) is not None:
+            return atom(self.printer(value))
         if (
             is_read
             and (isinstance(node, ast.Name) or own_attribute(node))
@@ -82,6 +85,16 @@ class Holes:
                 )
             return self.observed(last_name(node), last_name(node), samples)
         return None
+
+    def _just_assigned(self, node: ast.AST) -> ast.expr | None:
+        """What the method itself has set an attribute to, which `__init__` has not done."""
+        values = self.scope.assigned.get(f"self.{own_attribute(node)}", [])
+        if len(values) != 1 or values[0] in self.scope.sites or is_dynamic(self.scope, values[0]):
+            return None
+        statement = self.scope.source.parents.get(values[0])
+        if not isinstance(statement, ast.Assign) or statement not in self.scope.body:
+            return None
+        return values[0] if (statement.end_lineno or 0) < getattr(node, "lineno", 0) else None
 
     def hole_in_shape(self, node: ast.expr) -> tuple[ast.expr, bool] | None:
         """For `x.shape` or a slice of it: `x`, and whether its last axis is the last entry."""

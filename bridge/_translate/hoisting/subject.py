@@ -65,6 +65,10 @@ class Subject(abc.ABC):
         self.tracer.watch(self.entry())
         return self.tracer.trace(lambda: self.run(setting, example, mode), setting.name, facts)
 
+    def may_become(self, old: str, new: str) -> bool:
+        """Whether one piece of new code can serve both values of a setting."""
+        return True
+
     def can_rebuild(self, path: tuple[Hashable, ...], other: tuple[Hashable, ...]) -> bool:
         """Whether one call can make the new model with both of these settings changed."""
         return True

@@ -229,6 +229,7 @@ class Variations:
         others = [
             text for text in dict.fromkeys(compared) if isinstance(text, str) and text != value
         ]
+        others = [text for text in others if self.subject.may_become(str(value), text)]
         return others[:3] or (["other"] if compared else [])
 
     def unseen(self) -> tuple[Setting, Facts] | None:

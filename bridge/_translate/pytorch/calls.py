@@ -73,7 +73,10 @@ def call_text(writer: Writer, node: ast.Call, picked: int | None = None) -> str:
         case ast.Attribute(value=layer, attr="forward") if layers_in(inference.values(layer)):
             given[function] = writer.text(layer)
     if getattr(callee, "__module__", "") == "einops.einops":
-        given |= {each: writer.code(each) for each in node.args[:1]}
+        for each in node.args[:1]:  # It takes no variable, even one that might have been `None`.
+            text = writer.code(each)
+            is_boxed = weights.is_variable(inference, each) and text == writer.original(each)
+            given[each] = f"{text}[...]" if is_boxed else text
         if node in writer.layouts.operands:
             ends = writer.layouts.is_last(node), writer.layouts.graph.is_last(node)
             if any(ends):
