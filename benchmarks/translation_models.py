@@ -175,6 +175,26 @@ def reset_core(x, is_training):
     return hk.dynamic_unroll(core, (x, x[..., 0] > 1), core.initial_state(x.shape[1]))[0]
 
 
+def vanilla_rnn(x, is_training):
+    core = hk.VanillaRNN(6, double_bias=False)
+    return hk.static_unroll(core, x, core.initial_state(x.shape[1]))[0]
+
+
+def skipping_rnn(x, is_training):
+    core = hk.deep_rnn_with_skip_connections([hk.LSTM(6), hk.GRU(4)])
+    return hk.dynamic_unroll(core, x, core.initial_state(x.shape[1]))[0]
+
+
+def volume_lstm(x, is_training):
+    core = hk.Conv3DLSTM(x.shape[2:-1], 3, 3)
+    return hk.dynamic_unroll(core, x, core.initial_state(x.shape[1]))[0]
+
+
+def resnet_v2(x, is_training):
+    sizes = {"channels_per_group": (8, 16, 16, 32), "resnet_v2": True}
+    return hk.nets.ResNet((1, 1, 1, 1), 10, **sizes)(x, is_training)
+
+
 def efficientnet():
     code = importlib.import_module("flaim.models.efficientnetv2")
     blocks = code.FusedMBConv, code.MBConv
@@ -284,9 +304,6 @@ TUNED = {
     "jax_resnet.ResNetD": of_images("jax_resnet.ResNetD18", stage_sizes=(1, 1), n_classes=10),
     "jvt.MAE": masked_autoencoder,
     "recurrentgemma.attention": local_attention,
-}
-# The last batch, which was drawn after the code was frozen.
-UNSEEN = {
     "blenderbot": hf("blenderbot", "FlaxBlenderbotModule", "BlenderbotConfig", "tmtmpp"),
     "xlm_roberta": hf("xlm_roberta", "FlaxXLMRobertaModule", "XLMRobertaConfig", "tmzpn"),
     "hk.ResetCore": lambda: haiku(reset_core, floats(3, 2, 5)),
@@ -300,6 +317,21 @@ UNSEEN = {
         named("long_range_models.LRULayer")(6, 8), floats(2, 5, 6)
     ),
     "recurrentgemma.residual": griffin,
+}
+# The last batch, which was drawn after the code was frozen.
+UNSEEN = {
+    "blenderbot_small": hf(
+        "blenderbot_small", "FlaxBlenderbotSmallModule", "BlenderbotSmallConfig", "tmtmpp"
+    ),
+    "hk.VanillaRNN": lambda: haiku(vanilla_rnn, floats(3, 2, 5)),
+    "flaim.CaiT": of_images("flaim.models.cait.Cait", 2, 16, 2, 8, 1, n_classes=5),
+    "flaim.VAN": of_images("flaim.models.van.VAN", (1, 1), (8, 16), (2.0, 2.0), n_classes=5),
+    "flaim.VGG": of_images("flaim.models.vgg.VGG", (8, "m", 16, "m"), True, n_classes=5),
+    "hk.skip_connections": lambda: haiku(skipping_rnn, floats(3, 2, 5)),
+    "flaim.ResNet": of_images("flaim.models.resnet.ResNet", (1, 1, 1, 1), n_classes=5),
+    "jax_resnet.WideResNet": of_images("jax_resnet.WideResNet50", stage_sizes=(1,), n_classes=10),
+    "hk.Conv3DLSTM": lambda: haiku(volume_lstm, floats(3, 2, 4, 4, 4, 2)),
+    "hk.ResNet.v2": lambda: haiku(resnet_v2, floats(2, 32, 32, 3)),
 }
 GROUPS = {"listed": LISTED, "tuned": TUNED, "unseen": UNSEEN}
 MODELS = LISTED | TUNED | UNSEEN

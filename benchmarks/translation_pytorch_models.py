@@ -56,49 +56,38 @@ MODELS = {
 }
 
 VIT = {"depth": 2, "num_classes": 5, "dim": 16, "heads": 2, "mlp_dim": 24}
-SWIN = {"patch_size": [2, 4, 4], "embed_dim": 8, "depths": [2], "num_heads": [2]}
-TIMM = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}
+VIT |= {"image_size": 32, "patch_size": 8}
+GROUPED = {**TEXT, "num_key_value_heads": 2, "pad_token_id": 0, "eos_token_id": 2}
+TIMM = {"img_size": 32, "patch_size": 8, "num_classes": 5}
 # The front end was frozen before it first saw these.
 UNSEEN = {
-    "video-swin": lambda: (
-        made("torchvision.models.video.SwinTransformer3d", **SWIN, window_size=[2, 2, 2]),
-        torch.randn(2, 3, 8, 16, 16),
-    ),
-    "timm-beit": lambda: (made("timm.models.beit.Beit", **TIMM), images()),
-    "vit-3d": lambda: (
-        made(
-            "vit_pytorch.vit_3d.ViT",
-            image_size=16,
-            image_patch_size=8,
-            frames=4,
-            frame_patch_size=2,
-            **VIT,
-        ),
-        torch.randn(2, 3, 4, 16, 16),
-    ),
-    "qk-norm-vit": lambda: (
-        made("vit_pytorch.simple_vit_with_qk_norm.SimpleViT", image_size=32, patch_size=8, **VIT),
+    "nemotron": lambda: (transformers("Nemotron", "ForCausalLM", **GROUPED), words()),
+    "persimmon": lambda: (transformers("Persimmon", "ForCausalLM", **TEXT), words()),
+    "megatron-bert": lambda: (transformers("MegatronBert", **TEXT), words()),
+    "splinter": lambda: (transformers("Splinter", **TEXT), words()),
+    "ijepa": lambda: (transformers("IJepa", **TEXT, image_size=32, patch_size=8), images()),
+    "torchvision-vit": lambda: (
+        made("torchvision.models.VisionTransformer", 32, 8, 2, 2, 16, 24),
         images(),
     ),
-    "permutator": lambda: (
+    "register-vit": lambda: (
+        made("vit_pytorch.simple_vit_with_register_tokens.SimpleViT", **VIT),
+        images(),
+    ),
+    "residual-vit": lambda: (
+        made("vit_pytorch.simple_vit_with_value_residual.SimpleViT", **VIT),
+        images(),
+    ),
+    "ror": lambda: (made("pytorchcv.model_provider.get_model", "ror3_56_cifar10"), images()),
+    "timm-deit": lambda: (
         made(
-            "mlp_mixer_pytorch.Permutator",
-            image_size=32,
-            patch_size=8,
-            dim=16,
+            "timm.models.deit.VisionTransformerDistilled",
+            **TIMM,
+            embed_dim=16,
             depth=2,
-            num_classes=5,
-            segments=4,
+            num_heads=2,
         ),
         images(),
     ),
-    "se-resnet": lambda: (
-        made("pytorchcv.model_provider.get_model", "seresnet20_cifar10"),
-        images(),
-    ),
-    "cohere": lambda: (transformers("Cohere", "ForCausalLM", **TEXT, eos_token_id=2), words()),
-    "biogpt": lambda: (transformers("BioGpt", "ForCausalLM", **TEXT), words()),
-    "ernie": lambda: (transformers("Ernie", **TEXT), words()),
-    "siglip": lambda: (transformers("SiglipVision", **TEXT, image_size=32, patch_size=8), images()),
 }
 MODELS |= UNSEEN

@@ -367,3 +367,20 @@ class Local(nn.Module):
     def __call__(self, x):
         x = nn.Dense(4)(x)
         return nn.ConvLocal(3, (2,))(x)
+
+
+class Pooling(nn.Module):
+    """Its shortcut is needed when a convolution or a pool has a stride."""
+
+    width: int = 4
+    stride: int = 2
+    pools: bool = False
+
+    @nn.compact
+    def __call__(self, x):
+        h = nn.Conv(self.width, (3,), strides=1 if self.pools else self.stride)(x)
+        if self.pools:
+            h = nn.avg_pool(h, (self.stride,), (self.stride,))
+        if x.shape != h.shape:
+            x = nn.Conv(self.width, (1,), strides=self.stride, name="shortcut")(x)
+        return x + h

@@ -422,3 +422,16 @@ def test_a_format_that_is_a_setting_is_never_ignored(tmp_path, monkeypatch):
         imported(done, tmp_path, monkeypatch).Wave(
             4, "NCW", in_features=4, inputs_shape=(2, 6, 4), rngs=nnx.Rngs(0)
         )
+
+
+@pytest.mark.slow
+def test_a_shortcut_is_made_whenever_the_shapes_differ(tmp_path, monkeypatch):
+    x = floats(2, 8, 4)
+    done = bridge.translate(linen(linen_sources.Pooling(), x), x)
+    package = imported(done, tmp_path, monkeypatch)
+    for settings in itertools.product((4, 6), (1, 2), (False, True)):
+        old = jax.eval_shape(linen_sources.Pooling(*settings).init, KEY, x)["params"]
+        new = nnx.eval_shape(
+            lambda s=settings: package.Pooling(*s, in_features=4, rngs=nnx.Rngs(0))
+        )
+        assert hasattr(new, "shortcut") == ("shortcut" in old), settings

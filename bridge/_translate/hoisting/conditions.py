@@ -16,8 +16,10 @@ from bridge._translate.hoisting.flow import (
 )
 from bridge._translate.hoisting.sites import arguments
 from bridge._translate.hoisting.syntax import (
+    atom,
     last_name,
     literal,
+    operation,
 )
 from bridge._translate.hoisting.variables import Variables
 from bridge._translate.hoisting.vocabulary import Vocabulary
@@ -36,7 +38,7 @@ class Conditions:
                 return None
             word = " and " if is_and else " or "
             return lambda: word.join(
-                f"({part()})" if isinstance(v, ast.BoolOp) else part()
+                f"({part()})" if isinstance(v, ast.BoolOp | ast.IfExp) else part()
                 for part, v in zip(parts, node.values, strict=True)
             )
         if isinstance(node, ast.Compare) and len(node.ops) == 1:
@@ -88,7 +90,7 @@ class Conditions:
         is_same = isinstance(node.ops[0], ast.Eq)
         samples = [(step, value != is_same) for step, value in self.scope.samples(node)]
         narrow = [(s, v) for s, v in samples if width_of(s.value(a)) == width_of(s.value(b))]
-        text = f"{self.measurer.width(a)} != {self.measurer.width(b)}"
+        text = operation(self.measurer.width(a), "!=", self.measurer.width(b))
         strides = []
         for site in (
             s
@@ -96,8 +98,10 @@ class Conditions:
             if s.kind != "param" and s.node.lineno < node.lineno
         ):
             for name, stride in arguments(site).named.items():
-                if "stride" in name and literal(stride) is ...:
-                    strides.append(stride)
+                # In `1 if pools else stride`, something else takes the stride.
+                forms = [stride.body, stride.orelse] if isinstance(stride, ast.IfExp) else [stride]
+                if "stride" in name:
+                    strides += [each for each in forms if literal(each) is ...]
         for stride in strides[:1]:
             one = next(
                 (
@@ -108,13 +112,16 @@ class Conditions:
                 1,
             )
             form = "{} != 1" if one == 1 else f"tuple({{}}) != {one}"
-            if matching(narrow, [fitting.expression(form.format(ast.unparse(stride)))]) is not None:
-                text, narrow = f"{text} or {form.format(self.printer(stride))}", []
+            if (
+                matching(narrow, [fitting.expression(form.format(atom(ast.unparse(stride))))])
+                is not None
+            ):
+                text, narrow = f"{text} or {form.format(atom(self.printer(stride)))}", []
         if any(value for _, value in narrow):
             words = Vocabulary(self.scope, node, narrow)
             term = matching(narrow, words.conditions())
             text = (
-                f"{text} or {term.text()}"
+                operation(text, "or", term.text())
                 if term
                 else self.measurer.argument(node, "changes_shape", samples)
             )

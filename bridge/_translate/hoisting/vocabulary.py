@@ -21,6 +21,7 @@ from bridge._translate.hoisting.fitting import (
 from bridge._translate.hoisting.flow import is_dynamic, is_measure, mode_fields
 from bridge._translate.hoisting.program import Scope
 from bridge._translate.hoisting.syntax import (
+    operation,
     reads,
     stored,
 )
@@ -168,7 +169,7 @@ def change_of_shape(samples: Samples, widths: list[Term], words: Vocabulary) -> 
     def test(a: Term, b: Term, stride: Term | None) -> Term:
         def text() -> str:
             either = f" or np.any(np.not_equal({stride.text()}, 1))" if stride else ""
-            return f"{a.text()} != {b.text()}{either}"
+            return operation(a.text(), "!=", b.text()) + either
 
         def value(step: Step) -> bool:
             is_strided = stride is not None and stride.value(step) not in _UNSTRIDED
