@@ -77,7 +77,7 @@ class Copy:
         self._origin, self._file = origin, tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         for box, value in parts:
-            with explaining("write", tempfile.gettempdir()):
+            with explaining("keep a copy in TMPDIR, which is", tempfile.gettempdir()):
                 rowmajor.transfer(rowmajor.writing(self._file), origin.shape, box, value)
                 self._file.flush()
 

@@ -147,12 +147,13 @@ def set_arrays(model: M, arrays: Mapping[Any, Any], *, strict: bool = True) -> M
                     f"{other!r} and {path!r} are one array, but were given different values. "
                     "Give it once."
                 )
-        old: Any = old_arrays[i]  # Asking whether it has an `aval` costs more than trying.
+        old = old_arrays[i]
         if new is old:
             continue
         try:
             # Equal arrays usually share one abstract value, which is far cheaper to compare.
-            if new.aval is old.aval and type(new) is type(old):
+            # Asking whether they have one costs more than trying.
+            if new.aval is old.aval and type(new) is type(old):  # type: ignore[union-attr]
                 result[i] = new
                 continue
         except AttributeError:

@@ -74,7 +74,7 @@ class Plan:
 
     def _without_ties(self, given: dict[str, Array]) -> dict[str, Array]:
         """As arrays. A `state_dict` lists a tied tensor under each name, and a plan under one."""
-        arrays: dict[str, Any] = {name: as_array(value) for name, value in given.items()}
+        arrays = {name: as_array(value) for name, value in given.items()}
         known = {name: array for name, array in arrays.items() if name in self._sources}
 
         def is_repeated(name: str) -> bool:

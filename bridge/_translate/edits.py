@@ -47,6 +47,10 @@ def global_names(text: str) -> list[str]:
     return sorted(found - {"__annotations__", "__conditional_annotations__", "__classdict__"})
 
 
+def reads(node: ast.AST) -> set[str]:
+    return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+
+
 def bound_names(node: ast.AST) -> set[str]:
     """The names that anything inside `node` binds, in any scope."""
     found = set()

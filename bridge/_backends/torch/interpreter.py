@@ -7,7 +7,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -114,17 +113,21 @@ class Interpreter:
         if randomness == "different":
             raise Unsupported("with different random numbers for each example")
         own = [node for node, is_own in nodes if is_own]
-        inputs: list[Any] = [node for node in own if _name(node) == "_add_batch_dim"]
-        outputs: list[Any] = [node for node in own if _name(node) == "_remove_batch_dim"]
+        inputs = [node for node in own if _name(node) == "_add_batch_dim"]
+        outputs = [node for node in own if _name(node) == "_remove_batch_dim"]
         body = [node for node, _ in nodes if node not in inputs and node not in outputs]
+
+        def operand(node: Node) -> Node:
+            assert isinstance(node.args[0], Node)
+            return node.args[0]
 
         def one(*arrays: Array) -> list[Array]:
             inner = {**values, **dict(zip(inputs, map(Cell, arrays), strict=True))}
             self._run_nodes(body, inner)
-            return [inner[node.args[0]].read() for node in outputs]
+            return [inner[operand(node)].read() for node in outputs]
 
         axes = tuple(node.args[1] for node in inputs), [node.args[3] for node in outputs]
-        results = jax.vmap(one, *axes, axis_size=size)(*(values[n.args[0]].read() for n in inputs))  # type: ignore[arg-type]
+        results = jax.vmap(one, *axes, axis_size=size)(*(values[operand(n)].read() for n in inputs))  # type: ignore[arg-type]
         values.update(zip(outputs, map(Cell, results), strict=True))
 
 

@@ -102,7 +102,7 @@ def as_pytree(value: object, inside: frozenset[int] = frozenset()) -> PyTree:
     if isinstance(value, Computed | type | torch.nn.Module) or id(value) in inside:
         return value
     convert = functools.partial(as_pytree, inside=inside | {id(value)})
-    kind: Any = type(value)
+    kind: type = type(value)
     if isinstance(value, tuple) and hasattr(kind, "__match_args__"):
         # What `torch.max` and its kin return is no named tuple to JAX.
         kind = kind if hasattr(kind, "_fields") else _named_tuple(kind)

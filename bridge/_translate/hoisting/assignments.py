@@ -6,19 +6,13 @@ import ast
 import functools
 from collections.abc import Callable
 
+from bridge._translate.edits import reads
 from bridge._translate.hoisting.dialect import Unsupported
 from bridge._translate.hoisting.fitting import Samples
 from bridge._translate.hoisting.holes import Holes
 from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.measuring import Measurer
-from bridge._translate.hoisting.syntax import (
-    last_name,
-    mutated,
-    reads,
-    root_of,
-    stored,
-    targets_of,
-)
+from bridge._translate.hoisting.syntax import last_name, mutated, root_of, stored, targets_of
 from bridge._translate.values import Unspellable
 
 

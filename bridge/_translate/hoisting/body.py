@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from bridge._translate.draft import Untranslatable
+from bridge._translate.edits import reads
 from bridge._translate.hoisting import calls
 from bridge._translate.hoisting.dialect import Unsupported
 from bridge._translate.hoisting.facts import holds_arrays, is_array
@@ -24,7 +25,6 @@ from bridge._translate.hoisting.syntax import (
     literal,
     own_attribute,
     parameters,
-    reads,
     targets_of,
 )
 from bridge._translate.hoisting.widths import Widths

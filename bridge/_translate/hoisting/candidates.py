@@ -6,6 +6,7 @@ import ast
 import itertools
 from collections.abc import Hashable, Iterator, Mapping
 
+from bridge._translate.edits import reads
 from bridge._translate.hoisting import fitting
 from bridge._translate.hoisting.dialect import Unsupported
 from bridge._translate.hoisting.facts import (
@@ -23,12 +24,7 @@ from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.program import Site, Unit
 from bridge._translate.hoisting.sites import arguments
-from bridge._translate.hoisting.syntax import (
-    own_attribute,
-    reads,
-    stored,
-    targets_of,
-)
+from bridge._translate.hoisting.syntax import own_attribute, stored, targets_of
 from bridge._translate.hoisting.vocabulary import SOUNDS_LIKE_A_WIDTH, Vocabulary
 from bridge._translate.source import MISSING
 

@@ -10,6 +10,7 @@ import re
 
 from flax import nnx
 
+from bridge._translate.edits import reads
 from bridge._translate.hoisting.body import Body
 from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.printer import Context, Printer
@@ -18,7 +19,7 @@ from bridge._translate.hoisting.signatures import (
     Parameter,
     annotation,
 )
-from bridge._translate.hoisting.syntax import own_attribute, reads
+from bridge._translate.hoisting.syntax import own_attribute
 from bridge._translate.hoisting.units import fields_of
 from bridge._translate.source import MISSING
 from bridge._translate.values import Unspellable, is_same

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Iterable
 
 from bridge._core.modes import MODE_FLAGS
+from bridge._translate.edits import reads
 from bridge._translate.hoisting.facts import holds_arrays
 from bridge._translate.hoisting.program import Program, Scope, Site, Unit
 from bridge._translate.hoisting.sites import arguments, survey, targets, used_sites
@@ -22,7 +23,6 @@ from bridge._translate.hoisting.syntax import (
     mutated,
     own_attribute,
     parameters,
-    reads,
     stored,
     targets_of,
 )

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import ast
 
+from bridge._translate.edits import reads
 from bridge._translate.hoisting import fitting
 from bridge._translate.hoisting.flow import is_dynamic
 from bridge._translate.hoisting.lines import Line
 from bridge._translate.hoisting.printer import Printer
-from bridge._translate.hoisting.syntax import (
-    own_attribute,
-    reads,
-    targets_of,
-)
+from bridge._translate.hoisting.syntax import own_attribute, targets_of
 from bridge._translate.hoisting.vocabulary import Vocabulary
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 
+from bridge._translate.edits import reads
 from bridge._translate.hoisting.candidates import Candidates
 from bridge._translate.hoisting.facts import (
     first_width,
@@ -13,14 +14,7 @@ from bridge._translate.hoisting.fitting import matching, needed
 from bridge._translate.hoisting.flow import is_dynamic
 from bridge._translate.hoisting.program import Scope, Site
 from bridge._translate.hoisting.sites import arguments, used_sites
-from bridge._translate.hoisting.syntax import (
-    negated,
-    own_attribute,
-    parameters,
-    reads,
-    stored,
-    targets_of,
-)
+from bridge._translate.hoisting.syntax import negated, own_attribute, parameters, stored, targets_of
 from bridge._translate.hoisting.vocabulary import Vocabulary
 from bridge._translate.source import MISSING
 

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 
 import haiku as hk
 
+from bridge._translate.edits import reads
 from bridge._translate.hoisting.dialect import Dialect, Given, PathOf, Stock
 from bridge._translate.hoisting.facts import Activation
 from bridge._translate.hoisting.haiku_adapters import Adapter
 from bridge._translate.hoisting.haiku_layers import STOCKS
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.syntax import Function, last_name, parameters, reads
+from bridge._translate.hoisting.syntax import Function, last_name, parameters
 from bridge._translate.libraries import is_library
 
 # These parts of Haiku are ordinary models, and are translated as a user's code is.

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable
 
 import haiku as hk
 
+from bridge._translate.edits import reads
 from bridge._translate.hoisting.dialect import Given, Stock
 from bridge._translate.hoisting.printing import call_text
-from bridge._translate.hoisting.syntax import constructor_of, reads, snake_case
+from bridge._translate.hoisting.syntax import constructor_of, snake_case
 
 # An adapter hands these on as they are, and so NNX refuses them.
 _NOT_ADAPTED = {"output_shape", "embedding_matrix", "lookup_style", "precision"}

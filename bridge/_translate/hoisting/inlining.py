@@ -6,7 +6,8 @@ import ast
 import copy
 from typing import TYPE_CHECKING
 
-from bridge._translate.hoisting.syntax import bind, defaults, parameters, reads
+from bridge._translate.edits import reads
+from bridge._translate.hoisting.syntax import bind, defaults, parameters
 
 if TYPE_CHECKING:
     from bridge._translate.hoisting.program import Scope

@@ -11,6 +11,7 @@ from collections.abc import Hashable
 
 from flax import nnx
 
+from bridge._translate.edits import reads
 from bridge._translate.hoisting.calls import arguments_of_dropout
 from bridge._translate.hoisting.facts import Activation
 from bridge._translate.hoisting.flow import is_dynamic
@@ -25,7 +26,6 @@ from bridge._translate.hoisting.syntax import (
     mutated,
     own_attribute,
     plural,
-    reads,
     snake_case,
     stored,
     targets_of,

@@ -10,14 +10,13 @@ import operator
 import re
 from collections.abc import Callable, Iterator
 
-from bridge._translate.edits import global_names, replaced
+from bridge._translate.edits import global_names, reads, replaced
 from bridge._translate.hoisting.folding import folded
 from bridge._translate.hoisting.syntax import (
     COMPREHENSIONS,
     atom,
     mutated,
     negated,
-    reads,
     stored,
     targets_of,
 )

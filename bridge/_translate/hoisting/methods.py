@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from bridge._translate.edits import reads
 from bridge._translate.hoisting import calls
 from bridge._translate.hoisting.body import Body
 from bridge._translate.hoisting.flow import is_dynamic
@@ -17,7 +18,6 @@ from bridge._translate.hoisting.syntax import (
     is_name,
     last_name,
     mutated,
-    reads,
     stored,
     targets_of,
     unused_name,

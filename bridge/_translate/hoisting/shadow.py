@@ -9,6 +9,7 @@ import ast
 import functools
 import itertools
 
+from bridge._translate.edits import reads
 from bridge._translate.hoisting import calls
 from bridge._translate.hoisting.assignments import Assignments
 from bridge._translate.hoisting.body import Body
@@ -26,7 +27,6 @@ from bridge._translate.hoisting.syntax import (
     last_name,
     mutated,
     negated,
-    reads,
     snake_case,
     stored,
     targets_of,

@@ -7,12 +7,13 @@ import builtins
 import dataclasses
 import functools
 
+from bridge._translate.edits import reads
 from bridge._translate.hoisting import transforms
 from bridge._translate.hoisting.dialect import Unsupported
 from bridge._translate.hoisting.printer import Printer
 from bridge._translate.hoisting.printing import call_text
 from bridge._translate.hoisting.program import Unit
-from bridge._translate.hoisting.syntax import defaults, last_name, parameters, reads
+from bridge._translate.hoisting.syntax import defaults, last_name, parameters
 from bridge._translate.source import MISSING
 from bridge._translate.values import Unspellable
 

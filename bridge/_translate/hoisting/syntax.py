@@ -55,10 +55,6 @@ def local_names(function: Function) -> set[str]:
     return names
 
 
-def reads(node: ast.AST) -> set[str]:
-    return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
-
-
 def stored(target: ast.AST) -> list[str]:
     """The plain names that an assignment's target binds."""
     nodes = ast.walk(target)

@@ -9,6 +9,7 @@ import itertools
 import re
 from collections.abc import Mapping
 
+from bridge._translate.edits import reads
 from bridge._translate.hoisting.facts import Step
 from bridge._translate.hoisting.fitting import (
     Samples,
@@ -20,11 +21,7 @@ from bridge._translate.hoisting.fitting import (
 )
 from bridge._translate.hoisting.flow import is_dynamic, is_measure, mode_fields
 from bridge._translate.hoisting.program import Scope
-from bridge._translate.hoisting.syntax import (
-    operation,
-    reads,
-    stored,
-)
+from bridge._translate.hoisting.syntax import operation, stored
 from bridge._translate.hoisting.tracing import Frozen
 from bridge._translate.records import is_configuration
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import torch
 
@@ -39,7 +39,8 @@ def with_constants(module: torch.nn.Module, recipe: Recipe) -> torch.nn.Module:
     def to_meta(owner: object, name: str, weight: torch.nn.Parameter) -> torch.nn.Parameter | None:
         return None if weight.is_meta else torch.nn.Parameter(weight.to("meta"))
 
-    hook: Callable[..., Any] = to_meta  # PyTorch's annotation forgets that it may return a weight.
+    # PyTorch's annotation forgets that a hook may return a weight.
+    hook = cast(Callable[..., None], to_meta)
     with torch.nn.modules.module.register_module_parameter_registration_hook(hook), quietly():
         real = recipe.make()
     for path, name in lacking:

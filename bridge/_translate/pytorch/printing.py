@@ -8,7 +8,7 @@ import libcst as cst
 import torch
 from libcst import matchers
 
-from bridge._translate.edits import bound_names, global_names
+from bridge._translate.edits import bound_names, global_names, reads
 from bridge._translate.pytorch import handing, plumbing, references, statements
 from bridge._translate.pytorch.bases import is_padded
 from bridge._translate.pytorch.blocks import (
@@ -248,10 +248,6 @@ class Printer(Blocks):
         return f"vars(self).update(vars({made}(*args, rngs=rngs, **kwargs)))"
 
 
-def _names_read(node: ast.AST) -> set[str]:
-    return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
-
-
 class _Unassigning(cst.CSTTransformer):
     """Removes plain assignments to these names."""
 
@@ -272,6 +268,6 @@ class _Unassigning(cst.CSTTransformer):
 
 def _without_unread(old: ast.FunctionDef, new: cst.FunctionDef) -> cst.FunctionDef:
     """Without the variables, such as `device`, whose only uses are gone."""
-    unread = _names_read(old) - _names_read(ast.parse(cst.Module([new]).code))
+    unread = reads(old) - reads(ast.parse(cst.Module([new]).code))
     unread &= bound_names(old)
     return cst.ensure_type(new.visit(_Unassigning(unread)), cst.FunctionDef) if unread else new
