@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +74,7 @@ class Plan:
 
     def _without_ties(self, given: dict[str, Array]) -> dict[str, Array]:
         """As arrays. A `state_dict` lists a tied tensor under each name, and a plan under one."""
-        arrays = {name: as_array(value) for name, value in given.items()}
+        arrays = {name: cast("Array", as_array(value)) for name, value in given.items()}
         known = {name: array for name, array in arrays.items() if name in self._sources}
 
         def is_repeated(name: str) -> bool:
