@@ -54,6 +54,7 @@ def test_only_the_start_is_read_for_the_first_rows(use_compression, use_zarr3, u
 
 @pytest.mark.parametrize("use_zarr3", [True, False])
 @pytest.mark.parametrize("spec", [P("two"), P(None, "two")])
+@pytest.mark.slow
 def test_large_shards_load_in_another_layout(spec, use_zarr3, tmp_path):
     w, two = matrix(2 * SIDE, 2 * SIDE, dtype="bfloat16"), Mesh(jax.devices()[:2], ("two",))
     orbax_save(tmp_path / "a", jax.device_put(w, NamedSharding(two, spec)), use_zarr3=use_zarr3)
@@ -77,6 +78,7 @@ def test_several_chunks_in_one_file_with_an_edge_and_a_gap(tmp_path):
 
 
 @pytest.mark.parametrize("is_shuffled", [False, True], ids=["from two places", "shuffled"])
+@pytest.mark.slow
 def test_rows_out_of_order_are_fetched_once(is_shuffled, web, tmp_path):
     orbax_save(web.folder / "run", w := matrix(8 * SIDE, SIDE))
     halves = [source("w", part(0, at, at + 4 * SIDE)) for at in (4 * SIDE, 0)]
@@ -97,6 +99,7 @@ def test_rows_out_of_order_are_fetched_once(is_shuffled, web, tmp_path):
 
 @pytest.mark.parametrize("use_compression", [True, False])
 @pytest.mark.parametrize("damage", ["cut", "doubled", "lost"])
+@pytest.mark.slow
 def test_a_damaged_chunk_is_refused(damage, use_compression, tmp_path):
     w = matrix(SIDE, SIDE)
     orbax_save(tmp_path / "a", w, use_ocdbt=False, use_compression=use_compression)
@@ -110,6 +113,7 @@ def test_a_damaged_chunk_is_refused(damage, use_compression, tmp_path):
 
 
 @pytest.mark.parametrize(("use_zarr3", "use_ocdbt"), [(False, False), (False, True), (True, True)])
+@pytest.mark.slow
 def test_on_a_web_server(use_zarr3, use_ocdbt, web, tmp_path):
     w = matrix(SIDE, SIDE)
     orbax_save(web.folder / "run", w, use_zarr3=use_zarr3, use_ocdbt=use_ocdbt)
@@ -124,6 +128,7 @@ def write_calls():
 
 @counts_reads
 @pytest.mark.parametrize("count", [1, 6], ids=["one large chunk", "several small ones"])
+@pytest.mark.slow
 def test_a_first_axis_that_becomes_the_last_is_not_written_value_by_value(count, tmp_path):
     stacked = matrix(6, 1024, 1024)
     arrays = dict(zip("abcdef", stacked, strict=True)) if count > 1 else {"w": stacked}

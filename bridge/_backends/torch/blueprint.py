@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
 from bridge._core.static import Keyed
 
 _SHARED = (type, types.FunctionType, types.ModuleType, types.CodeType, types.CellType)

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 import numpy as np
-
 import torch
+
 from bridge._backends.torch import tensors
 from bridge._backends.torch.blueprint import take_apart
 from bridge._backends.torch.guest_autograd import Differentiable, Operand, for_jax, for_torch

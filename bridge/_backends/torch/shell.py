@@ -7,8 +7,8 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-
 import torch
+
 from bridge._backends.torch import tensors
 from bridge._backends.torch.blueprint import Blueprint, take_apart
 from bridge._core.errors import BridgeTypeError
