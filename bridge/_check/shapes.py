@@ -50,6 +50,15 @@ class _Way(NamedTuple):
     thin: bool | None = None
 
 
+class _Grown(NamedTuple):
+    """Both models' nodes with some axes at a larger size, and what that changed."""
+
+    axes: Axes
+    size: int
+    nodes: landmarks.Sides
+    traits: landmarks.Traits
+
+
 class _Result(NamedTuple):
     error: float
     pair: Pair
@@ -83,24 +92,25 @@ class OtherShapes:
 
     def _climbs(self) -> Iterator[OtherShape | None]:
         # For a deep model, tracing is most of the work, so one trace stands for several.
-        larger = self._resizer.all_larger() if self._may_shorten else None
-        if larger and self._agree_when_all_grow(larger):
+        if self._may_shorten and (larger := self._resizer.all_larger()):
             nodes = _nodes_of(larger.graphs)
-            for axes, size in larger.sizes.items():
-                yield self._climb(axes, size, nodes, is_larger_done=True)
-        else:
-            for axes, size in self._resizer.free_axes():
-                yield self._climb(axes, size, self._nodes(axes, size), is_larger_done=False)
+            grown = [self._grown(axes, size, nodes) for axes, size in larger.sizes.items()]
+            # If a loop or a window changed, the axes are tried one by one.
+            is_plain = not any(each.traits.has_loops or each.traits.has_strides for each in grown)
+            if is_plain and self._agree_when_all_grow(larger):
+                yield from (self._climb(each, is_larger_done=True) for each in grown)
+                return
+        for axes, size in self._resizer.free_axes():
+            each = self._grown(axes, size, self._nodes(axes, size))
+            yield self._climb(each, is_larger_done=False)
+
+    def _grown(self, axes: Axes, larger: int, nodes: landmarks.Sides) -> _Grown:
+        size = self._resizer.size(axes[0])
+        traits = landmarks.traits_of(self._resizer.nodes, nodes, size, larger)
+        return _Grown(axes, larger, nodes, traits)
 
     def _agree_when_all_grow(self, larger: AllLarger) -> bool:
-        """If they don't, or if a loop or a window changed, the axes are tried one by one."""
-        nodes, short = _nodes_of(larger.graphs), shortened(larger.graphs)
-        for axes, size in larger.sizes.items():
-            traits = landmarks.traits_of(
-                self._resizer.nodes, nodes, self._resizer.size(axes[0]), size
-            )
-            if traits.has_loops or traits.has_strides:
-                return False
+        short = shortened(larger.graphs)
         if short is None or (pair := self._pair(short.graphs)).work > self._left:
             return False
         self._left -= pair.work
@@ -109,11 +119,9 @@ class OtherShapes:
         self.agreed.append(larger.shapes)
         return True
 
-    def _climb(
-        self, axes: Axes, larger: int, nodes: landmarks.Sides, is_larger_done: bool
-    ) -> OtherShape | None:
+    def _climb(self, grown: _Grown, is_larger_done: bool) -> OtherShape | None:
+        axes, larger, nodes, traits = grown
         size = self._resizer.size(axes[0])
-        traits = landmarks.traits_of(self._resizer.nodes, nodes, size, larger)
         cheap = max(_CHEAP, 4 * self._base.work)
         ladder = [
             (n, _Way(cheap, n == larger)) for n in landmarks.small_sizes(traits, size, larger)

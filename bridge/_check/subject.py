@@ -9,7 +9,7 @@ from bridge._core.types import Leaf
 from bridge._graph.domains import Domain
 from bridge._graph.examples import Examples
 from bridge._graph.function import Function
-from bridge._graph.nodes import Graph
+from bridge._graph.nodes import Graph, ancestors
 from bridge._plan.plan import Plan
 
 
@@ -34,3 +34,8 @@ class Subject:
     arrays: tuple[Mapping[str, Leaf], Mapping[str, Leaf]]
     plan: Plan | None
     with_state: bool = False
+
+    @property
+    def draws(self) -> bool:
+        """Whether either model draws random numbers."""
+        return any(node.op == "draw" for graph in self.graphs for node in ancestors(graph.roots))

@@ -22,14 +22,15 @@ from bridge._core.leaves import is_abstract, is_key
 from bridge._core.model import Model
 from bridge._explain.report import Check, Divergence, Report
 from bridge._explain.write import Writer, witness_of
-from bridge._graph.nodes import ancestors, first_uses
+from bridge._graph.nodes import first_uses
 from bridge._graph.statistics import statistics_of
 from bridge._plan import steps as recipes
 from bridge._plan.plan import Plan, entries_of
 
 _GRAPHS = "the graphs, in float64"
 # A gradient passes through each layer twice, and sums over the batch.
-_GRADIENT_MARGIN = 4
+GRADIENT_MARGIN = 4
+GRADIENTS_IN_EVAL = "The masks differ, so gradients were compared in eval mode."
 
 
 class Verdict:
@@ -237,10 +238,10 @@ class Verdict:
                 return
 
     def compare_gradients(self, in_eval: Subject, plan: Plan | None) -> None:
-        report, tolerance = self.report, _GRADIENT_MARGIN * self.tolerance
+        report, tolerance = self.report, GRADIENT_MARGIN * self.tolerance
         subject = self._subject
-        if any(node.op == "draw" for graph in subject.graphs for node in ancestors(graph.roots)):
-            report.notes.append("The masks differ, so gradients were compared in eval mode.")
+        if subject.draws:
+            report.notes.append(GRADIENTS_IN_EVAL)
             subject = in_eval
         if plan is None:
             sentence = (
@@ -250,7 +251,7 @@ class Verdict:
             return
         # What is already known to differ in the outputs differs in the gradients too.
         tolerance = max(
-            tolerance, _GRADIENT_MARGIN * max(check.tolerance for check in report.checks)
+            tolerance, GRADIENT_MARGIN * max(check.tolerance for check in report.checks)
         )
         errors = gradient_errors(subject, plan)
         report.checks.append(

@@ -27,11 +27,8 @@ MAX_OPERATIONS = 500_000
 _MAX_UNROLLED_STEPS = 256
 # Reductions over a named axis of a `vmap` arrive with that axis as a position.
 _RENAMED = {"add_any": "add", "psum": "reduce_sum", "pmax": "reduce_max", "pmin": "reduce_min"}
-# Most equations are among these, and need none of the questions that the others are asked.
-_ORDINARY = frozenset(
-    {"add", "sub", "mul", "div", "neg", "exp", "max", "select_n", "dot_general", "reduce_sum"}
-    | {"broadcast_in_dim", "reshape", "transpose", "slice", "squeeze", "concatenate"}
-)
+# Any other primitive with one result becomes one node, as it stands.
+_RESPELT = frozenset({*_RENAMED, *jaxprs.IDENTITIES, "convert_element_type"})
 
 
 class TooLong(BridgeValueError):
@@ -159,15 +156,17 @@ class _Builder:
 
         for eqn in body.eqns:
             self._origin = Origin((eqn, *outer.equations), outer.steps)
-            results = self._equation(eqn, [read(atom) for atom in eqn.invars])
-            known.update(zip(eqn.outvars, results, strict=True))
+            operands, op = list(map(read, eqn.invars)), eqn.primitive.name
+            if eqn.primitive.multiple_results or op in _RESPELT:
+                known.update(zip(eqn.outvars, self._equation(eqn, operands), strict=True))
+            else:
+                (var,) = eqn.outvars
+                known[var] = self._add(op, operands, eqn.params, jaxprs.type_of(var))
         self._origin = outer
-        return [read(atom) for atom in body.outvars]
+        return list(map(read, body.outvars))
 
     def _equation(self, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
         op, params = eqn.primitive.name, eqn.params
-        if op in _ORDINARY:
-            return [self._add(op, inputs, params, jaxprs.type_of(eqn.outvars[0]))]
         if (body := jaxprs.called_body(eqn)) is not None:
             return self.inline(body, inputs)
         avals = list(map(jaxprs.type_of, eqn.outvars))

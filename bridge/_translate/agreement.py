@@ -17,9 +17,8 @@ from bridge._core.model import Model
 from bridge._core.progress import Progress
 from bridge._core.types import Array, Leaf, RandomKeys
 from bridge._explain.report import Check, Report
-from bridge._explain.verdict import Verdict
+from bridge._explain.verdict import GRADIENT_MARGIN, GRADIENTS_IN_EVAL, Verdict
 from bridge._graph.function import Function
-from bridge._graph.nodes import ancestors
 from bridge._match.hints import Hints
 from bridge._match.match import match
 from bridge._plan.plan import Plan
@@ -30,7 +29,6 @@ from bridge._translate.gradients import error_against, gradient_error, unchangin
 from bridge._translate.unread import plan_by_names, ported_with_unread
 
 _GRADIENT_TOLERANCE = 5e-4
-_IN_EVAL = "The masks differ, so gradients were compared in eval mode."
 
 
 class _AtOneShape(Function):
@@ -67,36 +65,32 @@ def _as_graphs(subject: Subject, plan: Plan, mode: str) -> Verdict:
 
 def in_training(old: Model, new: Model, example: Example, plan: Plan, draft: Draft) -> Report:
     """Outputs, dropout and the state that a step writes, and then gradients."""
-    subject = _subject(draft.in_training(old), new, example, "train")
+    old = draft.in_training(old)
+    subject = _subject(old, new, example, "train")
     verdict = _as_graphs(subject, plan, "train")
     if not verdict.report.ok:
         return verdict.finished(False)
 
     def in_eval() -> Subject:
-        return _subject(draft.in_training(old), new, example, "eval")
+        return _subject(old, new, example, "eval")
 
     if draft.own_gradients is None:
         _compare_gradients(verdict, subject, in_eval, plan)
     else:
-        if _draws(subject):
+        if subject.draws:
             subject = in_eval()
-            verdict.report.notes.append(_IN_EVAL)
+            verdict.report.notes.append(GRADIENTS_IN_EVAL)
         error = error_against(draft.own_gradients(subject.functions[0]), subject, plan)
-        # A gradient passes through each layer twice, and sums over the batch.
-        tolerance = max(_GRADIENT_TOLERANCE, 4 * verdict.tolerance)
+        tolerance = max(_GRADIENT_TOLERANCE, GRADIENT_MARGIN * verdict.tolerance)
         verdict.report.checks.append(Check("gradients of the weights and inputs", error, tolerance))
     return verdict.finished(False)
-
-
-def _draws(subject: Subject) -> bool:
-    return any(node.op == "draw" for graph in subject.graphs for node in ancestors(graph.roots))
 
 
 def _compare_gradients(
     verdict: Verdict, subject: Subject, in_eval: Callable[[], Subject], plan: Plan
 ) -> None:
     error, notes = math.inf, verdict.report.notes
-    draws = _draws(subject)
+    draws = subject.draws
     if not draws:
         error = gradient_error(subject, plan, jax.random.key(0))
     elif subject.functions[0].model.backend != "torch":  # Its layouts would give other masks.
@@ -106,7 +100,7 @@ def _compare_gradients(
         subject = in_eval()
         error = gradient_error(subject, plan, jax.random.key(0))
         if error <= _GRADIENT_TOLERANCE:
-            notes.append(_IN_EVAL)
+            notes.append(GRADIENTS_IN_EVAL)
     if error <= _GRADIENT_TOLERANCE:
         verdict.report.checks.append(Check("gradients of the weights", error, _GRADIENT_TOLERANCE))
     else:  # The slower way allows for rounding and for any plan, and says where they differ.

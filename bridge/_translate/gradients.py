@@ -76,17 +76,12 @@ def gradient_error(subject: Subject, plan: Plan, key: jax.Array) -> float:
     if any(graph.has_checks for graph in subject.graphs):
         return np.inf
     theirs, ours = (_gradients(function, key) for function in subject.functions)
-    scale = max((float(np.abs(g).max(initial=0)) for g in theirs.values()), default=0) or 1
-    errors = [0.0]
-    for path, gradient in ours.items():
-        steps = entries_of(plan).steps.get(path)
-        if steps is None:
-            continue
-        if not (recipes.only_moves(steps) and set(recipes.sources_of(steps)) <= theirs.keys()):
+    steps = {path: entries_of(plan).steps[path] for path in ours if path in entries_of(plan).steps}
+    for each in steps.values():
+        if not (recipes.only_moves(each) and set(recipes.sources_of(each)) <= theirs.keys()):
             return np.inf
-        moved = recipes.run(steps, theirs.__getitem__, np)
-        errors.append(float(np.abs(gradient - moved).max(initial=0)) / scale)
-    return float(np.nan_to_num(np.max(errors), nan=np.inf))
+    moved = [recipes.run(each, theirs.__getitem__, np) for each in steps.values()]
+    return _relative_gap(moved, [ours[path] for path in steps])
 
 
 def _gradients(function: Function, key: jax.Array) -> dict[str, np.ndarray]:
