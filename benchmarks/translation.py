@@ -17,8 +17,8 @@ import jax
 from translation_models import GROUPS, MODELS
 
 import bridge
+from bridge._core.compiling import hasty_options
 from bridge._translate import verify
-from bridge._translate.compiling import hasty_options
 from bridge._translate.files import header_of
 from bridge._translate.source import source_at
 

@@ -14,6 +14,7 @@ from bridge._check.noise import Arrays, Simulation
 from bridge._check.subject import Subject
 from bridge._check.weights import Point, Weights
 from bridge._core import types
+from bridge._core.compiling import hasty_options
 from bridge._core.inside import arrays_of
 from bridge._core.leaves import byte_size, dtype_of, is_key, place, placement_of, to_host
 from bridge._core.rehearsing import holding, natively
@@ -81,7 +82,8 @@ class Native:
                 return checkify.checkify(function)(*args)[1][0]
             return function(*args)[0]
 
-        return jax.jit(run)
+        # Each is run twice, so compiling takes longer than running, except on large weights.
+        return jax.jit(run, compiler_options={} if self.is_large else hasty_options())
 
     def _run(self, side: int, arrays: Sequence[Leaf], inputs: Inputs) -> dict[str, Array]:
         key = self._subject.functions[side].key

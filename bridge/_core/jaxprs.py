@@ -7,7 +7,7 @@ import os
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import NamedTuple, Protocol, TypeAlias, TypeGuard, cast
+from typing import NamedTuple, NoReturn, Protocol, TypeAlias, TypeGuard, cast
 
 import jax
 import jax.experimental
@@ -287,3 +287,18 @@ def draws_a_mask(steps: Sequence[Step]) -> bool:
 def with_64_bits() -> contextlib.AbstractContextManager[object]:
     """A context in which JAX keeps float64."""
     return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)  # type: ignore[attr-defined,unused-ignore]
+
+
+@contextlib.contextmanager
+def brief_tracers() -> Iterator[None]:
+    """NNX asks for a tracer's sharding in each write. JAX searches the whole trace to say no."""
+
+    def sharding(tracer: jax.core.Tracer) -> NoReturn:
+        raise AttributeError("The 'sharding' attribute is not available on a traced array.")
+
+    own = jax.core.Tracer.sharding
+    jax.core.Tracer.sharding = property(sharding)  # type: ignore[assignment,method-assign]
+    try:
+        yield
+    finally:
+        jax.core.Tracer.sharding = own  # type: ignore[method-assign]

@@ -15,7 +15,7 @@ from bridge._core.errors import BridgeValueError
 from bridge._core.inside import arrays_of
 from bridge._core.leaves import is_key, spec_of, to_host
 from bridge._core.rehearsing import capturing, holding
-from bridge._core.types import Array, Leaf, Shape, Shaped
+from bridge._core.types import Array, Leaf, PyTree, Shape, Shaped
 from bridge._graph.axes import Params
 from bridge._graph.evaluate import Run
 from bridge._graph.function import Function
@@ -83,6 +83,18 @@ def capture_arrays(
     leaves = [_leaf("weight", {"path": path}, spec_of(array)) for path, array in like.items()]
     (result,) = _Builder(MAX_OPERATIONS).inline(body, leaves)
     return result
+
+
+def capture_values(
+    function: Callable[..., PyTree], *args: PyTree
+) -> tuple[dict[Node, Array], PyTree]:
+    """Any function of arrays, not in normal form: its leaves with their values, and its results."""
+    traced, results = jax.make_jaxpr(function, return_shape=True)(*args)
+    body = jaxprs.body_of(traced)
+    leaves = [_leaf("input", {"index": i}, jaxprs.type_of(v)) for i, v in enumerate(body.invars)]
+    nodes = _Builder(MAX_OPERATIONS).inline(body, leaves)
+    given = dict(zip(leaves, jax.tree.leaves(args), strict=True))
+    return given, jax.tree.unflatten(jax.tree.structure(results), nodes)
 
 
 def _leaf(op: str, params: Params, like: Shaped) -> Node:

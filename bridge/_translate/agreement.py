@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -25,7 +25,7 @@ from bridge._plan.plan import Plan
 from bridge._port.subject import Example as Call
 from bridge._port.subject import subject_of, task_of
 from bridge._translate.draft import Draft, Example
-from bridge._translate.gradients import error_against, gradient_error, unchanging_key
+from bridge._translate.gradients import Gradients, compared, in_jax, unchanging_key
 from bridge._translate.unread import plan_by_names, ported_with_unread
 
 _GRADIENT_TOLERANCE = 5e-4
@@ -65,46 +65,54 @@ def _as_graphs(subject: Subject, plan: Plan, mode: str) -> Verdict:
 
 def in_training(old: Model, new: Model, example: Example, plan: Plan, draft: Draft) -> Report:
     """Outputs, dropout and the state that a step writes, and then gradients."""
-    old = draft.in_training(old)
-    subject = _subject(old, new, example, "train")
+
+    @functools.cache
+    def in_mode(mode: str) -> Subject:
+        return _subject(draft.for_mode(old, mode), new, example, mode)
+
+    subject = in_mode("train")
     verdict = _as_graphs(subject, plan, "train")
     if not verdict.report.ok:
         return verdict.finished(False)
-
-    def in_eval() -> Subject:
-        return _subject(old, new, example, "eval")
-
-    if draft.own_gradients is None:
-        _compare_gradients(verdict, subject, in_eval, plan)
-    else:
-        if subject.draws:
-            subject = in_eval()
-            verdict.report.notes.append(GRADIENTS_IN_EVAL)
-        error = error_against(draft.own_gradients(subject.functions[0]), subject, plan)
-        tolerance = max(_GRADIENT_TOLERANCE, GRADIENT_MARGIN * verdict.tolerance)
-        verdict.report.checks.append(Check("gradients of the weights and inputs", error, tolerance))
+    tolerance = max(_GRADIENT_TOLERANCE, GRADIENT_MARGIN * verdict.tolerance)
+    # PyTorch's layouts would give other masks, even from one key.
+    may_share = subject.draws and draft.own_gradients is None
+    found = _between_graphs(subject, plan, unchanging_key()) if may_share else None
+    if found is None:
+        at, key = in_mode("eval") if subject.draws else subject, jax.random.key(0)
+        found = _with_own(at, plan, draft, tolerance) or _between_graphs(at, plan, key)
+        if found is None:  # The slower way runs the models, and says where they differ.
+            verdict.compare_gradients(at, plan)
+            return verdict.finished(False)
+        verdict.report.notes += [GRADIENTS_IN_EVAL] if subject.draws else []
+    verdict.report.checks.append(found)
     return verdict.finished(False)
 
 
-def _compare_gradients(
-    verdict: Verdict, subject: Subject, in_eval: Callable[[], Subject], plan: Plan
-) -> None:
-    error, notes = math.inf, verdict.report.notes
-    draws = subject.draws
-    if not draws:
-        error = gradient_error(subject, plan, jax.random.key(0))
-    elif subject.functions[0].model.backend != "torch":  # Its layouts would give other masks.
-        with contextlib.suppress(Exception):  # A model may take only JAX's own kinds of key.
-            error = gradient_error(subject, plan, unchanging_key())
-    if draws and error > _GRADIENT_TOLERANCE:
-        subject = in_eval()
-        error = gradient_error(subject, plan, jax.random.key(0))
-        if error <= _GRADIENT_TOLERANCE:
-            notes.append(GRADIENTS_IN_EVAL)
-    if error <= _GRADIENT_TOLERANCE:
-        verdict.report.checks.append(Check("gradients of the weights", error, _GRADIENT_TOLERANCE))
-    else:  # The slower way allows for rounding and for any plan, and says where they differ.
-        verdict.compare_gradients(subject, plan)
+def _with_own(subject: Subject, plan: Plan, draft: Draft, tolerance: float) -> Check | None:
+    """Against the old framework's gradients. Only for an author's backward is a failure final."""
+
+    def checked(own_gradients: Callable[[Function], Gradients], tolerance: float) -> Check:
+        theirs = own_gradients(subject.functions[0])
+        return compared(theirs, subject, plan, jax.random.key(0), tolerance)
+
+    if draft.own_gradients is None:
+        return None
+    if draft.has_own_backward:
+        return checked(draft.own_gradients, tolerance)
+    with contextlib.suppress(RuntimeError):  # Autograd refuses some code that exports.
+        if (found := checked(draft.own_gradients, _GRADIENT_TOLERANCE)).ok:
+            return found
+    return None
+
+
+def _between_graphs(subject: Subject, plan: Plan, key: jax.Array) -> Check | None:
+    """The check, if it can be made and passes."""
+    with contextlib.suppress(Exception):  # A model may take only JAX's own kinds of key.
+        theirs = in_jax(subject.functions[0], key)
+        if (found := compared(theirs, subject, plan, key, _GRADIENT_TOLERANCE)).ok:
+            return found
+    return None
 
 
 def in_other_configuration(old: Model, new: Model, example: Example, progress: Progress) -> Report:

@@ -12,7 +12,6 @@ from bridge._core.inside import arrays_of, layout_of, structure_of
 from bridge._core.leaves import is_traced
 from bridge._core.model import Model
 from bridge._core.types import Leaf, PyTree
-from bridge._translate.compiling import run_once
 from bridge._translate.drawing import drawn
 
 
@@ -20,13 +19,12 @@ def with_real_params(init: Callable[[jax.Array], Model], key: jax.Array) -> Mode
     """A new model of which only the parameters are computed, so that it is never run."""
     seen: list[Model] = []
 
-    def params(key: jax.Array) -> dict[int, Leaf]:
+    def params(key: jax.Array) -> tuple[dict[int, Leaf], None]:
         seen.append(init(key))
-        return {
-            i: arrays_of(seen[0])[i] for i in layout_of(seen[0]).by_collection.get("params", ())
-        }
+        positions = layout_of(seen[0]).by_collection.get("params", ())
+        return {i: arrays_of(seen[0])[i] for i in positions}, None
 
-    return _filled(drawn(params, key), seen[0])
+    return _filled(drawn(params, key)[0], seen[0])
 
 
 def _filled(found: dict[int, Leaf], model: Model) -> Model:
@@ -46,7 +44,7 @@ def built(build: Callable[[nnx.Rngs], nnx.Module], has_weights: bool) -> nnx.Mod
     """A new model. All that is not a parameter is real, and the parameters may be only shapes."""
     seen: list[tuple[nnx.GraphDef[nnx.Module], nnx.State]] = []
 
-    def others(key: jax.Array) -> nnx.State:
+    def real(key: jax.Array) -> tuple[nnx.State | None, nnx.State]:
         module = build(nnx.Rngs(key))
         for node in _modules(module):
             for name, value in list(vars(node).items()):
@@ -55,13 +53,11 @@ def built(build: Callable[[nnx.Rngs], nnx.Module], has_weights: bool) -> nnx.Mod
         parts: PyTree = nnx.split(module, nnx.Param, ...)
         graph, params, rest = parts
         seen.append((graph, jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), params)))
-        return rest
+        return params if has_weights else None, rest
 
-    rest = run_once(others, jax.random.key(0))
-    graph, params = seen[0]
-    if has_weights:
-        params = drawn(lambda key: nnx.state(build(nnx.Rngs(key)), nnx.Param), quick_key(0))
-    return nnx.merge(graph, params, rest)
+    params, rest = drawn(real, jax.random.key(0))
+    graph, shapes = seen[0]
+    return nnx.merge(graph, params if has_weights else shapes, rest)
 
 
 def _modules(module: nnx.Module) -> list[nnx.Module]:

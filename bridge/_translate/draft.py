@@ -85,10 +85,10 @@ class Draft:
             If it returns `None` for a further example, `compare` verifies that.
         notes: For the report.
         old: What to verify against, if the given model lacks the values of its constants.
-        in_training: The old model as training is to be compared with it, where a stock NNX
-            layer differs in a way that the report notes.
-        own_gradients: The old framework's gradients of `gradients.loss_of`, where the author wrote
-            a backward pass that JAX cannot trace.
+        for_mode: The old model as it is to be compared in a mode, where a stock NNX layer
+            differs in a way that the report notes.
+        own_gradients: The old framework's gradients of `gradients.loss_of`.
+        has_own_backward: Whether the author wrote a backward pass that JAX cannot trace.
         mode: The mode that the old model stores, for the new one to be left in.
     """
 
@@ -101,6 +101,7 @@ class Draft:
     check_example: Callable[[Model, Model, Example], Check | None] | None = None
     notes: tuple[str, ...] = ()
     old: Model | None = None
-    in_training: Callable[[Model], Model] = lambda old: old
+    for_mode: Callable[[Model, str], Model] = lambda old, mode: old
     own_gradients: Callable[[Function], Gradients] | None = None
+    has_own_backward: bool = False
     mode: str | None = None

@@ -10,8 +10,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 from scipy import special
 
+from bridge._core.compiling import run_once
 from bridge._core.types import PyTree, Shape
-from bridge._translate.compiling import run_once
 
 _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
@@ -23,15 +23,18 @@ _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
-def drawn(init: Callable[[jax.Array], PyTree], key: jax.Array) -> PyTree:
-    """A draw from the distribution of `init(key)`. Only what NumPy cannot do is compiled."""
+def drawn(
+    init: Callable[[jax.Array], tuple[PyTree, PyTree]], key: jax.Array
+) -> tuple[PyTree, PyTree]:
+    """Of the two results of `init(key)`: a draw from the first's distribution, and the second."""
     closed, shapes = jax.make_jaxpr(init, return_shape=True)(key)
     jaxpr, rng = closed.jaxpr, np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    exact = set(map(id, _needed(jaxpr.eqns, jaxpr.outvars[len(jax.tree.leaves(shapes[0])) :])))
     known: dict[Var, np.ndarray] = {}
     left = []
     for equation in _needed(jaxpr.eqns, jaxpr.outvars):
         given = [v.val if isinstance(v, Literal) else known.get(v) for v in equation.invars]
-        if (value := _on_host(equation, given, rng)) is None:
+        if id(equation) in exact or (value := _on_host(equation, given, rng)) is None:
             left.append(equation)
         else:
             known[equation.outvars[0]] = value

@@ -1,4 +1,8 @@
-"""Comparing the two models' gradients, with the least compiling."""
+"""Comparing the two models' gradients, in float64.
+
+In float32, rounding puts some units of a deep model on the other side of a ReLU's corner, and the
+gradients of two equal models then differ by several percent.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,11 @@ from bridge._check.subject import Subject
 from bridge._core.inside import arrays_of, layout_of
 from bridge._core.leaves import is_inexact, is_key, to_host
 from bridge._core.types import Array, Shape
+from bridge._explain.report import Check
 from bridge._graph.function import Function, concrete
+from bridge._graph.wide import in_float64
 from bridge._plan import steps as recipes
 from bridge._plan.plan import Plan, entries_of
-from bridge._translate.compiling import run_once
 
 
 class Gradients(NamedTuple):
@@ -33,8 +38,10 @@ def loss_of(results: Sequence[Array]) -> jax.Array | float:
     return sum((jnp.tanh(y) + jnp.cos(y)).sum() for y in wide) + 0.0
 
 
-def error_against(theirs: Gradients, subject: Subject, plan: Plan) -> float:
-    """How far the new model's gradients, taken back through the plan, are from `theirs`."""
+def compared(
+    theirs: Gradients, subject: Subject, plan: Plan, key: jax.Array, tolerance: float
+) -> Check:
+    """The new model's gradients, taken back through the plan, beside `theirs`."""
     old, new = subject.functions
     steps, paths = entries_of(plan).steps, layout_of(new.model).names
     sources = dict(zip(layout_of(old.model).names, arrays_of(old.model), strict=True))
@@ -49,18 +56,19 @@ def error_against(theirs: Gradients, subject: Subject, plan: Plan) -> float:
             for path, array in zip(paths, arrays, strict=True)
         ]
         inputs = [varied.inputs.get(i, array) for i, array in enumerate(data)]
-        return loss_of(new(arrays, inputs, jax.random.key(0))[0])
+        return loss_of(new(arrays, inputs, key)[0])
 
     varied = Gradients(
         {path: concrete(sources[path]) for path in theirs.weights},
         {i: concrete(data[i]) for i in theirs.inputs},
     )
-    with jax.default_matmul_precision("highest"):
-        ours = run_once(jax.grad(loss), varied, sources, list(arrays_of(new.model)))
-    return max(
+    ours = in_float64(jax.grad(loss), varied, sources, list(arrays_of(new.model)))
+    error = max(
         _relative_gap(jax.tree.leaves(wanted), jax.tree.leaves(found))
         for wanted, found in zip(theirs, ours, strict=True)
     )
+    name = "gradients of the weights" + (" and inputs" if theirs.inputs else "")
+    return Check(name, error, tolerance)
 
 
 def _relative_gap(theirs: Sequence[Array], ours: Sequence[Array]) -> float:
@@ -71,20 +79,8 @@ def _relative_gap(theirs: Sequence[Array], ours: Sequence[Array]) -> float:
     return float(np.nan_to_num(np.max(gaps, initial=0) / scale, nan=np.inf))
 
 
-def gradient_error(subject: Subject, plan: Plan, key: jax.Array) -> float:
-    """Relative to the largest gradient. A plan that only moves weights moves gradients alike."""
-    if any(graph.has_checks for graph in subject.graphs):
-        return np.inf
-    theirs, ours = (_gradients(function, key) for function in subject.functions)
-    steps = {path: entries_of(plan).steps[path] for path in ours if path in entries_of(plan).steps}
-    for each in steps.values():
-        if not (recipes.only_moves(each) and set(recipes.sources_of(each)) <= theirs.keys()):
-            return np.inf
-    moved = [recipes.run(each, theirs.__getitem__, np) for each in steps.values()]
-    return _relative_gap(moved, [ours[path] for path in steps])
-
-
-def _gradients(function: Function, key: jax.Array) -> dict[str, np.ndarray]:
+def in_jax(function: Function, key: jax.Array) -> Gradients:
+    """The gradients of a model's parameters."""
     model = function.model
     chosen = [
         i
@@ -99,9 +95,8 @@ def _gradients(function: Function, key: jax.Array) -> dict[str, np.ndarray]:
         return loss_of(results)
 
     weights = {i: arrays_of(model)[i] for i in chosen}
-    with jax.default_matmul_precision("highest"):
-        found = run_once(jax.grad(loss), weights, list(arrays_of(model)), function.inputs.arrays())
-    return {layout_of(model).names[i]: recipes.widened(to_host(g)) for i, g in found.items()}
+    found = in_float64(jax.grad(loss), weights, list(arrays_of(model)), function.inputs.arrays())
+    return Gradients({layout_of(model).names[i]: each for i, each in found.items()}, {})
 
 
 @functools.cache

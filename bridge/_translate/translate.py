@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from bridge._core.errors import BridgeError, BridgeTypeError
 from bridge._core.garbage import seldom_collected
 from bridge._core.inside import arrays_of, structure_of
+from bridge._core.jaxprs import brief_tracers
 from bridge._core.model import Model
 from bridge._core.progress import Progress
 from bridge._core.registry import require
@@ -74,7 +75,7 @@ def translate(
     from bridge._translate.verify import Verifier
 
     front_end = importlib.import_module(f"bridge._translate.{_FRONT_ENDS[old.backend]}")
-    with Progress("Tracing") as progress, seldom_collected(), _unlogged():
+    with Progress("Tracing") as progress, seldom_collected(), brief_tracers(), _unlogged():
         try:
             draft: Draft = front_end.draft(old, calls, progress)
         except BridgeError:

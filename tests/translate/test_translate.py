@@ -19,8 +19,8 @@ import pytest
 from flax import nnx
 
 import bridge
+from bridge._core.compiling import run_once
 from bridge._core.progress import Progress
-from bridge._translate.compiling import run_once
 from bridge._translate.draft import Example
 from bridge._translate.drawing import drawn
 from bridge._translate.hoisting.fitting import Term, combined
@@ -228,7 +228,9 @@ def test_initial_weights_are_drawn_as_jax_draws_them():
         return [kind(key, (200, 100)) + 1 for kind in kinds]
 
     levels = np.linspace(0.02, 0.98, 9)
-    for ours, theirs in zip(drawn(init, KEY), run_once(init, KEY), strict=True):
+    for ours, theirs in zip(
+        drawn(lambda key: (init(key), ()), KEY)[0], run_once(init, KEY), strict=True
+    ):
         gaps = np.quantile(ours, levels) - np.quantile(theirs, levels)
         assert np.abs(gaps).max() < 0.1 * np.std(theirs)
 

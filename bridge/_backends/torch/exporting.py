@@ -12,13 +12,14 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
-import torch.fx.traceback
+import torch.fx.config
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     PendingUnbackedSymbolNotFound,
 )
+from torch.fx.traceback import preserve_node_meta
 
 from bridge._backends.torch.lines import at, users_line
 from bridge._backends.torch.outputs import Computed
@@ -61,6 +62,17 @@ def _without_inspections() -> Iterator[None]:
     finally:
         transformer._detect_is_causal_mask = detect
         distribution.set_default_validate_args(validates)
+
+
+@contextlib.contextmanager
+def _without_stacks() -> Iterator[None]:
+    """They are slow to take, and `Watcher` notes each node's line."""
+    before = torch.fx.config.do_not_emit_stack_traces
+    torch.fx.config.do_not_emit_stack_traces = True
+    try:
+        yield
+    finally:
+        torch.fx.config.do_not_emit_stack_traces = before
 
 
 @contextlib.contextmanager
@@ -123,7 +135,7 @@ def _exported(
     shell: Shell,
     specs: tuple[Spec, ...],
 ) -> torch.export.ExportedProgram:
-    with tracing(), _without_inspections(), torch.fx.traceback.preserve_node_meta():
+    with tracing(), _without_inspections(), _without_stacks(), preserve_node_meta():
         with FakeTensorMode(allow_non_fake_inputs=True):
             example = tuple(
                 torch.empty(shape, dtype=dtype, device="cpu", requires_grad=requires_grad)

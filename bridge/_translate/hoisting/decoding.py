@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from bridge._core.compiling import hasty_options, run_once
 from bridge._core.inside import arrays_of
 from bridge._core.leaves import is_array
 from bridge._core.model import Model
@@ -18,7 +19,6 @@ from bridge._core.types import Array, PyTree
 from bridge._core.view import view
 from bridge._explain.report import Check
 from bridge._graph.outputs import error_between
-from bridge._translate.compiling import hasty_options, run_once
 from bridge._translate.draft import Example
 from bridge._translate.options import dressed
 

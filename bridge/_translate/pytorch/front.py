@@ -97,9 +97,10 @@ def _draft(module: torch.nn.Module, examples: Sequence[Example], progress: Progr
         fresh=functools.partial(originals.fresh, exact),
         notes=(*notes, *_notes(context, module), *package.notes, _INFERRED),
         old=view(originals.with_constants(module, exact)) if is_abstract else None,
-        in_training=originals.in_training,
+        for_mode=originals.for_mode,
         mode=None if any(each.training for each in module.modules()) else "eval",
-        own_gradients=autograd.gradients if _runs_own_gradient(context) else None,
+        own_gradients=autograd.gradients,
+        has_own_backward=_runs_own_gradient(context),
     )
 
 

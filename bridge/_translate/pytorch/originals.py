@@ -68,15 +68,16 @@ def frozen(module: torch.nn.Module) -> list[str]:
     return [name for name, w in weights if w.is_floating_point() and not w.requires_grad]
 
 
-def in_training(old: Model) -> Model:
+def for_mode(old: Model, mode: str) -> Model:
     """Without two differences that the report notes, so that all else must agree.
 
     NNX's running variance is the biased one, and its weights are frozen by the optimizer.
     """
     module = old.unwrap()
-    if not (_norms(module) or frozen(module)):
+    norms = _norms(module) if mode == "train" else []
+    if not (norms or frozen(module)):
         return old
-    for norm in _norms(module):
+    for norm in norms:
         # The old value and the batch's then have the same factor, which is taken out again.
         norm.register_forward_pre_hook(_rescaling(torch.Tensor.mul_))
         norm.register_forward_hook(_rescaling(torch.Tensor.div_))
