@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 from bridge._check import check
+from bridge._check.gradients import Gradients, gradients_of
 from bridge._check.native import Native
 from bridge._check.subject import Subject
 from bridge._core.leaves import shape_of
@@ -25,7 +26,7 @@ from bridge._plan.plan import Plan
 from bridge._port.subject import Example as Call
 from bridge._port.subject import subject_of, task_of
 from bridge._translate.draft import Draft, Example
-from bridge._translate.gradients import Gradients, compared, in_jax, unchanging_key
+from bridge._translate.gradients import compared, unchanging_key
 from bridge._translate.unread import plan_by_names, ported_with_unread
 
 _GRADIENT_TOLERANCE = 5e-4
@@ -81,7 +82,7 @@ def in_training(old: Model, new: Model, example: Example, plan: Plan, draft: Dra
     if found is None:
         at, key = in_mode("eval") if subject.draws else subject, jax.random.key(0)
         found = _with_own(at, plan, draft, tolerance) or _between_graphs(at, plan, key)
-        if found is None:  # The slower way runs the models, and says where they differ.
+        if found is None:  # This way says where they differ.
             verdict.compare_gradients(at, plan)
             return verdict.finished(False)
         verdict.report.notes += [GRADIENTS_IN_EVAL] if subject.draws else []
@@ -109,7 +110,7 @@ def _with_own(subject: Subject, plan: Plan, draft: Draft, tolerance: float) -> C
 def _between_graphs(subject: Subject, plan: Plan, key: jax.Array) -> Check | None:
     """The check, if it can be made and passes."""
     with contextlib.suppress(Exception):  # A model may take only JAX's own kinds of key.
-        theirs = in_jax(subject.functions[0], key)
+        theirs = gradients_of(subject, 0, key)._replace(inputs={})
         if (found := compared(theirs, subject, plan, key, _GRADIENT_TOLERANCE)).ok:
             return found
     return None

@@ -7,10 +7,10 @@ import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from bridge._check.gradients import Gradients
 from bridge._core.model import Model
 from bridge._explain.report import Check
 from bridge._graph.function import Function
-from bridge._translate.gradients import Gradients
 
 if TYPE_CHECKING:
     from flax import nnx

@@ -1,41 +1,22 @@
-"""Comparing the two models' gradients, in float64.
-
-In float32, rounding puts some units of a deep model on the other side of a ReLU's corner, and the
-gradients of two equal models then differ by several percent.
-"""
+"""Comparing the new model's gradients with the old one's, whatever kind of variable has each."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.random import define_prng_impl
 
+from bridge._check.gradients import Gradients, errors_of, loss_of
 from bridge._check.subject import Subject
 from bridge._core.inside import arrays_of, layout_of
-from bridge._core.leaves import is_inexact, is_key, to_host
 from bridge._core.types import Array, Shape
 from bridge._explain.report import Check
-from bridge._graph.function import Function, concrete
+from bridge._graph.function import concrete
 from bridge._graph.wide import in_float64
 from bridge._plan import steps as recipes
 from bridge._plan.plan import Plan, entries_of
-
-
-class Gradients(NamedTuple):
-    """Of the weights by path, and of the inputs by their position among the example's arrays."""
-
-    weights: dict[str, Array]
-    inputs: dict[int, Array]
-
-
-def loss_of(results: Sequence[Array]) -> jax.Array | float:
-    wide = [jnp.real(y).astype("float32") for y in results if not is_key(y) and is_inexact(y)]
-    return sum((jnp.tanh(y) + jnp.cos(y)).sum() for y in wide) + 0.0
 
 
 def compared(
@@ -63,40 +44,10 @@ def compared(
         {i: concrete(data[i]) for i in theirs.inputs},
     )
     ours = in_float64(jax.grad(loss), varied, sources, list(arrays_of(new.model)))
-    error = max(
-        _relative_gap(jax.tree.leaves(wanted), jax.tree.leaves(found))
-        for wanted, found in zip(theirs, ours, strict=True)
-    )
+    errors = errors_of(ours.weights, theirs.weights), errors_of(ours.inputs, theirs.inputs)
+    error = max([0.0, *errors[0].values(), *errors[1].values()])
     name = "gradients of the weights" + (" and inputs" if theirs.inputs else "")
     return Check(name, error, tolerance)
-
-
-def _relative_gap(theirs: Sequence[Array], ours: Sequence[Array]) -> float:
-    """The largest difference, over the largest of `theirs`."""
-    wide = [[recipes.widened(to_host(each)) for each in side] for side in (theirs, ours)]
-    scale = max((float(np.abs(each).max(initial=0)) for each in wide[0]), default=0) or 1
-    gaps = [np.abs(a - b).max(initial=0) for a, b in zip(*wide, strict=True)]
-    return float(np.nan_to_num(np.max(gaps, initial=0) / scale, nan=np.inf))
-
-
-def in_jax(function: Function, key: jax.Array) -> Gradients:
-    """The gradients of a model's parameters."""
-    model = function.model
-    chosen = [
-        i
-        for i in layout_of(model).by_collection.get("params", ())
-        if is_inexact(arrays_of(model)[i])
-    ]
-
-    def loss(
-        weights: dict[int, Array], arrays: list[Array], data: list[Array]
-    ) -> jax.Array | float:
-        results, _ = function([weights.get(i, a) for i, a in enumerate(arrays)], data, key)
-        return loss_of(results)
-
-    weights = {i: arrays_of(model)[i] for i in chosen}
-    found = in_float64(jax.grad(loss), weights, list(arrays_of(model)), function.inputs.arrays())
-    return Gradients({layout_of(model).names[i]: each for i, each in found.items()}, {})
 
 
 @functools.cache

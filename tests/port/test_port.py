@@ -389,3 +389,15 @@ def test_compare_finds_the_wrong_array_and_escapes_its_page():
     )
     page = report.to_html()
     assert "<script" not in page and page.count("<circle") == 3 and "http" not in page
+
+
+def test_gradients_agree_where_rounding_alone_moves_units_across_a_corner():
+    def rounded(w, x):
+        return jax.nn.relu((x @ w["a"] + 16) - 16 + 4e-7)
+
+    weights, x = {"a": jnp.eye(4) + 0.0}, jnp.array([[1.0, -6e-7, 2.0, -4.5e-7]])
+    a = bridge.view(lambda w, x: jax.nn.relu(x @ w["a"] + 4e-7), weights)
+    b = bridge.view(rounded, weights)
+    slopes = [jax.grad(lambda x, m=m: m(x).sum())(x) for m in (a, b)]
+    assert np.abs(slopes[0] - slopes[1]).max() == 1  # As JAX runs them, in float32.
+    assert bridge.compare(a, b, x, grads=True).ok

@@ -235,6 +235,13 @@ def test_initial_weights_are_drawn_as_jax_draws_them():
         assert np.abs(gaps).max() < 0.1 * np.std(theirs)
 
 
+def test_a_constant_from_a_fixed_key_is_not_drawn_afresh():
+    def init(key):
+        return jax.random.normal(key, (8,)), 2 * jax.random.normal(jax.random.key(7), (8,))
+
+    assert_close(drawn(init, KEY)[1], init(KEY)[1])
+
+
 def test_bad_arguments_are_explained():
     x = floats(2, 5)
     old = linen(linen_sources.Growing(), x)

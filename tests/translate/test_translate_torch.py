@@ -362,6 +362,26 @@ def test_a_wrong_backward_is_refused_though_no_weight_is_before_it():
         verifier(dataclasses.replace(draft, files=files)).run([Example((x,), {})])
 
 
+class Detached(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, x):
+        h = self.first(x)
+        return self.second(h + 0.01 * h.detach())
+
+
+@pytest.mark.slow
+def test_a_draft_that_loses_a_small_detach_is_refused():
+    old, x = made(Detached), floats(2, 3)
+    draft = drafted(old, x)
+    files = {name: text.replace("jax.lax.stop_gradient", "") for name, text in draft.files.items()}
+    verifier = Verifier(dataclasses.replace(draft, files=files), bridge.view(old), Progress(""))
+    with pytest.raises(bridge.TranslationError, match="the gradients do not"):
+        verifier.run([Example((x,), {})])
+
+
 def spread(tensor, bound):
     tensor.uniform_(-bound, bound)
     return tensor

@@ -8,13 +8,14 @@ import torch
 
 from bridge._backends.torch import tensors
 from bridge._backends.torch.outputs import as_pytree
+from bridge._check.gradients import Gradients, loss_of
 from bridge._core.inside import layout_of
 from bridge._core.path import write
 from bridge._core.tree import path_key
 from bridge._core.types import Array
+from bridge._graph.evaluate import stored
 from bridge._graph.function import Function, concrete
 from bridge._graph.wide import in_float64
-from bridge._translate.gradients import Gradients, loss_of
 from bridge._translate.pytorch.recipes.fingerprint import quietly
 
 
@@ -59,7 +60,8 @@ def _gradients(function: Function, is_wide: bool) -> Gradients:
             torch.autograd.backward(outputs, [tensors.lent(each, y.dtype) for each, y in pairs])
 
     def gradient(tensor: torch.Tensor) -> np.ndarray:
-        return tensors.to_numpy(torch.zeros_like(tensor) if tensor.grad is None else tensor.grad)
+        found = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+        return stored(tensors.to_numpy(found))
 
     return Gradients(
         {name: gradient(each) for name, each in weights.items()},
