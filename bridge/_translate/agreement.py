@@ -101,7 +101,7 @@ def _with_own(subject: Subject, plan: Plan, draft: Draft, tolerance: float) -> C
         return None
     if draft.has_own_backward:
         return checked(draft.own_gradients, tolerance)
-    with contextlib.suppress(RuntimeError):  # Autograd refuses some code that exports.
+    with contextlib.suppress(Exception):  # Autograd refuses some code that exports.
         if (found := checked(draft.own_gradients, _GRADIENT_TOLERANCE)).ok:
             return found
     return None
