@@ -92,9 +92,8 @@ def capture_values(
     traced, results = jax.make_jaxpr(function, return_shape=True)(*args)
     body = jaxprs.body_of(traced)
     leaves = [_leaf("input", {"index": i}, jaxprs.type_of(v)) for i, v in enumerate(body.invars)]
-    nodes = _Builder(8 * MAX_OPERATIONS).inline(
-        body, leaves
-    )  # A gradient takes several times more.
+    # A gradient takes several times the operations of its model.
+    nodes = _Builder(8 * MAX_OPERATIONS).inline(body, leaves)
     given = dict(zip(leaves, jax.tree.leaves(args), strict=True))
     return given, jax.tree.unflatten(jax.tree.structure(results), nodes)
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 
 from bridge._check import check
-from bridge._check.gradients import Gradients, gradients_of
+from bridge._check.gradients import gradients_of
 from bridge._check.native import Native
 from bridge._check.subject import Subject
 from bridge._core.leaves import shape_of
@@ -67,7 +66,6 @@ def _as_graphs(subject: Subject, plan: Plan, mode: str) -> Verdict:
 def in_training(old: Model, new: Model, example: Example, plan: Plan, draft: Draft) -> Report:
     """Outputs, dropout and the state that a step writes, and then gradients."""
 
-    @functools.cache
     def in_mode(mode: str) -> Subject:
         return _subject(draft.for_mode(old, mode), new, example, mode)
 
@@ -75,34 +73,35 @@ def in_training(old: Model, new: Model, example: Example, plan: Plan, draft: Dra
     verdict = _as_graphs(subject, plan, "train")
     if not verdict.report.ok:
         return verdict.finished(False)
-    tolerance = max(_GRADIENT_TOLERANCE, GRADIENT_MARGIN * verdict.tolerance)
+    draws = subject.draws
     # PyTorch's layouts would give other masks, even from one key.
-    may_share = subject.draws and draft.own_gradients is None
+    may_share = draws and draft.own_gradients is None
     found = _between_graphs(subject, plan, unchanging_key()) if may_share else None
     if found is None:
-        at, key = in_mode("eval") if subject.draws else subject, jax.random.key(0)
-        found = _with_own(at, plan, draft, tolerance) or _between_graphs(at, plan, key)
+        at, key = in_mode("eval") if draws else subject, jax.random.key(0)
+        found = _with_own(at, plan, key, draft, verdict.tolerance) or _between_graphs(at, plan, key)
         if found is None:  # This way says where they differ.
             verdict.compare_gradients(at, plan)
             return verdict.finished(False)
-        verdict.report.notes += [GRADIENTS_IN_EVAL] if subject.draws else []
+        if draws:
+            verdict.report.notes.append(GRADIENTS_IN_EVAL)
     verdict.report.checks.append(found)
     return verdict.finished(False)
 
 
-def _with_own(subject: Subject, plan: Plan, draft: Draft, tolerance: float) -> Check | None:
+def _with_own(
+    subject: Subject, plan: Plan, key: jax.Array, draft: Draft, rounding: float
+) -> Check | None:
     """Against the old framework's gradients. Only for an author's backward is a failure final."""
-
-    def checked(own_gradients: Callable[[Function], Gradients], tolerance: float) -> Check:
-        theirs = own_gradients(subject.functions[0])
-        return compared(theirs, subject, plan, jax.random.key(0), tolerance)
-
     if draft.own_gradients is None:
         return None
+    old = subject.functions[0]
     if draft.has_own_backward:
-        return checked(draft.own_gradients, tolerance)
+        tolerance = max(_GRADIENT_TOLERANCE, GRADIENT_MARGIN * rounding)
+        return compared(draft.own_gradients(old), subject, plan, key, tolerance)
     with contextlib.suppress(Exception):  # Autograd refuses some code that exports.
-        if (found := checked(draft.own_gradients, _GRADIENT_TOLERANCE)).ok:
+        found = compared(draft.own_gradients(old), subject, plan, key, _GRADIENT_TOLERANCE)
+        if found.ok:
             return found
     return None
 

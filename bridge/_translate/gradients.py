@@ -44,10 +44,12 @@ def compared(
         {i: concrete(data[i]) for i in theirs.inputs},
     )
     ours = in_float64(jax.grad(loss), varied, sources, list(arrays_of(new.model)))
-    errors = errors_of(ours.weights, theirs.weights), errors_of(ours.inputs, theirs.inputs)
-    error = max([0.0, *errors[0].values(), *errors[1].values()])
+    errors = [
+        *errors_of(ours.weights, theirs.weights).values(),
+        *errors_of(ours.inputs, theirs.inputs).values(),
+    ]
     name = "gradients of the weights" + (" and inputs" if theirs.inputs else "")
-    return Check(name, error, tolerance)
+    return Check(name, max(errors, default=0.0), tolerance)
 
 
 @functools.cache
